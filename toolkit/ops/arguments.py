@@ -4,7 +4,7 @@ They run inside timed and traced calls, so they read only metadata, never turn a
 into an int, and build a message only on the way out.
 """
 
-import sys
+import math
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,7 +33,7 @@ def check_flag(name: str, value: Any) -> None:
 
 def check_epsilon(value: Any) -> None:
     real = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
-    if not (real and 0 < value <= sys.float_info.max):
+    if not (real and 0 < value < math.inf):
         raise ValueError(f"epsilon must be a positive, finite number, got {value!r}")
 
 
