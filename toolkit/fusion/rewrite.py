@@ -1,0 +1,175 @@
+"""The pass: try each layer norm of an exported program, and replace the sites that qualify."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from toolkit.fusion import conditions, mutation, nodes, pattern
+from toolkit.fusion.library import FUSED
+from toolkit.fusion.nodes import arguments, aten_name, value
+from toolkit.fusion.pattern import Match, Refusal
+
+
+@dataclass(frozen=True)
+class Site:
+    """One layer norm of the model. `reason` says why it was left alone; empty if it was fused."""
+
+    name: str
+    reason: str
+
+    @property
+    def fused(self) -> bool:
+        return not self.reason
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The model after the pass, called like the original, and what happened at each layer norm."""
+
+    module: GraphModule
+    sites: tuple[Site, ...]
+
+    @property
+    def count(self) -> int:
+        """How many sites were fused."""
+        return sum(site.fused for site in self.sites)
+
+    @property
+    def reason(self) -> str:
+        """Why the other sites were not, with the first site that each reason applies to."""
+        if not self.sites:
+            return "the graph has no layer norm"
+        names: dict[str, list[str]] = {}
+        for site in self.sites:
+            if not site.fused:
+                names.setdefault(site.reason, []).append(site.name)
+        return "; ".join(
+            f"{first}{f' and {len(rest)} more' if rest else ''}: {reason}"
+            for reason, (first, *rest) in names.items()
+        )
+
+    @property
+    def ops(self) -> list[str]:
+        """The tensor ops of `module` in order, such as `"aten.linear"`."""
+        return list(_ops(self.module))
+
+
+def fuse(program: ExportedProgram) -> Fusion:
+    """Replace each fc -> add -> layer norm that qualifies. `program` itself is not changed.
+
+    fusion = fuse(torch.export.export(model.eval(), (x,)))
+    y = fusion.module(x)
+    """
+    if not isinstance(program, ExportedProgram):
+        raise ValueError(
+            f"program must be the result of torch.export.export, got {type(program).__name__}"
+        )
+    module = program.module()
+    return Fusion(module, tuple(_fuse_graph(module, in_autocast=False)))
+
+
+def _fuse_graph(module: GraphModule, in_autocast: bool) -> list[Site]:
+    sites = []
+    for node in list(module.graph.nodes):
+        if aten_name(node) in ("layer_norm", "native_layer_norm"):
+            sites.append(_fuse_site(node, in_autocast))
+        for name, region in nodes.regions(node).items():
+            # The module shares its subgraphs with the program that it came from.
+            private = GraphModule(region, copy.deepcopy(region.graph))
+            setattr(module, name, private)
+            autocast = node.target is torch.ops.higher_order.wrap_with_autocast
+            sites += _fuse_graph(private, bool(node.args[2]) if autocast else in_autocast)
+    module.recompile()
+    return sites
+
+
+def _fuse_site(norm: Node, in_autocast: bool) -> Site:
+    paths = [path for path, _ in norm.meta.get("nn_module_stack", {}).values()]
+    name = paths[-1] if paths and paths[-1] else norm.name
+    try:
+        matches = pattern.candidates(norm)
+    except Refusal as refusal:
+        return Site(name, str(refusal))
+    reasons = []
+    for match in matches:
+        try:
+            conditions.check(match, in_autocast)
+            _replace(match)
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+        else:
+            return Site(name, "")
+    return Site(name, reasons[0])
+
+
+def _replace(match: Match) -> None:
+    fc, norm, graph = match.fc, match.norm, match.norm.graph
+    given = arguments(norm)
+    absorbed = set(match.chain)
+    x, scale, shift = (
+        _before_reshape(node, reader, absorbed)
+        for node, reader in ((fc.x, fc.chain[-1]), (given["weight"], norm), (given["bias"], norm))
+    )
+    if reason := mutation.hazard(absorbed, match.add, match.addend, norm):
+        raise Refusal(reason)
+
+    with graph.inserting_before(norm):
+        # The casts that autocast and type promotion made out of sight.
+        fc_dtype = value(fc.chain[-1]).dtype
+        operands = [_cast(node, fc_dtype) for node in (x, fc.weight, fc.bias)]
+        addend = _cast(match.addend, value(norm).dtype)
+        args = (*operands, addend, scale, shift, given["eps"], fc.relu, fc.transposed)
+        if match.stats is None:
+            y = graph.call_function(FUSED.default, args)
+        else:
+            stats_rank = value(norm).dim() - pattern.norm_rank(norm)
+            results = graph.call_function(FUSED.stats, (*args, stats_rank))
+            y = graph.call_function(operator.getitem, (results, 0))
+            variance, mean = match.stats.meta["val"]
+            results.meta["val"] = (value(norm), mean, variance)
+            for item in list(match.stats.users):
+                item.args = (results, 1 if item.args[1] else 2)
+            absorbed.add(match.stats)
+    y.meta = norm.meta
+    norm.replace_all_uses_with(y)
+    for node in sorted({norm, *absorbed}, reverse=True):
+        _erase(node)
+
+
+def _before_reshape(node: Node | None, reader: Node, absorbed: set[Node]) -> Node | None:
+    """The op flattens its operands itself, so a reshape that only it needs can go too."""
+    if node is None or not nodes.is_reshape(node) or list(node.users) != [reader]:
+        return node
+    if reader.args.count(node) > 1:
+        return node
+    absorbed.add(node)
+    return nodes.source(node)
+
+
+def _cast(node: Node | None, dtype: torch.dtype) -> Node | None:
+    if node is None or value(node).dtype == dtype:
+        return node
+    cast = node.graph.call_function(torch.ops.aten.to.dtype, (node, dtype))
+    cast.meta["val"] = value(node).to(dtype)
+    return cast
+
+
+def _erase(node: Node) -> None:
+    for user in list(node.users):
+        if nodes.is_assertion(user):
+            node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
+def _ops(module: GraphModule) -> Iterator[str]:
+    for node in module.graph.nodes:
+        for region in nodes.regions(node).values():
+            yield from _ops(region)
+        schema = nodes.schema_of(node)
+        if schema and schema.returns and not nodes.is_size(node):
+            yield schema.name.replace("::", ".")
