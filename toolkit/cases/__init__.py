@@ -1,0 +1,1 @@
+"""What to run: `Case`, the built-in families and suites, and case files."""

@@ -1,0 +1,128 @@
+"""`Case`: a module or function with its inputs."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit import trees
+from toolkit.cases.distributions import draw, is_signal
+from toolkit.cases.fingerprint import fingerprint
+from toolkit.cases.shapes import ShapeRange, align_ranges
+from toolkit.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a case came from: enough to make it again."""
+
+    family: str = "custom"
+    params: Mapping[str, Any] = field(default_factory=dict)
+    distribution: str = "given"
+    seed: int = 0
+    content: str = ""
+    """The `content_hash` of the case as it was made."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Case:
+    """What to run. A sweep works on copies, so neither the model nor the inputs ever change.
+
+        Case(model, (x,), {"mask": mask}, dynamic={"x": ShapeRange(min=..., opt=..., max=...)})
+
+    `args` and `kwargs` may nest tensors in lists, tuples, dicts and dataclasses, and so may the
+    result. `dynamic` names inputs as the model's signature does (`x`, `x_list[0]`, `batch.ids`).
+    `loss` maps the result to a scalar in `train` mode; the default is the first output's mean.
+    """
+
+    model: Callable[..., Any]
+    args: Any = ()
+    kwargs: Any = None
+    _: KW_ONLY
+    name: str = ""
+    dynamic: Mapping[str, ShapeRange] | None = None
+    loss: Callable[[Any], Tensor] | None = None
+    _origin: Origin = field(default_factory=Origin)
+
+    def __post_init__(self) -> None:
+        if not callable(self.model) or isinstance(self.model, type):
+            raise UsageError(
+                f"A Case needs a module instance or a function, not {self.model!r}: "
+                "write Case(Model(), (x,))."
+            )
+        if self.kwargs is not None and not isinstance(self.kwargs, Mapping):
+            raise UsageError(
+                f"kwargs must be a dict, not a {type(self.kwargs).__name__}: put all positional "
+                "inputs in one tuple, as Case(model, (x, y))."
+            )
+        if self.loss is not None and not callable(self.loss):
+            raise UsageError(f"loss must be a function of the model's output, not {self.loss!r}.")
+        settled = {
+            # A compiled module would otherwise be timed under the name of eager.
+            "model": getattr(self.model, "_orig_mod", self.model),
+            "args": tuple(self.args) if type(self.args) in (tuple, list) else (self.args,),
+            "kwargs": dict(self.kwargs or {}),
+        }
+        for key, value in settled.items():
+            object.__setattr__(self, key, value)
+        own_name = getattr(self.model, "__name__", type(self.model).__name__).strip("<>")
+        object.__setattr__(self, "name", str(self.name or own_name))
+        self._check_signature()
+        input_ranges(self)
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in input_tensors(self))
+        return f"Case({self.name!r}, inputs=[{shapes}])"
+
+    def _check_signature(self) -> None:
+        function = self.model.forward if isinstance(self.model, nn.Module) else self.model
+        try:
+            signature = inspect.signature(function, follow_wrapped=False)
+        except (TypeError, ValueError):  # Built-in ops have no signature.
+            return
+        try:
+            signature.bind(*self.args, **self.kwargs)
+        except TypeError as error:
+            raise UsageError(
+                f"The inputs of {self.name} do not fit its parameters ({error}): pass one input "
+                f"for each of {', '.join(signature.parameters) or 'none'}."
+            ) from None
+
+
+def input_tensors(case: Case) -> list[Tensor]:
+    return trees.flatten((case.args, case.kwargs))[0]
+
+
+def input_names(case: Case) -> list[str]:
+    return trees.argument_names(case.model, case.args, case.kwargs)
+
+
+def input_ranges(case: Case) -> tuple[ShapeRange | None, ...]:
+    return align_ranges(case.dynamic or {}, input_names(case), input_tensors(case))
+
+
+def content_hash(case: Case) -> str:
+    return fingerprint((case.model, case.args, case.kwargs, case.loss))
+
+
+def made_from(case: Case, origin: Origin) -> Case:
+    """The case, marked as exactly what `origin` describes."""
+    return replace(case, _origin=replace(origin, content=content_hash(case)))
+
+
+def with_distribution(case: Case, distribution: str) -> Case:
+    """The same case with its floating-point data redrawn. Indices and masks stay."""
+    generator = torch.Generator().manual_seed(case._origin.seed + 1)
+
+    def redraw(tensor: Tensor) -> Tensor:
+        if not is_signal(tensor):
+            return tensor
+        return torch.empty_like(tensor).copy_(draw(distribution, tensor.shape, generator))
+
+    args, kwargs = trees.map_tensors(redraw, (case.args, case.kwargs))
+    origin = replace(case._origin, distribution=distribution)
+    redrawn = replace(case, args=args, kwargs=kwargs, _origin=origin)
+    return made_from(redrawn, origin) if content_hash(case) == origin.content else redrawn

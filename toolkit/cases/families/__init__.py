@@ -1,0 +1,44 @@
+"""The built-in families, one file each.
+
+A family's file has `build(distribution=..., *, param=default, ...)`, which draws from torch's
+seeded default generator, and `SUITES`, the parameters of its named cases in each suite.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.cases.distributions import draw
+from toolkit.cases.shapes import Shape
+from toolkit.errors import UsageError
+
+Suites = dict[str, dict[str, dict[str, Any]]]
+
+
+def sizes(name: str, value: Any, ranks: range) -> Shape:
+    """`value` as a shape, or an error that names the parameter."""
+    legal = isinstance(value, tuple | list) and len(value) in ranks
+    if not legal or not all(type(size) is int and size >= 1 for size in value):
+        count = str(ranks[0]) if len(ranks) == 1 else f"{ranks[0]} to {ranks[-1]}"
+        raise UsageError(f"{name} must be {count} positive whole numbers, not {value!r}.")
+    return tuple(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UsageError(f"{name} must be true or false, not {value!r}.")
+    return value
+
+
+def sample(distribution: str, shape: Shape) -> torch.Tensor:
+    return draw(distribution, shape, torch.default_generator)
+
+
+# Scales and shifts are never 1 and 0, which would hide a dropped affine step.
+def random_scale(count: int) -> nn.Parameter:
+    return nn.Parameter(0.5 + torch.rand(count))
+
+
+def random_shift(*shape: int) -> nn.Parameter:
+    return nn.Parameter(0.5 * torch.randn(shape))

@@ -1,0 +1,88 @@
+"""Grouped 3-D convolution with explicit, VALID or SAME padding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit import ops
+from toolkit.cases.case import Case
+from toolkit.cases.families import Suites, flag, random_shift, sample, sizes
+from toolkit.cases.shapes import Shape, ShapeRange
+from toolkit.errors import UsageError, require_count
+
+
+class Conv3d(nn.Module):
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, **geometry: Any) -> None:
+        super().__init__()
+        self.weight, self.bias, self.geometry = nn.Parameter(weight), bias, geometry
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.conv3d(x, self.weight, self.bias, **self.geometry)
+
+
+def build(
+    distribution: str = "uniform",
+    *,
+    shape: Shape = (1, 3, 6, 32, 32),
+    filters: int = 6,
+    kernel: int | Shape = 6,
+    stride: int | Shape = 1,
+    padding: int | Shape | str = "SAME",
+    dilation: int | Shape = 1,
+    groups: int = 1,
+    bias: bool = False,
+    min_shape: Shape | None = None,
+    opt_shape: Shape | None = None,
+    max_shape: Shape | None = None,
+) -> Case:
+    shape = sizes("shape", shape, range(5, 6))
+    kernel = sizes("kernel", (kernel,) * 3 if isinstance(kernel, int) else kernel, range(3, 4))
+    require_count("filters", filters)
+    require_count("groups", groups)
+    if shape[1] % groups or filters % groups:
+        raise UsageError(
+            f"groups must divide the {shape[1]} input channels and the {filters} filters, "
+            f"which {groups} does not."
+        )
+    weight = torch.randn(filters, shape[1] // groups, *kernel)
+    model = Conv3d(
+        weight / weight[0].numel() ** 0.5,
+        random_shift(filters) if flag("bias", bias) else None,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
+    span = ShapeRange(min_shape or shape, opt_shape or shape, max_shape or shape)
+    if 1 in span.axes:
+        raise UsageError("min_shape and max_shape must have as many channels as shape.")
+    return Case(model, (sample(distribution, shape),), dynamic={"x": span} if span.axes else None)
+
+
+_BATCHED = {"groups": 3, "max_shape": (32, 3, 6, 32, 32)}
+SUITES: Suites = {
+    "quick": {"small": {"shape": (1, 4, 6, 12, 12), "filters": 8, "kernel": 3, "bias": True}},
+    "core": {
+        "pad111": {**_BATCHED, "padding": (1, 1, 1)},
+        "valid": {**_BATCHED, "padding": "VALID"},
+        "same": {**_BATCHED, "padding": "SAME"},
+        "pad233": {**_BATCHED, "padding": (2, 3, 3)},
+        "same-stride122": {**_BATCHED, "padding": "SAME", "stride": (1, 2, 2)},
+        "dynamic": {
+            "shape": (1, 6, 32, 32, 8),
+            "groups": 6,
+            "stride": 2,
+            "min_shape": (1, 6, 8, 8, 8),
+            "opt_shape": (16, 6, 16, 16, 8),
+            "max_shape": (32, 6, 32, 32, 8),
+        },
+        "grouped-3x5x2": {
+            "shape": (2, 8, 7, 18, 15),
+            "filters": 12,
+            "kernel": (3, 5, 2),
+            "groups": 2,
+            "bias": True,
+        },
+    },
+}

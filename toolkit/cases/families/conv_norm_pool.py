@@ -1,0 +1,19 @@
+"""A small net for mixed-precision training: convolution, instance norm, max pooling."""
+
+from toolkit import ops
+from toolkit.cases.case import Case
+from toolkit.cases.families import Suites, random_scale, random_shift, sample, sizes
+from toolkit.cases.shapes import Shape
+from toolkit.errors import UsageError
+
+
+def build(distribution: str = "normal", *, shape: Shape = (4, 2, 6, 6)) -> Case:
+    shape = sizes("shape", shape, range(4, 5))
+    if shape[1] != 2 or min(shape[2:]) < 4:
+        raise UsageError(f"shape must be Nx2xHxW with H and W of at least 4, not {shape}.")
+    model = ops.ConvNormPool()
+    model.norm.weight, model.norm.bias = random_scale(4), random_shift(4)
+    return Case(model, (sample(distribution, shape),))
+
+
+SUITES: Suites = {"quick": {"4x2x6x6": {}}, "core": {"4x2x6x6": {}}}

@@ -1,0 +1,56 @@
+"""Instance norm over one to three spatial axes."""
+
+import torch
+from torch import Tensor, nn
+
+from toolkit import ops
+from toolkit.cases.case import Case
+from toolkit.cases.families import Suites, flag, random_scale, random_shift, sample, sizes
+from toolkit.cases.shapes import Shape
+
+
+class InstanceNorm(nn.Module):
+    def __init__(self, channels: int, affine: bool, epsilon: float, return_stats: bool) -> None:
+        super().__init__()
+        self.scale = random_scale(channels) if affine else None
+        self.bias = random_shift(channels) if affine else None
+        self.epsilon, self.return_stats = epsilon, return_stats
+
+    def forward(self, x: Tensor) -> Tensor | dict[str, Tensor]:
+        # A backward pass reads the saved statistics, so they are judged whenever one can follow.
+        if not (self.return_stats or torch.is_grad_enabled()):
+            return ops.instance_norm(x, self.scale, self.bias, epsilon=self.epsilon)
+        y, mean, inv_std = ops.instance_norm(
+            x, self.scale, self.bias, epsilon=self.epsilon, return_stats=True
+        )
+        return {"y": y, "mean": mean.detach(), "inv_std": inv_std.detach()}
+
+
+def build(
+    distribution: str = "normal",
+    *,
+    shape: Shape = (4, 10, 16, 16),
+    affine: bool = True,
+    epsilon: float = 1e-5,
+    return_stats: bool = False,
+) -> Case:
+    shape = sizes("shape", shape, range(2, 6))
+    model = InstanceNorm(
+        shape[1], flag("affine", affine), epsilon, flag("return_stats", return_stats)
+    )
+    return Case(model, (sample(distribution, shape),))
+
+
+SUITES: Suites = {
+    "quick": {"4x10x16x16": {}},
+    "core": {
+        "4x100x4x4": {"shape": (4, 100, 4, 4), "distribution": "uniform"},
+        "4x10x4x4": {"shape": (4, 10, 4, 4)},
+        "4x10x16x16": {},
+        "1d": {"shape": (4, 10, 64)},
+        "3d": {"shape": (2, 8, 8, 16, 16)},
+        "non-affine": {"affine": False},
+        "small-variance": {"distribution": "small-variance"},
+        "statistics": {"return_stats": True},
+    },
+}

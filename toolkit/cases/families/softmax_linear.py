@@ -1,0 +1,40 @@
+"""Five softmaxes and a linear layer; layer 2 takes a list and a flag."""
+
+from toolkit import ops
+from toolkit.cases.case import Case
+from toolkit.cases.families import Suites, flag, sample
+from toolkit.errors import UsageError, require_count
+
+
+def build(
+    distribution: str = "uniform",
+    *,
+    hidden: int = 1024,
+    batch: int = 4096,
+    layer: int = 1,
+    bool_value: bool = True,
+) -> Case:
+    require_count("hidden", hidden)
+    require_count("batch", batch)
+    flag("bool_value", bool_value)
+    x = sample(distribution, (batch, hidden))
+    if layer == 1:
+        return Case(ops.SoftmaxLinear(hidden), (x,))
+    if layer == 2:
+        x_list = [x, sample("uniform", (batch, hidden))]
+        return Case(ops.SoftmaxLinearList(hidden), (x_list, bool_value))
+    raise UsageError(f"layer must be 1 or 2, not {layer!r}.")
+
+
+# Five softmaxes over 1024 entries erase the input. Over 4 large logits they do not.
+_SHARP = {"hidden": 4, "distribution": "large-magnitude"}
+SUITES: Suites = {
+    "quick": {"h4": {**_SHARP, "batch": 1024}},
+    "core": {
+        "h1024": {},
+        "h1024-list": {"layer": 2},
+        "h4": _SHARP,
+        "h4-list-true": {**_SHARP, "layer": 2},
+        "h4-list-false": {**_SHARP, "layer": 2, "bool_value": False},
+    },
+}

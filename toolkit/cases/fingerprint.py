@@ -1,0 +1,106 @@
+"""A content hash of a model and its inputs that does not depend on the process or the machine."""
+
+import functools
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+# What every module holds for torch's own bookkeeping, apart from its contents.
+_PLUMBING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", "training"}
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def fingerprint(value: Any) -> str:
+    digest = hashlib.sha256()
+    for part in _parts(value, {}):
+        digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
+    return digest.hexdigest()
+
+
+def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    if value is None or isinstance(value, bool | int | float | complex | str | bytes | np.generic):
+        yield repr(value)
+    elif isinstance(value, list | tuple):
+        yield f"sequence {len(value)}"
+        for item in value:
+            yield from _parts(item, seen)
+    elif isinstance(value, set | frozenset):
+        yield from sorted(map(fingerprint, value))
+    elif id(value) in seen:
+        yield f"again {seen[id(value)][0]}"
+    else:
+        seen[id(value)] = len(seen), value  # Holding the value keeps its id from being reused.
+        if isinstance(value, Tensor):
+            yield f"{value.dtype} {tuple(value.shape)}"
+            dense = value.detach().cpu().to_dense().resolve_conj().contiguous()
+            yield dense.reshape(-1).view(torch.uint8).numpy().data if dense.numel() else b""
+        else:
+            yield from _parts(_contents(value), seen)
+
+
+def _contents(value: Any) -> Any:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, np.ndarray):
+        return str(value.dtype), value.shape, value.tobytes()
+    if isinstance(value, ModuleType):
+        return value.__name__
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, FunctionType):
+        return _function_contents(value)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_consts, value.co_names
+    if isinstance(value, type):
+        if _is_library(value):
+            return value.__qualname__
+        own = [item for item in vars(value).items() if not item[0].startswith(("__", "_abc"))]
+        return value.__name__, value.__bases__, own, vars(value).get("__call__")
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    if isinstance(value, nn.Module):
+        hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+        return (
+            type(value),
+            hooks,
+            [item for item in vars(value).items() if item[0] not in _PLUMBING],
+        )
+    if isinstance(value, torch.dtype):
+        return str(value)
+    if callable(value) and hasattr(value, "__name__"):
+        return getattr(value, "__module__", ""), value.__name__
+    return type(value), getattr(value, "__dict__", None)
+
+
+def _function_contents(function: FunctionType) -> Any:
+    try:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # A variable that the enclosing function has yet to set.
+        cells = []
+    if _is_library(function):
+        return function.__qualname__, cells
+    used = [function.__globals__.get(name) for name in global_names(function.__code__)]
+    return function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
+
+
+def global_names(code: CodeType) -> list[str]:
+    nested = (global_names(inner) for inner in code.co_consts if inspect.iscode(inner))
+    return [*code.co_names, *(name for names in nested for name in names)]
+
+
+def _is_library(value: type | FunctionType) -> bool:
+    """Installed code is known by name, so that a key survives the upgrade under test."""
+    module = value.__module__ or ""
+    if module.partition(".")[0] in ("toolkit", "torch", *sys.stdlib_module_names):
+        return True
+    return (getattr(sys.modules.get(module), "__file__", None) or "").startswith(_LIBRARY_FOLDERS)

@@ -1,0 +1,56 @@
+"""Pickling users' classes and functions so that another process can find or rebuild them."""
+
+import importlib
+import io
+import sys
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+from torch import nn
+from torch.nn.utils import parametrize
+
+from toolkit.cases.files import import_file, seeded
+
+
+class Saver(cloudpickle.Pickler):
+    """Notes the file of every module that it refers to by name."""
+
+    def __init__(self) -> None:
+        self.stream = io.BytesIO()
+        super().__init__(self.stream)
+        self.sources: dict[str, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
+            # torch refuses to pickle these only because their class is made at run time.
+            return object.__new__, (type(value),), vars(value)
+        module = sys.modules.get(getattr(value, "__module__", None) or "")
+        if not isinstance(value, type | FunctionType) or module is None:
+            return super().reducer_override(value)
+        # Importing a module that is still running would run its sweep again.
+        running = getattr(module.__spec__, "_initializing", False)
+        file = getattr(module, "__file__", None)
+        if module.__name__ != "__main__" and (running or not (file or module.__spec__)):
+            cloudpickle.register_pickle_by_value(module)
+            try:
+                return super().reducer_override(value)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented and file:
+            self.sources[module.__name__] = file
+        return reduced
+
+
+def import_sources(sources: dict[str, str]) -> None:
+    """Import by file what has no importable name, such as a case file or a test module."""
+    for name in [name for name in sources if name not in sys.modules]:
+        with seeded(0):
+            try:
+                importlib.import_module(name)
+            except ModuleNotFoundError as error:
+                if not f"{name}.".startswith(f"{error.name}."):
+                    raise
+                import_file(name, Path(sources[name]))

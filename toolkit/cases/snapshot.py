@@ -1,0 +1,177 @@
+"""A case frozen for copying: its structure pickled, its tensors kept apart.
+
+Unpickling with each tensor replaced gives a private copy in any dtype. Unlike `module.to(dtype)`
+that reaches plain attributes and whatever a function closes over, and it keeps tied weights tied.
+The same bytes carry a class from a notebook cell to a worker.
+"""
+
+import functools
+import io
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from toolkit import trees
+from toolkit.cases.case import Case
+from toolkit.cases.fingerprint import global_names
+from toolkit.cases.pickling import Saver, import_sources
+from toolkit.errors import UsageError, summarise
+
+
+class Function(nn.Module):
+    """A function as a module, whose parameters are those that the function refers to."""
+
+    def __init__(self, function: Callable[..., Any], captured: list[Any]) -> None:
+        super().__init__()
+        self.function = function
+        for index, item in enumerate(captured):
+            setattr(self, f"captured{index}", item)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Copy:
+    module: nn.Module
+    loss: Callable[[Any], Tensor] | None
+    inputs: trees.Spec
+    """The structure of `(args, kwargs)`."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    structure: bytes
+    sources: dict[str, str]
+    """The file of each module that `structure` refers to by name."""
+    weights: list[Tensor]
+    """Every tensor that the model and the loss hold."""
+    parameters: dict[int, bool]
+    """For each weight that is a parameter, whether it is trained."""
+    norm_weights: frozenset[int]
+    first_loss_weight: int
+    """From this index on, only the loss holds the weights: targets, as a rule."""
+    inputs: list[Tensor]
+
+    def copy(self, convert: Callable[[int, Tensor], Tensor]) -> tuple[Copy, list[Tensor]]:
+        """A private copy and its weights, each made by `convert(index, original)`."""
+        weights = [convert(index, weight) for index, weight in enumerate(self.weights)]
+        for index, trained in self.parameters.items():
+            weights[index] = nn.Parameter(weights[index], requires_grad=trained)
+        import_sources(self.sources)
+        loader = _Loader(self.structure, weights)
+        model, captured = loader.load(), loader.load()
+        module = model if isinstance(model, nn.Module) else Function(model, captured)
+        return Copy(module, *loader.load()), weights
+
+
+def freeze(case: Case) -> Snapshot:
+    inputs, spec = trees.flatten((case.args, case.kwargs))
+    saver = _Saver()
+    try:
+        saver.dump(_with_its_globals(case.model))
+        saver.dump(saver.outermost())
+        in_model = len(saver.tensors)
+        saver.dump((_with_its_globals(case.loss), spec))
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"{case.name} cannot be copied ({summarise(error)}): drop what cannot be pickled from "
+            "it, or create that inside forward."
+        ) from error
+    tensors = list(saver.tensors.values())
+    if any(tensor.is_meta for tensor in tensors + inputs):
+        raise UsageError(f"{case.name} has tensors on the meta device: load their data first.")
+    in_norms = {
+        id(tensor)
+        for module in saver.modules.values()
+        if _is_norm(module)
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    }
+    return Snapshot(
+        structure=saver.stream.getvalue(),
+        sources=saver.sources,
+        weights=[tensor.detach().cpu() for tensor in tensors],
+        parameters={
+            i: t.requires_grad for i, t in enumerate(tensors) if isinstance(t, nn.Parameter)
+        },
+        norm_weights=frozenset(i for i, tensor in enumerate(tensors) if id(tensor) in in_norms),
+        first_loss_weight=in_model,
+        inputs=trees.map_aliased(lambda tensor: tensor.detach().cpu(), inputs),
+    )
+
+
+def _is_norm(module: nn.Module) -> bool:
+    # Hand-written norms share no base class, only a name. A block named after the norm inside
+    # it is told apart by holding a matrix, as LayerNorm's own weights seldom are.
+    name = type(module).__name__
+    by_torch = type(module).__module__.startswith("torch.nn")
+    vectors = all(p.squeeze().dim() <= 1 for p in module.parameters(recurse=False))
+    return "Norm" in name and (by_torch or vectors)
+
+
+def _with_its_globals(function: Any) -> Any:
+    """An importable function is pickled by name, which would leave its global weights behind."""
+    if not isinstance(function, FunctionType):
+        return function
+    used = (function.__globals__.get(name) for name in global_names(function.__code__))
+    if not any(isinstance(value, Tensor | nn.Module) for value in used):
+        return function
+    twin = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+class _Saver(Saver):
+    """Pickles everything but tensors, noting the torch modules that it meets."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[int, Tensor] = {}
+        self.modules: dict[int, nn.Module] = {}
+        self._places: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) in (Tensor, nn.Parameter):
+            self.tensors[id(value)] = value
+            return self._places.setdefault(id(value), len(self._places))
+        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+            raise UsageError("The model has lazy layers: call it once to create their weights.")
+        if isinstance(value, nn.Module):
+            self.modules[id(value)] = value
+        return None
+
+    def outermost(self) -> list[nn.Module | nn.Parameter]:
+        """The modules and parameters met so far that no other module holds."""
+        modules = list(self.modules.values())
+        held = {id(item) for m in modules for item in (*m.children(), *m.parameters(False))}
+        parameters = [t for t in self.tensors.values() if isinstance(t, nn.Parameter)]
+        return [item for item in (*modules, *parameters) if id(item) not in held]
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, structure: bytes, weights: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(structure))
+        self._weights = weights
+
+    def persistent_load(self, index: Any) -> Tensor:
+        return self._weights[index]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if module.startswith("cloudpickle") and name == "_make_skeleton_class":
+            return functools.partial(_untracked_class, found)
+        return found
+
+
+def _untracked_class(make: Callable[..., type], *args: Any) -> type:
+    """Give each copy its own class, since cloudpickle would rebind the methods of a shared one."""
+    *definition, _tracking_id, extra = args
+    return make(*definition, None, extra)
