@@ -1,0 +1,129 @@
+"""The backend contract: a program in, a callable and the evidence of what it runs out."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from toolkit import trees
+from toolkit.cases.distributions import resize
+from toolkit.cases.shapes import Shape, ShapeRange
+from toolkit.precisions import FP32, Precision
+
+
+class Unsupported(Exception):
+    """The backend refuses this program. The message names the op or the feature."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """A case in one precision on one device. The casts are already in the module and inputs."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    precision: Precision
+    device: torch.device
+    ranges: tuple[ShapeRange | None, ...] = ()
+    """For each input tensor in order, its range or None. Empty when all are static."""
+    needs_grad: bool = False
+
+    def tracing_inputs(self) -> tuple[list[Tensor], trees.Spec]:
+        """Private, unaliased copies of the input tensors to trace with, and their structure."""
+        tensors, spec = trees.flatten((self.args, self.kwargs))
+        generator = torch.Generator().manual_seed(0)
+        copies = []
+        for tensor, span in zip(tensors, self.ranges or [None] * len(tensors), strict=True):
+            sized = resize(tensor, span.for_tracing(), generator) if span else tensor
+            # The second copy is no leaf, so a model may change it in place.
+            copies.append(sized.detach().requires_grad_(tensor.requires_grad).clone())
+        return copies, spec
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Whether a backend can be used on a device."""
+
+    version: str = ""
+    problem: str = ""
+    """Why it is unavailable and how to get it; empty when it is available."""
+    builds_only: str = ""
+    """Why it can build but not run here; empty when it runs."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a compiled program really does. Leave out what the backend cannot know."""
+
+    kernels: Mapping[str, int] = field(default_factory=dict)
+    """How often each kernel runs."""
+    emulated: str = ""
+    """How it computes in another precision than asked, if it does."""
+    fallback: Mapping[str, int] = field(default_factory=dict)
+    """The ops that run eagerly instead of compiled."""
+    note: str = ""
+    graph_breaks: int = 0
+    compiles: int = 1
+    compile_s: float | None = None
+    """The time that the artifact took to build, when that is not the time `compile` took."""
+    cache_hit: bool = False
+    artifact: Path | None = None
+    exporter: str = ""
+    opset: int | None = None
+    own_allocator: bool = False
+    """It takes GPU memory behind torch's back, so torch's peak would understate it."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    run: Callable[..., Any] | None
+    """Takes and returns what the module does. None when it was built but cannot run here."""
+    inspect: Callable[[Callable[[], object]], Evidence] = lambda rerun: Evidence()
+    """Called after timing. `rerun()` repeats the trial's calls, for a backend to watch."""
+    covers: Callable[[Sequence[Shape]], bool] = lambda shapes: True
+    """False for input shapes at which the traced graph may differ from the module."""
+
+
+class Backend(ABC):
+    """Subclass as a frozen dataclass; its fields are the options of `name:key=value`.
+
+    @dataclass(frozen=True)
+    class Traced(Backend):
+        name = "traced"
+
+        def compile(self, program: Program) -> Compiled:
+            return Compiled(torch.jit.trace(program.module, program.args))
+    """
+
+    name: ClassVar[str]
+    differentiable: ClassVar[bool] = False
+    """Whether results carry gradients, as the `backward` and `train` modes need."""
+
+    @abstractmethod
+    def compile(self, program: Program) -> Compiled:
+        """Do all compiling here, or raise `Unsupported`."""
+
+    def probe(self, device: torch.device) -> Probe:
+        """Say, cheaply, whether the backend can be used."""
+        return Probe()
+
+    def warm_up(self, device: torch.device) -> None:  # noqa: B027
+        """Pay one-off start-up costs, so that they stay out of the first compile time."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The options that differ from their defaults."""
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+
+
+def compile_something_small(backend: Backend, device: torch.device) -> None:
+    """A `warm_up` for backends whose first compile in a process is the slow one."""
+    module = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1)).to(device).eval()
+    with torch.no_grad():
+        backend.compile(Program(module, (torch.ones(2, 4, device=device),), {}, FP32, device))

@@ -1,0 +1,27 @@
+"""PyTorch as it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program
+from toolkit.tracing import Trace
+
+
+@dataclass(frozen=True)
+class Eager(Backend):
+    name = "eager"
+    differentiable = True
+
+    def probe(self, device: torch.device) -> Probe:
+        return Probe(f"torch {torch.__version__}")
+
+    def compile(self, program: Program) -> Compiled:
+        return Compiled(program.module, _inspect)
+
+
+def _inspect(rerun: Callable[[], object]) -> Evidence:
+    with Trace() as trace:
+        rerun()
+    return Evidence(kernels=trace.kernels, compiles=0, compile_s=0.0)

@@ -1,0 +1,194 @@
+"""ONNX Runtime, on its CPU or CUDA provider."""
+
+import importlib.util
+import os
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.backends.contract import (
+    Backend,
+    Compiled,
+    Evidence,
+    Probe,
+    Program,
+    Unsupported,
+    compile_something_small,
+)
+from toolkit.backends.exported import FlatFunction
+from toolkit.backends.onnx_export import EXPORTER, OPSET, OnnxModel, input_name, to_onnx
+from toolkit.errors import require_count, summarise, unknown
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_CUDA = "CUDAExecutionProvider"
+# ONNX Runtime's name for a value that it widened because it has no float16 kernel for the node.
+_WIDENED = "InsertedPrecisionFreeCast"
+_ONNX_TYPES = {
+    torch.float32: 1,
+    torch.uint8: 2,
+    torch.int8: 3,
+    torch.int16: 5,
+    torch.int32: 6,
+    torch.int64: 7,
+    torch.bool: 9,
+    torch.float16: 10,
+    torch.float64: 11,
+    torch.bfloat16: 16,
+}
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+
+    optimize: str = "all"
+    opset: int = OPSET
+
+    def __post_init__(self) -> None:
+        require_count("opset", self.opset, least=18)
+        if self.optimize not in _LEVELS:
+            raise unknown("optimize level", self.optimize, _LEVELS)
+
+    def probe(self, device: torch.device) -> Probe:
+        for package in ("onnxruntime", "onnx", "onnxscript"):
+            if importlib.util.find_spec(package) is None:
+                return Probe(problem=f"{package} is not installed: pip install {package}.")
+        ort = _import()
+        version = f"onnxruntime {ort.__version__}"
+        if device.type == "cuda" and _CUDA not in ort.get_available_providers():
+            return Probe(
+                version,
+                "This ONNX Runtime has no CUDA provider: pip uninstall onnxruntime, then "
+                "pip install onnxruntime-gpu.",
+            )
+        return Probe(version)
+
+    def warm_up(self, device: torch.device) -> None:
+        import onnxscript.function_libs.torch_lib.ops  # noqa: F401  A cached warm-up skips this.
+
+        compile_something_small(self, device)
+
+    def compile(self, program: Program) -> Compiled:
+        model = to_onnx(program, self.opset)
+        start = time.perf_counter()
+        session = self._session(model.path, program)
+        seconds = model.seconds + time.perf_counter() - start
+        ports = [*session.get_inputs(), *session.get_outputs()]
+        in_numpy = program.device.type == "cpu" and all("bfloat16" not in p.type for p in ports)
+        function = _through_numpy(session) if in_numpy else _bound(session, program.device)
+        return Compiled(
+            model.exported.structured(function),
+            lambda rerun: self._inspect(model, program, seconds),
+            model.exported.covers,
+        )
+
+    def _session(self, path: Path, program: Program, optimised: Path | None = None) -> Any:
+        ort = _import()
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # Failures are raised as well as logged.
+        options.graph_optimization_level = getattr(
+            ort.GraphOptimizationLevel, _LEVELS[self.optimize]
+        )
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Threads that spin on after a call slow whatever runs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if optimised:
+            options.optimized_model_filepath = str(optimised)
+            options.add_session_config_entry(
+                "session.optimized_model_external_initializers_file_name", "weights.bin"
+            )
+        provider: Any = "CPUExecutionProvider"
+        if program.device.type == "cuda":
+            settings = {
+                "device_id": program.device.index or 0,
+                "use_tf32": int(program.precision.tf32),
+            }
+            provider = (_CUDA, settings)
+        try:
+            session = ort.InferenceSession(str(path), options, [provider], enable_fallback=False)
+        except Exception as error:
+            refused = type(error).__name__ in ("NotImplemented", "InvalidGraph")
+            if not (refused or "Type Error" in str(error)):
+                raise
+            reason = summarise(error).replace(str(path), "the graph").split(" : ", 3)[-1]
+            raise Unsupported(
+                f"ONNX Runtime cannot run this in {program.precision.name} on "
+                f"{program.device.type} ({reason}): try another precision."
+            ) from error
+        if program.device.type == "cuda" and _CUDA not in session.get_providers():
+            raise RuntimeError("ONNX Runtime's CUDA provider did not start: check CUDA and cuDNN.")
+        return session
+
+    def _inspect(self, model: OnnxModel, program: Program, seconds: float) -> Evidence:
+        import onnx
+
+        with tempfile.TemporaryDirectory() as folder:
+            optimised = Path(folder) / "optimised.onnx"
+            self._session(model.path, program, optimised)
+            nodes = list(onnx.load(optimised, load_external_data=False).graph.node)
+        widened = {
+            node.op_type: None
+            for node in nodes
+            if node.op_type != "Cast" and any(_WIDENED in v for v in (*node.input, *node.output))
+        }
+        names = ", ".join(list(widened)[:6])
+        copies = any(node.op_type.startswith("Memcpy") for node in nodes)
+        return Evidence(
+            kernels=Counter(node.op_type for node in nodes),
+            emulated=f"ONNX Runtime inserted casts and ran {names} in float32." if widened else "",
+            note="ONNX Runtime runs some of the nodes on the CPU." if copies else "",
+            compile_s=seconds,
+            cache_hit=model.cache_hit,
+            artifact=model.path,
+            exporter=EXPORTER,
+            opset=self.opset,
+            own_allocator=True,
+        )
+
+
+def _import() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    return importlib.import_module("onnxruntime")
+
+
+def _through_numpy(session: Any) -> FlatFunction:
+    names = [input_name(index) for index in range(len(session.get_inputs()))]
+    outputs = [port.name for port in session.get_outputs()]
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        feed = {name: tensor.numpy(force=True) for name, tensor in zip(names, tensors, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(outputs, feed)]
+
+    return run
+
+
+def _bound(session: Any, device: torch.device) -> FlatFunction:
+    """Hand over torch's own buffers, for GPU memory and for bfloat16, which NumPy lacks."""
+    place = device.type, device.index or 0
+    outputs = [port.name for port in session.get_outputs()]
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        binding = session.io_binding()
+        dense = [tensor.contiguous() for tensor in tensors]
+        for index, tensor in enumerate(dense):
+            layout = _ONNX_TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr()
+            binding.bind_input(input_name(index), *place, *layout)
+        for name in outputs:
+            binding.bind_output(name, *place)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # ONNX Runtime has its own stream.
+        session.run_with_iobinding(binding)
+        return [torch.from_dlpack(value) for value in binding.get_outputs()]
+
+    return run

@@ -1,0 +1,77 @@
+"""Backends by name: the built-in ones, and those of the `opgauge.backends` entry-point group."""
+
+import dataclasses
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from toolkit.backends.contract import Backend
+from toolkit.errors import UsageError, summarise, unknown
+from toolkit.specs import parse_spec, parse_value
+
+GROUP = "opgauge.backends"
+
+# Listed here rather than in the package's metadata, which a plain checkout does not have.
+BUILT_IN = {
+    "eager": "toolkit.backends.eager:Eager",
+    "inductor": "toolkit.backends.inductor:Inductor",
+    "onnxruntime": "toolkit.backends.onnxruntime:OnnxRuntime",
+    "tensorrt": "toolkit.backends.tensorrt:TensorRT",
+    "fused": "toolkit.backends.fused:Fused",
+}
+
+
+def backend_names() -> list[str]:
+    return list(_entries())
+
+
+def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
+    """The backend for `name:key=value`, with its options checked."""
+    if isinstance(spec, Backend) and not overrides:
+        return spec
+    if not isinstance(spec, str):
+        raise UsageError(f"A backend is a name such as 'inductor' or a Backend, not {spec!r}.")
+    name, texts = parse_spec(spec)
+    kind = _load(name)
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    defaults = {field.name: field.default for field in fields}
+    for key in (texts | overrides).keys() - defaults.keys():
+        raise unknown(f"{name} option", key, defaults)
+    options = {k: t if isinstance(defaults[k], str) else parse_value(t) for k, t in texts.items()}
+    options |= overrides
+    for key, value in options.items():
+        if isinstance(defaults[key], bool) and not isinstance(value, bool):
+            raise UsageError(f"The {name} option {key} must be true or false, not {value!r}.")
+    try:
+        backend = kind(**options)
+    except UsageError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"Cannot set up {spec} ({summarise(error)}): check its options."
+        ) from error
+    if getattr(backend, "name", None) != name:
+        raise UsageError(f"The backend registered as {name!r} must set `name = {name!r}`.")
+    return backend
+
+
+def _entries() -> dict[str, EntryPoint]:
+    entries = {name: EntryPoint(name, value, GROUP) for name, value in BUILT_IN.items()}
+    for entry in entry_points(group=GROUP):
+        entries.setdefault(entry.name, entry)
+    return entries
+
+
+def _load(name: str) -> type[Backend]:
+    entries = _entries()
+    if name not in entries:
+        raise unknown("backend", name, entries)
+    try:
+        kind = entries[name].load()
+    except Exception as error:
+        raise UsageError(
+            f"The backend {name!r} does not load ({summarise(error)}): repair or uninstall the "
+            f"package that provides {entries[name].value}."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise UsageError(f"{entries[name].value} must be a subclass of toolkit.backends.Backend.")
+    return kind
