@@ -1,0 +1,190 @@
+"""How far a tensor is from its reference, and what that means given the floor."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from toolkit.precisions import Precision
+from toolkit.store.schema import Record, worst_status
+
+# The excess above which a tensor fails; `benchmarks/verdicts.py --calibrate` shows the margins.
+# float32 kernels round many times inside one op and use approximate functions. Narrow kernels
+# work in float32 and round once, so their floor is already an upper estimate.
+WIDE_LIMIT = 64.0
+NARROW_LIMIT = 3.0
+# A floor this large leaves no correct digit, so the tensor cannot be judged.
+ILL_CONDITIONED = 0.5
+# An error this large is a wrong answer, such as zeros, whatever multiple of the floor it is.
+DESTROYED = 0.9
+# A mask's "most negative number" is another number in each dtype.
+_SENTINEL = 1e300
+
+
+def excess_limit(precision: Precision) -> float:
+    return WIDE_LIMIT if precision.bits >= 24 else NARROW_LIMIT
+
+
+@dataclass(frozen=True)
+class Size:
+    """A tensor's or a difference's size in the two norms."""
+
+    l2: float
+    peak: float
+
+    def __or__(self, other: "Size") -> "Size":
+        return Size(max(self.l2, other.l2), max(self.peak, other.peak))
+
+    def __mul__(self, factor: float) -> "Size":
+        return Size(self.l2 * factor, self.peak * factor)
+
+    def multiple_of(self, other: "Size") -> float:
+        return max(ratio(self.l2, other.l2), ratio(self.peak, other.peak))
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.inf if part else 0.0
+
+
+class Expected:
+    """A reference tensor. Only its finite entries are compared.
+
+    Integers and booleans have no rounding, so their error is the share of entries that differ.
+    """
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.discrete = not (values.is_floating_point() or values.is_complex())
+        usable = values.abs() < _SENTINEL if not self.discrete else None
+        self._usable = None if usable is None or usable.all() else usable
+        self.size = Size(1.0, 1.0) if self.discrete else _size(self._select(values))
+        self.comparable = self._usable is None or bool(self._usable.any())
+
+    def distance(self, actual: Tensor | None) -> tuple[Size, int]:
+        """The difference over the finite entries, and how many others `actual` has."""
+        if actual is None or actual.shape != self.values.shape:
+            return Size(math.inf, math.inf), 0
+        actual = actual.to(self.values.device)
+        if self.discrete:
+            share = float((actual != self.values).sum()) / max(1, actual.numel())
+            return Size(share, share), 0
+        difference = self._select(actual.to(self.values.dtype) - self.values)
+        if math.isfinite((size := _size(difference)).peak):
+            return size, 0
+        finite = difference.isfinite()
+        return _size(difference[finite]), int((~finite).sum())
+
+    def within(self, actual: Tensor, rtol: float, atol: float) -> bool:
+        if actual.shape != self.values.shape:
+            return False
+        close = torch.isclose(actual.to(self.values), self.values, rtol, atol)
+        return bool(self._select(close).all())
+
+    def _select(self, tensor: Tensor) -> Tensor:
+        return tensor if self._usable is None else tensor[self._usable]
+
+
+def _size(tensor: Tensor) -> Size:
+    peak = float(tensor.abs().max()) if tensor.numel() else 0.0
+    if peak == 0 or not math.isfinite(peak):
+        return Size(peak, peak)
+    return Size(peak * float(torch.linalg.vector_norm(tensor / peak)), peak)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One tensor against its reference."""
+
+    name: str
+    is_output: bool
+    expected: Expected
+    distance: Size
+    floor: Size
+    limit: float
+    nonfinite: int = 0
+    mismatch: str = ""
+    """Why the values could not be compared at all."""
+
+    @property
+    def error(self) -> float:
+        return math.inf if self.nonfinite else ratio(self.distance.l2, self.expected.size.l2)
+
+    @property
+    def excess(self) -> float:
+        return math.inf if self.nonfinite else self.distance.multiple_of(self.floor)
+
+    @property
+    def relative_floor(self) -> float:
+        return ratio(self.floor.l2, self.expected.size.l2)
+
+    @property
+    def status(self) -> str:
+        if self.mismatch:
+            return "inaccurate"
+        ill = self.relative_floor >= ILL_CONDITIONED or not self.expected.comparable
+        if self.nonfinite and not (ill and self.is_output):
+            return "nonfinite"
+        if ill:
+            return "ill_conditioned"
+        return "inaccurate" if self.excess > self.limit or self.error > DESTROYED else "ok"
+
+    def record(self) -> Record:
+        peak = math.inf if self.nonfinite else self.distance.peak
+        return {
+            "error": self.error,
+            "max_error": ratio(peak, self.expected.size.peak),
+            "max_abs_error": peak,
+            "floor": self.relative_floor,
+            "excess": self.excess,
+        }
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The findings of one or more runs, taken together."""
+
+    findings: list[Finding]
+
+    @property
+    def counted(self) -> list[Finding]:
+        """An ill-conditioned gradient, such as one that is zero on paper, does not count."""
+        return [f for f in self.findings if f.is_output or f.status != "ill_conditioned"]
+
+    @property
+    def status(self) -> str:
+        return worst_status(*(finding.status for finding in self.counted))
+
+    def record(self) -> Record:
+        """The worst of each figure over the tensors that can be judged."""
+        judged = [f for f in self.findings if f.status != "ill_conditioned"] or self.counted
+        records = [finding.record() for finding in judged if finding.expected.comparable]
+        return (
+            {key: max(record[key] for record in records) for key in records[0]} if records else {}
+        )
+
+    def explanation(self, precision: Precision) -> str:
+        status = self.status
+        if status == "ok":
+            return ""
+        worst = max((f for f in self.counted if f.status == status), key=lambda f: f.excess)
+        if worst.mismatch:
+            return f"{worst.name} {worst.mismatch}."
+        if status == "nonfinite":
+            return (
+                f"{worst.nonfinite} of {worst.expected.values.numel()} entries of {worst.name} are "
+                "NaN or Inf: tk.explain shows where that starts; a wider type avoids an overflow."
+            )
+        if not worst.expected.comparable:
+            return f"{worst.name} has no finite entry even in float64: check the inputs' range."
+        if status == "ill_conditioned":
+            return (
+                f"Rounding to {precision.name} alone changes {worst.name} by "
+                f"{worst.relative_floor:.2g} times its size, so no backend is to blame: use a "
+                "wider type or a stabler formula."
+            )
+        return (
+            f"{worst.name} has error {worst.error:.2g}, {worst.excess:.3g} times what "
+            f"{precision.name} rounding explains (limit {worst.limit:g}): try another backend "
+            "or a wider type."
+        )

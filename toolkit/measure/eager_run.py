@@ -1,0 +1,84 @@
+"""What one eager run at a precision says about the case, whichever backend is on trial."""
+
+from dataclasses import dataclass
+
+import torch
+
+from toolkit import trees
+from toolkit.arithmetic import dtype_of, tf32_in_force
+from toolkit.measure.accuracy import ratio
+from toolkit.measure.instances import Instance
+from toolkit.measure.oracle import Oracle, routine_for
+from toolkit.precisions import FP32, FP64, Precision
+from toolkit.tracing import Trace
+
+_NARROW = {torch.float16, torch.bfloat16}
+_MATMULS = ("mm", "addmm", "bmm", "linear")
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    judged_as: Precision
+    """The precision whose floor applies."""
+    errors: dict[tuple[str, str], float] | None = None
+    """Each tensor's error, by the point's label and its own name. None if eager did not run."""
+    output_dtypes: tuple[torch.dtype, ...] = ()
+    flops: int | None = None
+    bytes: int | None = None
+    emulated: str = ""
+    hint: str = ""
+    """A likely cause, should the trial turn out inaccurate."""
+    ends_in_matmul: bool = False
+
+
+def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
+    subject, device = oracle.subject, oracle.device
+    instance = Instance(subject, precision, device)
+    routine, errors = routine_for(instance), {}
+    for point in subject.points:
+        observed = routine.observe(point)
+        if point is subject.points[0]:
+            dtypes = tuple(tensor.dtype for tensor in observed.outputs.values())
+        actual = observed.tensors
+        for name, expected in oracle.expected(point).items():
+            distance, nonfinite = expected.distance(actual.get(name))
+            errors[point.label, name] = (
+                torch.inf if nonfinite else ratio(distance.l2, expected.size.l2)
+            )
+    work = routine.work(subject.points[0])
+    with work.block():
+        call = work.next_call()
+        with Trace() as trace:
+            result = call()
+    # `.float()` widens in every precision but this one, where it is the model's own choice.
+    narrowed = precision == FP64 and torch.float32 in trace.all_dtypes
+    cast_down = precision.bits >= FP32.bits and trace.all_dtypes & _NARROW
+    return EagerRun(
+        judged_as=FP32 if narrowed else precision,
+        errors=errors,
+        output_dtypes=dtypes,
+        flops=trace.flops,
+        bytes=trace.bytes_read_from_outside + sum(t.nbytes for t in trees.flatten(result)[0]),
+        emulated=(
+            "The model computes in float32 inside, so it is judged as fp32."
+            if narrowed
+            else _emulation(trace, precision, device)
+        ),
+        hint="The model casts to 16 bits inside, which counts as error." if cast_down else "",
+        ends_in_matmul=any(name in _MATMULS for name in trace.computed[-1:])
+        or trace.computed[-2:] == ["mm", "add"],
+    )
+
+
+def _emulation(trace: Trace, precision: Precision, device: torch.device) -> str:
+    if precision.tf32:
+        if not tf32_in_force(precision, device):
+            return "This device has no TF32, so it ran in float32."
+        if not any(
+            k in name for name in trace.computed for k in ("mm", "conv", "attention", "rnn")
+        ):
+            return "It has no matmul or convolution for TF32 to act on, so it ran in float32."
+    narrow = dtype_of(precision.compute) in trace.compute_dtypes
+    if precision.is_16_bit and trace.compute_dtypes and not narrow:
+        return f"No op computed in {precision.compute}: all of it ran in float32."
+    return ""

@@ -1,0 +1,133 @@
+"""A private copy of a case in one precision: for real, or simulated in float64."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit import trees
+from toolkit.arithmetic import dtype_of, tf32_flags, with_autocast
+from toolkit.backends.contract import Program
+from toolkit.measure.noise import Float64, Rounding, widened
+from toolkit.measure.subject import Point, Subject
+from toolkit.precisions import FP64, Precision
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Instance:
+    """The case with the precision's casts put in."""
+
+    def __init__(self, subject: Subject, precision: Precision, device: torch.device) -> None:
+        self.subject, self.precision, self.device = subject, precision, device
+        copy, self._weights = subject.snapshot.copy(
+            lambda index, weight: self.hold(weight, self._storage(index))
+        )
+        if subject.mode == "forward":
+            copy.module.eval()
+        self.model, self.loss, self._inputs = copy.module, copy.loss, copy.inputs
+        self.module = self._wrap(copy.module)
+        self._places = {id(weight): index for index, weight in enumerate(self._weights)}
+        self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+
+    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
+        """A copy of `tensor` on the device, as that dtype holds it."""
+        dtype = dtype_of(dtype_name)
+        if tensor.is_complex():
+            dtype = torch.complex128 if dtype == torch.float64 else torch.complex64
+        elif not tensor.is_floating_point():
+            dtype = tensor.dtype
+        return tensor.to(self.device, dtype, copy=True)
+
+    def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
+        """The context in which the model's ops run."""
+        return tf32_flags(self.precision)
+
+    def arguments(self, point: Point) -> Arguments:
+        """Fresh `(args, kwargs)`, since a model may change its inputs."""
+        tensors = trees.map_aliased(self._input, point.tensors)
+        arguments: Arguments = trees.unflatten(self._inputs, tensors)
+        return arguments
+
+    def program(self) -> Program:
+        args, kwargs = self.arguments(self.subject.points[0])
+        needs_grad = self.subject.mode != "forward"
+        ranges = self.subject.ranges
+        return Program(self.module, args, kwargs, self.precision, self.device, ranges, needs_grad)
+
+    def original(self, weight: Tensor) -> Tensor:
+        """A weight as the user gave it, before any cast."""
+        return self.subject.snapshot.weights[self._places[id(weight)]]
+
+    def storage_of(self, weight: Tensor) -> str:
+        return self._storage(self._places[id(weight)])
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        """Undo what earlier calls did to buffers, and what training did to parameters."""
+        training = self.subject.mode == "train"
+        for index, weight in enumerate(self._weights):
+            if training or index not in self.subject.snapshot.parameters:
+                first = self.hold(self.subject.snapshot.weights[index], self._storage(index))
+                if weight.shape == first.shape:
+                    weight.copy_(first)
+
+    def _storage(self, index: int) -> str:
+        snapshot, precision = self.subject.snapshot, self.precision
+        if index >= snapshot.first_loss_weight and precision.is_16_bit:
+            return "float32"
+        return precision.master if index in snapshot.norm_weights else precision.storage
+
+    def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
+        return with_autocast(module, self.precision, self.device)
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        held = self.hold(tensor, self.precision.storage)
+        return held.requires_grad_(self.subject.mode == "backward" and held.is_floating_point())
+
+
+class Reference(Instance):
+    """The case in float64, on the original inputs and weights."""
+
+    def __init__(self, subject: Subject, device: torch.device, precision: Precision = FP64) -> None:
+        super().__init__(subject, precision, device)
+
+    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
+        return tensor.to(self.device, widened(tensor.dtype), copy=True)
+
+    def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
+        return Float64()
+
+    def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module
+
+
+class Simulation(Reference):
+    """The case in float64, with the precision's rounding as noise, `gain` times too large."""
+
+    def __init__(
+        self, subject: Subject, precision: Precision, device: torch.device, gain: float
+    ) -> None:
+        super().__init__(subject, device, precision)
+        self._gain = gain
+        seed = subject.generator(2 + round(gain)).initial_seed()
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
+        return rounded(super().hold(tensor, dtype_name), dtype_name)
+
+    def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
+        # Unscaled float16 gradients underflow in any correct kernel. Elsewhere, leaving the
+        # type's range is a failure of the precision and is reported as one.
+        unscaled = backward and self.subject.mode == "backward"
+        underflow = unscaled and self.precision.compute == "float16"
+        return Rounding(self.precision, self._gain, self._generator, underflow)
+
+
+def rounded(tensor: Tensor, dtype_name: str) -> Tensor:
+    """Float64 values rounded to a dtype. An overflow is no rounding, so those stay as they are."""
+    if not tensor.is_floating_point():
+        return tensor
+    narrow = tensor.to(dtype_of(dtype_name)).to(tensor.dtype)
+    return torch.where(narrow.isinf(), tensor, narrow)

@@ -1,0 +1,170 @@
+"""Running a model in float64: exactly for the reference, with rounding noise for the floor."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit import trees
+from toolkit.precisions import FP32, Precision
+from toolkit.tracing import TorchDispatchMode, computes, op_name
+
+_NORMS = {
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "cudnn_batch_norm",
+    "native_group_norm",
+    "native_layer_norm",
+}
+_MATMULS = {"mm", "bmm", "mv", "addmm", "baddbmm", "addmv"}
+_ALONG_AN_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"}
+# Up to this many terms, a sum's error is that of a few roundings in any order. Beyond it, the
+# error of a sum kept in a few accumulators grows as the square root of the length.
+_SHORT_SUM = 256
+# Masks use the most negative number, which absorbs whatever is added to it in every precision.
+_ABSORBING = 1e30
+_HALF_SUBNORMAL_STEP = 2.0**-25
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+class Float64(TorchDispatchMode):
+    """Keeps the model's own `.float()` and `dtype=` from narrowing anything."""
+
+    def __enter__(self) -> "Float64":
+        self._default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch.set_default_dtype(self._default)
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view:
+            return op(*args, **kwargs)
+        kept = _written_arguments(op)
+        args = [*args[:kept], *map(_widen, args[kept:])]
+        kwargs = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
+        return self._run(op, args, kwargs)
+
+    def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+
+class Rounding(Float64):
+    """Monte Carlo arithmetic: each rounding that a kernel may do becomes `x * (1 + u * d)`.
+
+    An elementwise op rounds its result. An op that sums also rounds on the way, which equals
+    doing it exactly on slightly wrong operands, so those get noise as well.
+    """
+
+    def __init__(
+        self, precision: Precision, gain: float, generator: torch.Generator, underflow: bool
+    ) -> None:
+        super().__init__()
+        self._unit = gain * precision.unit_roundoff
+        # Kernels of the narrow types accumulate in float32.
+        self._accumulator_unit = gain * min(precision.unit_roundoff, FP32.unit_roundoff)
+        self._dropped_bits = (1 << (53 - min(precision.bits, FP32.bits))) - 1
+        self._absolute = gain * _HALF_SUBNORMAL_STEP if underflow else 0.0
+        self._generator = generator
+
+    def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not computes(op):
+            return op(*args, **kwargs)
+        name, sums = op_name(op), torch.Tag.pointwise not in op.tags
+        if sums:
+            kept = _written_arguments(op)
+            args = [*args[:kept], *(self._operand(arg, name) for arg in args[kept:])]
+        result = op(*args, **kwargs)
+        results = [tensor for tensor in trees.flatten(result)[0] if _is_noisable(tensor)]
+        growth = math.sqrt(max(1, _terms(name, args, results) / _SHORT_SUM)) if sums else 1.0
+        # A norm subtracts two products of the size of mean / std, however small the difference.
+        cancelled = _mean_over_std(result) if name in _NORMS else 0.0
+        for index, tensor in enumerate(results):
+            self._perturb(tensor, max(self._unit, growth * self._accumulator_unit))
+            if cancelled and index == 0:
+                tensor.add_(self._draw(tensor), alpha=growth * self._accumulator_unit * cancelled)
+        return result
+
+    def _operand(self, value: Any, name: str) -> Any:
+        if not isinstance(value, Tensor) or not _is_noisable(value):
+            return value
+        if name not in _NORMS and _is_whole(value):  # Counts and masks are summed exactly.
+            return value
+        noisy = value.clone()
+        real = torch.view_as_real(noisy) if noisy.is_complex() else noisy
+        real.mul_(
+            self._draw(real).mul_(self._unit).masked_fill_(real.abs() > _ABSORBING, 0).add_(1)
+        )
+        return noisy
+
+    def _perturb(self, tensor: Tensor, unit: float) -> None:
+        """In place, so that an in-place op's target gets the noise too."""
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        magnitude = real.abs()
+        exact = (real.view(torch.int64) & self._dropped_bits == 0) | ~(magnitude < _ABSORBING)
+        size = magnitude.mul_(unit).clamp_min_(self._absolute).masked_fill_(exact, 0)
+        real.addcmul_(size, self._draw(real))
+
+    def _draw(self, like: Tensor) -> Tensor:
+        draws = torch.empty(like.shape, dtype=torch.float32, device=like.device)
+        return draws.uniform_(-1, 1, generator=self._generator).double()
+
+
+def _written_arguments(op: Any) -> int:
+    """1 for an in-place op, whose first argument must stay the very same tensor."""
+    first = op._schema.arguments[0].alias_info if op._schema.arguments else None
+    return int(first is not None and first.is_write)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return widened(value)
+    if isinstance(value, Tensor):
+        return value.to(widened(value.dtype))
+    if isinstance(value, list | tuple):
+        return [_widen(item) for item in value]
+    return value
+
+
+def _is_noisable(tensor: Tensor) -> bool:
+    dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_conj()
+    return tensor.dtype in (torch.float64, torch.complex128) and dense and tensor.numel() > 0
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    if tensor.is_complex() or tensor[(0,) * tensor.dim()].frac() != 0:
+        return False
+    return bool((tensor.frac() == 0).all())
+
+
+def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
+    """About how many terms the op adds up for one entry of a result."""
+    operands = trees.flatten(args)[0]
+    if not operands or not results:
+        return 1
+    if name in _MATMULS:
+        return operands[-2].shape[-1]
+    if name == "convolution":
+        return operands[1][0].numel()
+    if name in _ALONG_AN_AXIS and operands[0].dim():
+        return operands[0].shape[args[1]]
+    if name == "convolution_backward":
+        return operands[0].numel() / operands[0].shape[1]
+    return max(t.numel() for t in operands) / min(t.numel() for t in results)
+
+
+def _mean_over_std(result: tuple[Tensor, ...]) -> float:
+    _, mean, inv_std, *_ = result
+    ratios = (mean * inv_std).nan_to_num(0.0, 0.0, 0.0)
+    return float(ratios.square().mean().sqrt()) if ratios.numel() else 0.0

@@ -1,0 +1,199 @@
+"""What a case should give, and how far rounding may move that."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from toolkit.backends.contract import Unsupported
+from toolkit.measure.accuracy import (
+    DESTROYED,
+    Expected,
+    Finding,
+    Size,
+    Verdict,
+    excess_limit,
+)
+from toolkit.measure.instances import Instance, Reference, Simulation, rounded
+from toolkit.measure.routines import Backward, Forward, Observation, Run
+from toolkit.measure.subject import Point, Subject
+from toolkit.measure.training import Training
+from toolkit.precisions import Precision
+
+_ROUTINES: dict[str, type[Forward]] = {"forward": Forward, "backward": Backward, "train": Training}
+_FLOOR_RUNS = 3
+# Three runs miss rare events, such as a max-pool winner that flips. Before a tensor fails, this
+# many runs with noise `limit` times larger get the chance to reach its error.
+_SECOND_CHANCE_RUNS = 8
+# Norms over this many entries barely vary from run to run, so one run is as good as three.
+_LARGE_TENSOR = 100_000
+# Atomic adds on a GPU make two float64 runs differ by far less than this.
+_REPEATABLE = 1e-9
+
+Sizes = dict[str, Size]
+
+
+def routine_for(instance: Instance, run: Run | None = None) -> Forward:
+    return _ROUTINES[instance.subject.mode](instance, run)
+
+
+class Oracle:
+    """Judges observations of one subject. Every float64 run is made once and kept."""
+
+    def __init__(self, subject: Subject, device: torch.device) -> None:
+        self.subject, self.device = subject, device
+        self._expected: dict[Point, dict[str, Expected]] = {}
+        self._outputs: dict[Point, list[str]] = {}
+        self._spreads: dict[tuple[Point, Precision, float], Sizes] = {}
+        self._threads = torch.get_num_threads()
+
+    def expected(self, point: Point) -> dict[str, Expected]:
+        if point not in self._expected:
+            observed = self._run_reference(point)
+            expected = {name: Expected(tensor) for name, tensor in observed.tensors.items()}
+            if point is self.subject.points[0]:
+                self._require_repeatable(expected, self._run_reference(point))
+            self._expected[point], self._outputs[point] = expected, list(observed.outputs)
+        return self._expected[point]
+
+    def floor(self, point: Point, precision: Precision) -> Sizes:
+        large = all(e.values.numel() >= _LARGE_TENSOR for e in self.expected(point).values())
+        return self._spread(point, precision, 1.0, 1 if large else _FLOOR_RUNS)
+
+    def judge(self, observed: Observation, point: Point, precision: Precision) -> Verdict:
+        findings = self._findings(observed, point, precision)
+        if any(f.status == "inaccurate" and f.error <= DESTROYED for f in findings):
+            limit = excess_limit(precision)
+            reach = self._spread(point, precision, limit, _SECOND_CHANCE_RUNS)
+            findings = [_second_chance(finding, reach[finding.name]) for finding in findings]
+        return Verdict(findings)
+
+    def is_weak(self, precision: Precision) -> bool:
+        """Whether zeros, or the answer for another input, would pass as this input's answer."""
+        point = self.subject.points[0]
+        zeros = {name: expected.size for name, expected in self.expected(point).items()}
+        # An input that changes nothing at all is unused, which is no weakness of the check.
+        wrong = [zeros, *self._changes[:1], *(c for c in self._changes[1:] if _is_change(c))]
+        return any(self._would_pass(sizes, precision) for sizes in wrong)
+
+    def is_stale(self, for_other_input: Observation, precision: Precision) -> bool:
+        """Whether a call on the first other input gave the given input's answer instead."""
+        halved = {name: size * 0.5 for name, size in self._changes[0].items()}
+        if self._would_pass(halved, precision):
+            return False
+        findings = self._findings(for_other_input, self.subject.points[0], precision)
+        return Verdict(findings).status == "ok"
+
+    @property
+    def other_point(self) -> Point | None:
+        """Other inputs that the model accepts, if there are any."""
+        return self.subject.other_points[0] if self._changes else None
+
+    @cached_property
+    def _changes(self) -> list[Sizes]:
+        """How far the answer moves for each set of other inputs."""
+        expected, changes = self.expected(self.subject.points[0]), []
+        for point in self.subject.other_points:
+            try:
+                changes.append(_distances(expected, self._run_reference(point)))
+            except Exception:  # The model has rules for its inputs that redrawing broke.
+                break
+        return changes
+
+    @cached_property
+    def _reference(self) -> Forward:
+        return routine_for(Reference(self.subject, self.device))
+
+    def _run_reference(self, point: Point) -> Observation:
+        with self._all_threads():
+            return self._reference.observe(point)
+
+    def _require_repeatable(self, expected: dict[str, Expected], again: Observation) -> None:
+        for name, size in _distances(expected, again).items():
+            if size.l2 > _REPEATABLE * expected[name].size.l2:
+                raise Unsupported(
+                    f"The model is random or keeps state: two float64 runs on one input gave a "
+                    f"different {name}, so accuracy cannot be judged. Turn off dropout and other "
+                    "live randomness, or pass the noise in as an input."
+                )
+
+    def _spread(self, point: Point, precision: Precision, gain: float, runs: int) -> Sizes:
+        """The farthest that noisy float64 runs land from the reference."""
+        if (key := (point, precision, gain)) not in self._spreads:
+            expected = self.expected(point)
+            sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
+            routine = routine_for(Simulation(self.subject, precision, self.device, gain))
+            with self._all_threads():
+                for _ in range(runs):
+                    distances = _distances(expected, routine.observe(point))
+                    sizes = {name: size | distances[name] for name, size in sizes.items()}
+            self._spreads[key] = sizes
+        return self._spreads[key]
+
+    def _findings(self, observed: Observation, point: Point, precision: Precision) -> list[Finding]:
+        expected, floor = self.expected(point), self.floor(point, precision)
+        outputs, limit = self._outputs[point], excess_limit(precision)
+        # Outputs match by position, so a backend may return a tuple for a dataclass.
+        actual = dict(zip(outputs, observed.outputs.values(), strict=False)) | observed.derived
+        findings = []
+        for name, wanted in expected.items():
+            tensor = actual.get(name)
+            distance, nonfinite = wanted.distance(tensor)
+            mismatch = ""
+            if name in outputs and len(observed.outputs) != len(outputs):
+                mismatch = (
+                    f"is one of {len(outputs)} outputs, but {len(observed.outputs)} came back"
+                )
+            elif tensor is not None and distance.l2 == math.inf and floor[name].l2 < math.inf:
+                mismatch = f"has shape {tuple(tensor.shape)}, not {tuple(wanted.values.shape)}"
+            findings.append(
+                Finding(
+                    name, name in outputs, wanted, distance, floor[name], limit, nonfinite, mismatch
+                )
+            )
+        return findings
+
+    def _would_pass(self, distances: Sizes, precision: Precision) -> bool:
+        point = self.subject.points[0]
+        floor, limit = self.floor(point, precision), excess_limit(precision)
+        return all(
+            Finding(name, True, wanted, distances[name], floor[name], limit).status != "inaccurate"
+            for name, wanted in self.expected(point).items()
+        )
+
+    @contextlib.contextmanager
+    def _all_threads(self) -> Iterator[None]:
+        """The trial's thread count is for timing; float64 runs may use the process's own."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _distances(expected: dict[str, Expected], observed: Observation) -> Sizes:
+    tensors = observed.tensors
+    return {name: e.distance(tensors.get(name))[0] for name, e in expected.items()}
+
+
+def _is_change(sizes: Sizes) -> bool:
+    return any(size.peak > 0 for size in sizes.values())
+
+
+def _least_floor(expected: Expected, precision: Precision) -> Size:
+    """Storing the right answer costs a rounding, and more where it underflows."""
+    if expected.discrete:
+        return Size(0.0, 0.0)
+    stored = expected.distance(rounded(expected.values, precision.storage))[0]
+    return stored | expected.size * precision.unit_roundoff
+
+
+def _second_chance(finding: Finding, reach: Size) -> Finding:
+    if finding.status != "inaccurate" or finding.error > DESTROYED:
+        return finding
+    widened = replace(finding, floor=finding.floor | reach * (1 / finding.limit))
+    return widened if widened.status != "inaccurate" else finding

@@ -1,0 +1,169 @@
+"""What a trial does with a compiled module in the `forward` and `backward` modes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit import trees
+from toolkit.backends.contract import Unsupported
+from toolkit.measure.instances import Arguments, Instance
+from toolkit.measure.subject import Point
+from toolkit.measure.timing import Work
+
+Run = Callable[..., Any]
+Watch = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Copies of everything that is judged."""
+
+    outputs: dict[str, Tensor]
+    derived: dict[str, Tensor] = field(default_factory=dict)
+    """Gradients, weight updates and later losses."""
+    mutates_inputs: bool = False
+    loss_scales: tuple[float, ...] = ()
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.outputs | self.derived
+
+
+class Forward:
+    def __init__(self, instance: Instance, run: Run | None = None) -> None:
+        self.instance, self.run = instance, run or instance.module
+        self._mutates = False
+
+    def observe(self, point: Point, watch: Watch = contextlib.nullcontext) -> Observation:
+        """Run once from the initial state. `watch()` surrounds the call and nothing else."""
+        self.instance.reset()
+        arguments = self._fresh(point)
+        tensors, spec = trees.flatten(arguments)
+        before = [tensor.detach().clone() for tensor in tensors]
+        with self._grad_mode():
+            outputs, derived = self._observe(arguments, watch)
+        after, spec_after = trees.flatten(arguments)
+        changed = spec_after != spec or not all(map(_same, before, after))
+        self._mutates |= changed
+        if not outputs:
+            raise Unsupported("The model returns no tensor to judge: return its result as one.")
+        # Copies, since CUDA graphs and some runtimes overwrite their outputs on the next call.
+        return Observation(_copies(outputs), _copies(derived), changed)
+
+    def work(self, point: Point) -> Work:
+        """The call to time. Inputs that the model changes are renewed outside the timer."""
+        if self._mutates:
+            return Work(lambda: self._bind(self._fresh(point)), self._block)
+        call = self._bind(self.instance.arguments(point))
+        return Work(lambda: call, self._block)
+
+    def _observe(
+        self, arguments: Arguments, watch: Watch
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        with self.instance.arithmetic(), watch():
+            result = self.run(*arguments[0], **arguments[1])
+        return trees.named_tensors(result, "output"), {}
+
+    def _bind(self, arguments: Arguments) -> Callable[[], object]:
+        return functools.partial(self.run, *arguments[0], **arguments[1])
+
+    def _fresh(self, point: Point) -> Arguments:
+        return self.instance.arguments(point)
+
+    def _grad_mode(self) -> torch.set_grad_enabled:
+        return torch.set_grad_enabled(self.instance.subject.mode != "forward")
+
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[None]:
+        with self._grad_mode(), self.instance.arithmetic():
+            yield
+
+
+class Backward(Forward):
+    """Gradients of the inputs and parameters under a seeded random upstream gradient.
+
+    Under a uniform one, the gradients of a norm are zero and anything would pass.
+    """
+
+    def __init__(self, instance: Instance, run: Run | None = None) -> None:
+        super().__init__(instance, run)
+        self._upstream: dict[tuple[int, torch.Size], Tensor] = {}
+
+    def _observe(
+        self, arguments: Arguments, watch: Watch
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        # A model may change an input in place only if it is no leaf. Its gradient is the leaf's.
+        sources = self._sources(arguments)
+        edges = [torch.autograd.graph.get_gradient_edge(source) for source in sources.values()]
+        with watch():
+            with self.instance.arithmetic():
+                result = self.run(*arguments[0], **arguments[1])
+            outputs = trees.named_tensors(result, "output")
+            ends, upstream = self._ends(list(outputs.values()))
+            with self.instance.arithmetic(backward=True):
+                grads = (
+                    torch.autograd.grad(ends, edges, upstream, allow_unused=True) if ends else ()
+                )
+        found = dict(zip(sources, grads, strict=False))
+        return outputs, {
+            name: torch.zeros_like(source) if found.get(name) is None else found[name]
+            for name, source in sources.items()
+        }
+
+    def _bind(self, arguments: Arguments) -> Callable[[], object]:
+        (args, kwargs), sources = arguments, list(self._sources(arguments).values())
+
+        def call() -> object:
+            outputs = trees.flatten(self.run(*args, **kwargs))[0]
+            ends, upstream = self._ends(outputs)
+            grads = torch.autograd.grad(ends, sources, upstream, allow_unused=True) if ends else ()
+            return outputs, grads
+
+        return call
+
+    def _fresh(self, point: Point) -> Arguments:
+        with self._grad_mode():
+            arguments: Arguments = trees.map_tensors(torch.clone, self.instance.arguments(point))
+        return arguments
+
+    def _sources(self, arguments: Arguments) -> dict[str, Tensor]:
+        named = zip(self.instance.subject.names, trees.flatten(arguments)[0], strict=True)
+        sources = {f"grad {name}": tensor for name, tensor in named if tensor.requires_grad}
+        for name, parameter in self.instance.parameters.items():
+            sources[f"grad self.{name}"] = parameter
+        if not sources:
+            raise Unsupported("Nothing has a gradient, neither input nor parameter: use forward.")
+        return sources
+
+    def _ends(self, outputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs that carry a gradient, and the upstream gradient of each."""
+        ends, upstream = [], []
+        for index, output in enumerate(outputs):
+            if not output.requires_grad:
+                continue
+            if (key := (index, output.shape)) not in self._upstream:
+                generator = self.instance.subject.generator(1000 + index)
+                draw = torch.randn(output.shape, generator=generator, dtype=torch.float32)
+                wide = output.dtype in (torch.float32, torch.complex64)
+                precision = self.instance.precision
+                held = self.instance.hold(draw, precision.master if wide else precision.compute)
+                self._upstream[key] = held.to(output.dtype)
+            ends.append(output)
+            upstream.append(self._upstream[key])
+        return ends, upstream
+
+
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
+
+
+def _same(before: Tensor, after: Tensor) -> bool:
+    if before.shape != after.shape:
+        return False
+    old, new = before.to_dense(), after.detach().to_dense()
+    return bool(((old == new) | (old.isnan() & new.isnan())).all())

@@ -1,0 +1,171 @@
+"""Paired timing: baseline and candidate take turns, so that a noisy machine slows both alike."""
+
+import contextlib
+import gc
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+
+from toolkit.store.schema import Record
+
+# Shorter than a scheduler's time slice, so that most pairs see one state of the machine.
+BLOCK_S = 0.002
+# Untimed calls that open a block, to refill the caches and to outlast the other side's threads,
+# which keep spinning for some milliseconds. A call much longer than that needs none.
+LEAD_IN_S = 0.0005
+THREADED_LEAD_IN_S = 0.01
+LONG_CALL_S = 0.05
+WARM_UP_S = 0.02
+# Stopping at the first tight interval would favour lucky ones, so stopping is tried seldom.
+PAIRS_PER_LOOK = 30
+FEWEST_PAIRS = 3
+TIGHT = 0.005
+# Two copies of one model differ by about this much for good, from where their memory lies. More
+# pairs cannot remove that, so no interval is narrower.
+RESOLUTION = 0.01
+INCONCLUSIVE_WIDTH = 1.10
+# A 95th percentile needs this many calls before one of them lies beyond it.
+FEWEST_CALLS_FOR_P95 = 20
+
+
+@dataclass(frozen=True)
+class Work:
+    """Something to time."""
+
+    next_call: Callable[[], Callable[[], object]]
+    """Gives the call, outside the timer."""
+    block: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """Surrounds each run of consecutive calls."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call, block by block. Without a baseline, its list is empty."""
+
+    baseline: list[list[float]]
+    candidate: list[list[float]]
+
+    def record(self) -> Record:
+        calls = np.concatenate(self.candidate)
+        record: Record = {"latency_ms": 1e3 * float(np.median(calls))}
+        if len(calls) >= FEWEST_CALLS_FOR_P95:
+            record["latency_p95_ms"] = 1e3 * float(np.percentile(calls, 95))
+        if not self.baseline:
+            return record
+        low, speedup, high = median_interval(self.log_ratios())
+        low, high = (
+            speedup - math.hypot(speedup - low, RESOLUTION),
+            speedup + math.hypot(high - speedup, RESOLUTION),
+        )
+        return record | {
+            "baseline_ms": 1e3 * float(np.median(np.concatenate(self.baseline))),
+            "speedup": math.exp(speedup),
+            "speedup_low": math.exp(low),
+            "speedup_high": math.exp(high),
+            "inconclusive": math.exp(high - low) > INCONCLUSIVE_WIDTH,
+        }
+
+    def samples(self) -> list[Record]:
+        return [
+            {
+                "pair": pair,
+                "baseline_ms": 1e3 * statistics.median(self.baseline[pair])
+                if self.baseline
+                else None,
+                "latency_ms": 1e3 * statistics.median(block),
+            }
+            for pair, block in enumerate(self.candidate)
+        ]
+
+    def log_ratios(self) -> list[float]:
+        medians = [statistics.median(block) for block in self.candidate]
+        bases = [statistics.median(block) for block in self.baseline] or [1.0] * len(medians)
+        return [math.log(base / median) for base, median in zip(bases, medians, strict=True)]
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float, float]:
+    """The median between the ends of its 95% interval, which order statistics give."""
+    ordered, count = sorted(values), len(values)
+    middle = statistics.median(ordered)
+    outside = int(np.searchsorted(special.bdtr(np.arange(count), count, 0.5), 0.025, "right"))
+    if outside:
+        return ordered[outside - 1], middle, ordered[count - outside]
+    # Under six values even the extremes cover less than 95%, so Student's t stands in.
+    margin = float(special.stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
+    return min(ordered[0], middle - margin), middle, max(ordered[-1], middle + margin)
+
+
+def time_pair(
+    baseline: Work | None, candidate: Work, device: torch.device, budget_s: float
+) -> Timing:
+    """Alternate blocks until the interval is tight or the budget is spent."""
+    timing = Timing([], [])
+    order = random.Random(0)  # A fixed order would beat against periodic disturbances.
+    with _without_garbage_collection():
+        sides = [(_Blocks(candidate, device), timing.candidate)]
+        if baseline:
+            sides.append((_Blocks(baseline, device), timing.baseline))
+        deadline = time.perf_counter() + budget_s
+        while True:
+            for blocks, found in order.sample(sides, len(sides)):
+                found.append(blocks.run())
+            pairs = len(timing.candidate)
+            if pairs >= FEWEST_PAIRS and time.perf_counter() > deadline:
+                return timing
+            if pairs % PAIRS_PER_LOOK == 0:
+                low, _, high = median_interval(timing.log_ratios())
+                if high - low <= 2 * TIGHT:
+                    return timing
+                gc.collect(0)
+
+
+class _Blocks:
+    def __init__(self, work: Work, device: torch.device) -> None:
+        self._work = work
+        self._device = device if device.type == "cuda" else None
+        with work.block():
+            fastest = min(self._calls_for(WARM_UP_S))
+        threaded = torch.get_num_threads() > 1 and device.type == "cpu"
+        self._lead_in = THREADED_LEAD_IN_S if threaded else LEAD_IN_S
+        self._long = fastest > LONG_CALL_S
+
+    def run(self) -> list[float]:
+        with self._work.block():
+            if not self._long:
+                self._calls_for(self._lead_in)
+            return self._calls_for(BLOCK_S)
+
+    def _calls_for(self, seconds: float) -> list[float]:
+        next_call, device, clock = self._work.next_call, self._device, time.perf_counter
+        times, end = [], clock() + seconds
+        while True:
+            call = next_call()
+            if device:
+                torch.cuda.synchronize(device)
+            start = clock()
+            call()
+            if device:
+                torch.cuda.synchronize(device)
+            stop = clock()
+            times.append(stop - start)
+            if stop >= end:
+                return times
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

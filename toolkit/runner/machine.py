@@ -1,0 +1,97 @@
+"""This machine: its devices, its name in a row, and what it can usefully run."""
+
+import contextlib
+import functools
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+import toolkit
+from toolkit.backends.contract import Backend, Probe
+from toolkit.backends.registry import find_backend
+from toolkit.errors import summarise, unknown
+
+_LIBRARIES = ("numpy", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "triton")
+_DEFAULT_BACKENDS = ("eager", "inductor", "onnxruntime", "tensorrt")
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    """The named device; by default the GPU if there is one."""
+    text = str(name) if name is not None else "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", text):
+        raise unknown("device", text, ("cpu", "cuda", "cuda:1"))
+    return torch.device("cuda:0" if text == "cuda" else text)
+
+
+def device_problem(device: torch.device) -> str:
+    """Why the device is not here and how to get it; empty when it is here."""
+    if device.type == "cpu" or device.index < torch.cuda.device_count():
+        return ""
+    if torch.version.cuda is None:
+        return (
+            "This torch has no CUDA support: on a machine with an NVIDIA GPU, install a CUDA "
+            "build of torch (see pytorch.org/get-started)."
+        )
+    return f"torch sees no {device}: check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
+
+
+def probe(backend: Backend, device: torch.device) -> Probe:
+    if problem := device_problem(device):
+        return Probe(problem=problem)
+    try:
+        return backend.probe(device)
+    except Exception as error:
+        return Probe(problem=f"{backend.name} does not start ({summarise(error)}): reinstall it.")
+
+
+def default_backends(device: torch.device, mode: str = "forward") -> list[str]:
+    def useful(backend: Backend) -> bool:
+        if mode != "forward" and not backend.differentiable:
+            return False
+        found = probe(backend, device)
+        return not (found.problem or found.builds_only)
+
+    return [name for name in _DEFAULT_BACKENDS if useful(find_backend(name))] or ["eager"]
+
+
+def default_precisions(device: torch.device, mode: str = "forward") -> list[str]:
+    on_gpu = device.type == "cuda" and not device_problem(device)
+    modern = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+    narrow = ["amp-fp16", "amp-bf16"] if mode == "train" else ["fp16", "bf16"]
+    if on_gpu and not modern:  # Before Ampere, GPUs have neither TF32 nor bfloat16.
+        return ["fp32", narrow[0]]
+    return ["fp32", *["tf32"] * modern, *narrow]
+
+
+def machine_name(device: torch.device) -> str:
+    capability = torch.backends.cpu.get_cpu_capability()
+    name = f"{_processor()} ({psutil.cpu_count()} logical cores, {capability})"
+    if device.type == "cuda" and not device_problem(device):
+        return f"{torch.cuda.get_device_name(device)} on {name}"
+    return name
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    found = {
+        "opgauge": toolkit.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    if torch.version.cuda:
+        found["cuda"] = torch.version.cuda
+    for library in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[library] = metadata.version(library)
+    return found
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if match := re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1].strip()
+    return platform.processor() or platform.machine()

@@ -1,0 +1,27 @@
+"""A progress bar with the time left, for terminals and notebooks."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+Progress = Callable[[int, int, str], None]
+"""Hears how many trials are done, how many there are, and which one starts now."""
+
+
+@contextlib.contextmanager
+def reporter(progress: bool | Progress, total: int) -> Iterator[Progress]:
+    if callable(progress):
+        yield progress
+        return
+    with warnings.catch_warnings(action="ignore"):  # Without ipywidgets it warns, then uses text.
+        from tqdm.auto import tqdm
+
+    layout = "{percentage:3.0f}% |{bar:20}| {n_fmt}/{total_fmt}, {remaining} left {desc}"
+    # Trials differ a hundredfold in length, so the overall mean predicts best.
+    with tqdm(total=total, bar_format=layout, smoothing=0, disable=not progress) as bar:
+
+        def report(done: int, total: int, label: str) -> None:
+            bar.n = done
+            bar.set_description_str(label if len(label) <= 52 else f"...{label[-49:]}")
+
+        yield report
