@@ -30,9 +30,23 @@ def mend_bfloat16():
     InterpreterBuilder.cast_impl = rounding_cast
 
 
+def mend_loop_bounds():
+    """Before Triton 3.7 a loop bound is `int()` of a 1-D array, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
 if __name__ == "__main__":
     os.environ["TRITON_INTERPRET"] = "1"
     mend_bfloat16()
+    mend_loop_bounds()
     from toolkit.fusion.launch import launch
 
     calls = torch.load(sys.argv[1])

@@ -2,11 +2,12 @@ import pytest
 import torch
 from torch import nn
 
+from toolkit.arithmetic import with_autocast
 from toolkit.backends.contract import Program, Unsupported
 from toolkit.backends.registry import find_backend
 from toolkit.cases.shapes import ShapeRange
 from toolkit.errors import UsageError
-from toolkit.precisions import FP32
+from toolkit.precisions import FP32, PRECISIONS
 
 CPU = torch.device("cpu")
 
@@ -57,6 +58,17 @@ def test_one_graph_serves_a_range_and_nothing_outside_it():
         torch.testing.assert_close(compiled.run(x)["y"], model(x)["y"])
     with pytest.raises(UsageError):
         compiled.run(torch.randn(10, 4))
+
+
+@torch.no_grad()
+def test_under_autocast_the_product_stays_in_16_bits():
+    precision, x = PRECISIONS["amp-bf16"], torch.randn(3, 4)
+    model = with_autocast(Model(), precision, CPU)
+    compiled = find_backend("fused").compile(Program(model, (x,), {}, precision, CPU))
+    y = compiled.run(x)["y"]
+    torch.testing.assert_close(y, model(x)["y"])
+    assert not torch.allclose(y, Model()(x)["y"], rtol=0, atol=1e-4)
+    assert "(last: " in compiled.inspect(lambda: None).note
 
 
 def test_a_static_graph_refuses_another_shape():

@@ -270,6 +270,20 @@ def test_one_fused_graph_serves_every_batch_and_length(body):
         torch.testing.assert_close(outcome(fusion.module, *rows), outcome(Block(body), *rows))
 
 
+@torch.no_grad()
+def test_a_norm_that_autocast_widens_keeps_16_bit_statistics():
+    model = Block(autocast(lambda m, x, r: with_stats(m, x, r.bfloat16())))
+    program = torch.export.export(model, inputs())
+    # Record the norm as CUDA's autocast does; the CPU's leaves it in 16 bits.
+    (region,) = program.graph_module.children()
+    (norm,) = region.graph.find_nodes(op="call_function", target=torch.ops.aten.layer_norm.default)
+    norm.meta["val"] = norm.meta["val"].float()
+    y, *statistics = fuse(program).module(*inputs())
+    expected_y, *expected_statistics = model(*inputs())
+    torch.testing.assert_close(y, expected_y.float(), rtol=2**-6, atol=2**-6)
+    torch.testing.assert_close(statistics, expected_statistics)
+
+
 def test_a_symbolic_width_that_only_happens_to_match_is_not_fused():
     model = Block(lambda m, x, r: F.layer_norm(m.fc(x) + r, r.shape[1:]))
     axes = {1: Dim("length")}

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from random import Random
 
 import pytest
 import torch
@@ -59,16 +60,17 @@ class Example:
 
 @st.composite
 def examples(draw):
-    # True randomness: Hypothesis's own choices would repeat a few small shapes many times.
-    random = draw(st.randoms(use_true_random=True))
-    shape = tuple(random.randint(1, 8) for _ in range(random.randint(2, 5)))
-    row_axes, n = random.randint(1, len(shape) - 1), random.randint(1, 8)
+    # Hypothesis draws only a seed. Its own integers repeat a few small shapes, and are mixed with
+    # constants from whatever source is imported, so unrelated edits would change the examples.
+    random = Random(draw(st.binary(min_size=16, max_size=16)))
+    rank, row_axes = random.choice([(r, c) for r in range(2, 6) for c in range(1, r)])
+    shape, n = tuple(random.randint(1, 8) for _ in range(rank)), random.randint(1, 8)
     axis = random.choice([-1, 0])
     addend_shape = fc_shape = (*shape[:row_axes], n)
-    if random.random() < 0.15:
-        rank = random.randint(1, row_axes)
-        addend_shape = fc_shape[:rank] if axis == 0 else fc_shape[-rank:]
-    begin = random.choice([-1, row_axes, random.randint(1, row_axes)])
+    if random.random() < 0.12:
+        kept = random.randint(1, row_axes)
+        addend_shape = fc_shape[:kept] if axis == 0 else fc_shape[-kept:]
+    begin = random.choice([-1, row_axes]) if random.random() < 0.55 else random.randint(1, row_axes)
     bias_shape, activation = random.choice([(n,), (1, n)]), random.choice(["", "relu"])
     stats, values = random.random() < 0.5, random.getrandbits(32)
     return Example(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.fx import CodeGen, GraphModule
 
+from toolkit.arithmetic import Autocast
 from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program, Unsupported
 from toolkit.backends.exported import export
 from toolkit.fusion import Fusion, fuse
@@ -38,7 +39,7 @@ class Fused(Backend):
         if program.needs_grad:
             raise Unsupported("The fused op has no backward: use eager or inductor for gradients.")
         exported = export(program)
-        fusion = _with_own_names(fuse(exported.graph))
+        fusion = _with_own_names(fuse(exported.graph), program)
         if not fusion.count:
             raise Unsupported(f"There is no fc -> add -> layer norm to fuse ({fusion.reason}).")
         forward = _flat_forward(fusion.module, static=not any(program.ranges))
@@ -60,9 +61,10 @@ class _Residual(nn.Module):
         return self.norm(self.fc(x) + x)
 
 
-def _with_own_names(fusion: Fusion) -> Fusion:
-    """Name the sites as the user's module does, without the wrapper that `export` adds."""
-    sites = (replace(site, name=site.name.removeprefix("model.")) for site in fusion.sites)
+def _with_own_names(fusion: Fusion, program: Program) -> Fusion:
+    """Name the sites as the user's module does, without the wrappers for export and autocast."""
+    wrappers = "model.model." if isinstance(program.module, Autocast) else "model."
+    sites = (replace(site, name=site.name.removeprefix(wrappers)) for site in fusion.sites)
     return replace(fusion, sites=tuple(sites))
 
 

@@ -146,7 +146,6 @@ def _statistics(norm: Node, total: tuple[Node, ...]) -> Node | None:
             axes == list(range(rank - norm_rank(norm), rank))
             and given["correction"] == 0
             and not given["keepdim"]
-            and value(total[0]).dtype == value(norm).dtype
             and all(reader.target is operator.getitem for reader in user.users)
         ):
             return user

@@ -4,6 +4,7 @@ import copy
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -121,24 +122,32 @@ def _replace(match: Match) -> None:
     with graph.inserting_before(norm):
         # The casts that autocast and type promotion made out of sight.
         fc_dtype = value(fc.chain[-1]).dtype
-        operands = [_cast(node, fc_dtype) for node in (x, fc.weight, fc.bias)]
+        operands = [node and _cast(node, fc_dtype) for node in (x, fc.weight, fc.bias)]
         addend = _cast(match.addend, value(norm).dtype)
         args = (*operands, addend, scale, shift, given["eps"], fc.relu, fc.transposed)
         if match.stats is None:
             y = graph.call_function(FUSED.default, args)
         else:
-            stats_rank = value(norm).dim() - pattern.norm_rank(norm)
-            results = graph.call_function(FUSED.stats, (*args, stats_rank))
-            y = graph.call_function(operator.getitem, (results, 0))
-            variance, mean = match.stats.meta["val"]
-            results.meta["val"] = (value(norm), mean, variance)
-            for item in list(match.stats.users):
-                item.args = (results, 1 if item.args[1] else 2)
-            absorbed.add(match.stats)
+            y = _call_with_stats(args, norm, match.stats)
+            absorbed |= {match.stats, *match.stats.users}
     y.meta = norm.meta
     norm.replace_all_uses_with(y)
     for node in sorted({norm, *absorbed}, reverse=True):
         _erase(node)
+
+
+def _call_with_stats(args: tuple[Any, ...], norm: Node, var_mean: Node) -> Node:
+    """Emit the `stats` overload, hand its statistics to `var_mean`'s readers, and return y."""
+    y, graph = value(norm), norm.graph
+    results = graph.call_function(FUSED.stats, (*args, y.dim() - pattern.norm_rank(norm)))
+    row = var_mean.meta["val"][0].to(y.dtype)
+    results.meta["val"] = (y, row, row)
+    for old in var_mean.users:
+        new = graph.call_function(operator.getitem, (results, 1 if old.args[1] else 2))
+        new.meta["val"] = row
+        # CUDA's autocast widens the norm of a 16-bit sum, but not its var_mean.
+        old.replace_all_uses_with(_cast(new, value(old).dtype))
+    return graph.call_function(operator.getitem, (results, 0))
 
 
 def _before_reshape(node: Node | None, reader: Node, absorbed: set[Node]) -> Node | None:
@@ -151,8 +160,8 @@ def _before_reshape(node: Node | None, reader: Node, absorbed: set[Node]) -> Nod
     return nodes.source(node)
 
 
-def _cast(node: Node | None, dtype: torch.dtype) -> Node | None:
-    if node is None or value(node).dtype == dtype:
+def _cast(node: Node, dtype: torch.dtype) -> Node:
+    if value(node).dtype == dtype:
         return node
     cast = node.graph.call_function(torch.ops.aten.to.dtype, (node, dtype))
     cast.meta["val"] = value(node).to(dtype)

@@ -76,9 +76,10 @@ def _layer_norm(
         scale = None if scale is None else scale.reshape(shape)
         shift = None if shift is None else shift.reshape(shape)
     parameter = shift if scale is None else scale
-    if x.is_cuda and parameter is not None and parameter.dtype != x.dtype:
+    mixed = parameter is not None and parameter.dtype != x.dtype
+    if mixed and x.is_cuda and not torch.is_autocast_enabled("cuda"):
         # Only the CPU kernel takes float32 parameters beside a 16-bit input.
-        return F.layer_norm(x.to(parameter.dtype), shape, scale, shift, epsilon).to(x.dtype)
+        return F.layer_norm(x.float(), shape, scale, shift, epsilon).to(x.dtype)
     return F.layer_norm(x, shape, scale, shift, epsilon)
 
 
