@@ -1,0 +1,78 @@
+"""The fastest choice for each case, with every reason to doubt it."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from toolkit.analysis.groups import titles
+from toolkit.analysis.ranking import ranked
+from toolkit.analysis.wording import Row, choice_label, marks, tally
+
+_BASELINE = "eager fp32"
+_CAVEATS = {
+    "weak": "weak check: a wrong answer would have passed too",
+    "inconclusive": "inconclusive timing",
+    "mutates": "changes its inputs",
+    "launch-bound": "launch-bound",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    title: str
+    row: Row | None
+    """What `best` gives for the case, if anything."""
+    caveats: list[str]
+    """Without a row, why there is none."""
+
+
+def answers(rows: pd.DataFrame, budget: float | None = None) -> list[Answer]:
+    """One for each group of `current` rows."""
+    candidates = ranked(rows)
+    if budget is not None:
+        candidates = candidates[candidates["error"] <= budget]
+    ranks: dict[int, list[Row]] = {}
+    for row in candidates.to_dict("records"):
+        ranks.setdefault(row["group"], []).append(row)
+    return [
+        Answer(title, ranks[group][0], _ties(ranks[group]) + _doubts(ranks[group]))
+        if group in ranks
+        else Answer(title, None, [_why_none(rows[rows["group"] == group], budget)])
+        for group, title in titles(rows).items()
+    ]
+
+
+def _ties(ranking: list[Row]) -> list[str]:
+    winner, *others = ranking
+    if pd.isna(winner["speedup"]):
+        return ["no speed-up to rank by, so ranked by latency"]
+    # Eager fp32 is 1 by definition. Its own row shows only how noisy the machine was.
+    low, high = winner["speedup_low"], winner["speedup_high"]
+    if _is_baseline(winner):
+        low = high = 1.0
+    rivals = [_BASELINE] if low <= 1 <= high and not _is_baseline(winner) else []
+    runner_up = next((row for row in others if not _is_baseline(row)), None)
+    if runner_up and runner_up["speedup_high"] >= low:
+        rivals.append(choice_label(runner_up))
+    found = [f"tied with {' and '.join(rivals)}"] if rivals else []
+    return [*found, f"slower than {_BASELINE}"] if high < 1 else found
+
+
+def _doubts(ranking: list[Row]) -> list[str]:
+    winner = ranking[0]
+    found = [_CAVEATS[mark] for mark in marks(winner) if mark in _CAVEATS]
+    if not winner["within_tolerance"]:
+        within = next((choice_label(row) for row in ranking if row["within_tolerance"]), None)
+        other = f"{within} is the fastest to meet it" if within else "no ok choice meets it"
+        found.append(f"misses your tolerance ({other})")
+    return found
+
+
+def _is_baseline(row: Row) -> bool:
+    return choice_label(row) == _BASELINE
+
+
+def _why_none(rows: pd.DataFrame, budget: float | None) -> str:
+    excluded = "not timed" if budget is None else "over the error budget"
+    reasons = rows["emulated"].map({True: "emulated", False: excluded})
+    return tally(rows["status"].where(rows["status"] != "ok", reasons))

@@ -1,0 +1,116 @@
+"""How a row reads, the same in the terminal, the charts and the dashboard."""
+
+import json
+import math
+import unicodedata
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from toolkit.specs import format_spec
+from toolkit.store.schema import TRIALS
+
+Row = Mapping[Hashable, Any]
+
+_FLAGS = {
+    "emulated": "emulated",
+    "weak": "weak_check",
+    "inconclusive": "inconclusive",
+    "mutates": "mutates_inputs",
+    "launch-bound": "launch_bound",
+}
+_OFF_TOLERANCE = "off-tolerance"
+MARKS = {mark: TRIALS[column].meaning for mark, column in _FLAGS.items()} | {
+    _OFF_TOLERANCE: "an entry missed the sweep's rtol and atol"
+}
+"""What to know before trusting a row's numbers."""
+
+
+def marks(row: Row) -> list[str]:
+    if row["status"] != "ok" and math.isnan(row["error"]):
+        return []  # It never ran, so there is no number to doubt.
+    found = [mark for mark, column in _FLAGS.items() if row[column]]
+    return found if row["within_tolerance"] else [*found, _OFF_TOLERANCE]
+
+
+def visible(text: str) -> str:
+    """The text with its control characters spelled out, so that they cannot act."""
+    if text.isprintable():
+        return text
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
+        for char in text
+    )
+
+
+def backend_label(row: Row) -> str:
+    """The backend with its options, as `-b` takes it."""
+    try:
+        options = json.loads(row["options"] or "{}")
+    except ValueError:
+        options = None
+    if isinstance(options, dict):
+        return visible(format_spec(row["backend"], options))
+    return visible(f"{row['backend']}:{row['options']}")
+
+
+def choice_label(row: Row) -> str:
+    return f"{backend_label(row)} {visible(row['precision'])}"
+
+
+def conditions(rows: pd.DataFrame) -> list[str]:
+    """Where the rows were measured: a line for each machine, device and thread count."""
+    places = rows[["machine", "device", "threads"]].drop_duplicates().itertuples(index=False)
+    return [
+        visible(f"{machine}, {device}" + ("" if pd.isna(n) else f", {counted(n, 'thread')}"))
+        for machine, device, n in places
+    ]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
+
+
+def tally(words: Iterable[str]) -> str:
+    """Such as `12 ok, 3 built`, commonest first."""
+    counts = pd.Series(list(words), dtype=object).value_counts()
+    return ", ".join(f"{count} {visible(str(word))}" for word, count in counts.items())
+
+
+def error_text(error: float) -> str:
+    """Two digits: other inputs from the same distribution would change the third."""
+    return "" if math.isnan(error) else "0" if error == 0 else f"{error:.1e}"
+
+
+def latency_text(row: Row) -> str:
+    """Milliseconds, to three digits, or two where the timing was noisy."""
+    value = row["latency_ms"]
+    if not 0 < value < math.inf:
+        return ""
+    rounded = float(f"{value:.{2 if row['inconclusive'] else 3}g}")
+    decimals = (1 if row["inconclusive"] else 2) - math.floor(math.log10(rounded))
+    return f"{rounded:.{max(decimals, 0)}f}"
+
+
+def speedup_text(row: Row) -> str:
+    return f"{row['speedup']:.{_decimals(row)}f}x" if 0 < row["speedup"] < math.inf else ""
+
+
+def interval_text(row: Row) -> str:
+    """Rounded outwards, so that it never looks tighter than it is."""
+    low, high = row["speedup_low"], row["speedup_high"]
+    if not (0 < low <= high < math.inf and speedup_text(row)):
+        return ""
+    decimals = _decimals(row)
+    scale = 10**decimals
+    low, high = math.floor(round(low * scale, 6)), math.ceil(round(high * scale, 6))
+    return f"{low / scale:.{decimals}f}-{high / scale:.{decimals}f}"
+
+
+def _decimals(row: Row) -> int:
+    """Down to the first digit that the interval leaves in doubt: two or three digits in all."""
+    magnitude = math.floor(math.log10(row["speedup"]))
+    width = row["speedup_high"] - row["speedup_low"]
+    doubtful = math.floor(math.log10(width)) if 0 < width < math.inf else magnitude - 2
+    return max(0, -min(max(doubtful, magnitude - 2), magnitude - 1))
