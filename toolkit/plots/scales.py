@@ -1,0 +1,56 @@
+"""Logarithmic axes: their ranges and ticks, and a place for errors of exactly zero."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+_MOST_TICKS = 6
+_LADDERS = ((1, 1.2, 1.5, 2, 3, 4, 6, 8), (1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,))
+
+
+@dataclass(frozen=True)
+class Scale:
+    low: float
+    high: float
+    ticks: dict[float, str]
+    zero: float | None = None
+    """Where a zero is drawn, below every other value; None if there is no zero."""
+
+    def place(self, value: float) -> float:
+        return self.zero if value == 0 and self.zero else value
+
+    def axis(self) -> dict[str, Any]:
+        return {
+            "type": "log",
+            "range": [math.log10(self.low), math.log10(self.high)],
+            "tickvals": list(self.ticks),
+            "ticktext": list(self.ticks.values()),
+        }
+
+
+def error_scale(errors: Iterable[float]) -> Scale:
+    values = [error for error in errors if 0 <= error < math.inf]
+    powers = [math.log10(error) for error in values if error] or [-7, -3]
+    low, high = math.floor(min(powers)), math.ceil(max(powers))
+    step = max(1, math.ceil((high - low) / _MOST_TICKS))
+    ticks = {10.0**power: f"1e{power}" for power in range(low, high + 1, step)}
+    zero = None
+    if 0 in values:
+        low -= step
+        zero = 10.0**low
+        ticks = {zero: "0"} | ticks
+    return Scale(10 ** (low - 0.4 * step), 10 ** (high + 0.2 * step), ticks, zero)
+
+
+def speedup_scale(speedups: Iterable[float]) -> Scale:
+    # Never so narrow that a few percent would look like a large win.
+    values = [0.8, 1.25, *(value for value in speedups if 0 < value < math.inf)]
+    margin = (max(values) / min(values)) ** 0.08
+    low, high = min(values) / margin, max(values) * margin
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+    for ladder in _LADDERS:
+        ticks = [t for power in powers for rung in ladder if low <= (t := rung * 10**power) <= high]
+        if len(ticks) <= _MOST_TICKS:
+            break
+    return Scale(low, high, {tick: f"{tick:g}x" for tick in ticks})
