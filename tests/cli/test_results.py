@@ -1,0 +1,156 @@
+import csv
+import io
+import json
+import math
+import os
+import subprocess
+
+import pytest
+
+from tests.analysis.rows import python, refused, row, write_store
+from toolkit.store.schema import DETAILS, TRIALS
+
+
+def squeezed(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_the_table_names_the_machine_and_ends_with_the_answer(results):
+    lines = squeezed(results([row(), row("inductor", "bf16", 2, 3e-3)]))
+    assert lines[0] == "Test CPU, cpu, 1 thread"
+    assert "inductor bf16 ok 3.0e-03 0.500 2.00x 1.96-2.04" in lines
+    assert lines[-2:] == ["Fastest ok choice", "conv inductor bf16 2.00x error 3.0e-03"]
+
+
+def test_the_answer_admits_ties_and_cases_without_one(results):
+    rows = [row(), row("a", speedup=1.01), refused("a", case="norm", status="crash")]
+    assert squeezed(results(rows))[-3:] == [
+        "conv a fp32 1.01x error 1.0e-07",
+        "tied with eager fp32",
+        "norm none 1 crash",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "mark"),
+    [
+        ("emulated", True, "emulated"),
+        ("weak_check", True, "weak"),
+        ("inconclusive", True, "inconclusive"),
+        ("mutates_inputs", True, "mutates"),
+        ("launch_bound", True, "launch-bound"),
+        ("within_tolerance", False, "off-tolerance"),
+    ],
+)
+def test_a_doubtful_row_is_marked_and_the_mark_explained(results, column, value, mark):
+    lines = squeezed(results([row(), row("doubted", **{column: value})]))
+    assert [line.split()[0] for line in lines if line.endswith(f" {mark}")] == ["doubted"]
+    assert any(line.startswith(f"{mark} ") for line in lines)
+
+
+def test_a_message_that_many_rows_share_is_printed_once(results):
+    text = results([refused("a", case=f"c{n}", message="No such kernel.") for n in range(20)])
+    assert text.count("No such kernel.") == 1
+    assert text.count("[1]") == 21
+
+
+def test_long_names_fit_100_columns_and_lose_nothing(results):
+    name = "conv3d:" + ":".join(f"parameter{n}=1x2x3" for n in range(9))
+    options = {"mode": "max-autotune-no-cudagraphs", "dynamic": True}
+    flags = dict.fromkeys(["weak_check", "inconclusive", "mutates_inputs", "launch_bound"], True)
+    text = results(
+        [
+            row("inductor", "amp-bf16", 0.00123, case=name, options=options, **flags),
+            row(case=name, status="ill_conditioned", message="x" * 300),
+        ]
+    )
+    assert max(map(len, text.splitlines())) <= 100
+    joined = "".join(text.split())
+    assert joined.count(name) == 2
+    assert joined.count("inductor:mode=max-autotune-no-cudagraphs:dynamic=true") == 2
+
+
+def test_users_text_stays_text(results):
+    text = results([refused("a", case="[bold]x[/] :smile:", message="got [/red]\x1b[2J\r\nmore")])
+    assert "[bold]x[/] :smile:" in text
+    assert r"got [/red]\x1b[2J\r\nmore" in text
+    assert "\x1b" not in text
+
+
+def test_the_table_shows_the_newest_of_repeated_trials_and_says_so(results):
+    text = results([row("a", speedup=7), row("a", speedup=2, minute=1)])
+    assert "hides 1 row" in text
+    assert "7.0x" not in text
+
+
+def test_json_is_strict_and_has_every_column(results):
+    rows = [row(error=math.inf, params={"limit": [math.inf]}, options={"k": 1}), refused("a")]
+    first, second = json.loads(results(rows, "--format", "json"), parse_constant=pytest.fail)
+    assert list(first) == list(TRIALS)
+    assert (first["error"], first["params"], first["options"]) == (
+        None,
+        {"limit": [None]},
+        {"k": 1},
+    )
+    assert (first["threads"], first["created_at"]) == (1, "2025-01-01T00:00:00+00:00")
+    assert first["emulated"] is False
+    assert (second["speedup"], second["emulated"]) == (None, None)
+
+
+def test_csv_disarms_formulas_and_leaves_numbers(results):
+    names = ["=1+1", "+a", "-a", "@a", " =a"]
+    steps = {"steps": [{"step": 1, "loss": -0.123456789012}]}
+    rows = [row(case=name, details=steps) for name in [*names, "a,b=c"]]
+    found = list(csv.DictReader(io.StringIO(results(rows, "--format", "csv", "--table", "steps"))))
+    assert [record["case"] for record in found] == [*(f"'{name}" for name in names), "a,b=c"]
+    assert {record["loss"] for record in found} == {"-0.123456789012"}
+
+
+@pytest.mark.parametrize(("run", "case"), [("last", "new"), ("run0", "old")])
+def test_one_run_can_be_picked(results, run, case):
+    text = results([row(case="old"), row(case="new", minute=1)], "--run", run, "--format", "json")
+    assert [record["case"] for record in json.loads(text)] == [case]
+
+
+@pytest.mark.parametrize("table", DETAILS)
+def test_every_detail_table_prints_within_100_columns(results, table):
+    values = {"text": "32x3x16x64x64", "float": 0.0123456, "int": 3, "bool": False}
+    record = {name: values[column.kind] for name, column in DETAILS[table].items()}
+    lines = results([row(details={table: [record, {}]})], "--table", table).splitlines()
+    assert lines[0] == "conv (normal), eager fp32, run run0"
+    assert "0.0123" in lines[2] or "1.2e-02" in lines[2]
+    assert max(map(len, lines)) <= 100
+
+
+def test_no_results_yet_is_not_an_error(opgauge):
+    assert "opgauge sweep quick" in opgauge("results", "--run", "last").out
+    assert opgauge("results", "--format", "json").out == "[]\n"
+    assert opgauge("results", "--format", "csv").out == ",".join(TRIALS) + "\n"
+
+
+def test_a_closed_pipe_is_quiet(tmp_path):
+    store = write_store(tmp_path / "s.db", row())
+    reader, writer = os.pipe()
+    os.close(reader)
+    streams = {"capture_output": False, "stdout": writer, "stderr": subprocess.PIPE}
+    done = python("-m", "toolkit", "results", "--store", store, **streams)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_reading_results_never_imports_torch(tmp_path):
+    store = write_store(tmp_path / "s.db", row(case="größe"))
+    script = """
+import sys
+import toolkit as tk
+from toolkit.cli import main
+
+assert main(["--help"]) == main(["sweep", "--help"]) == 0
+assert main(["results", "--store", sys.argv[1]]) == 0
+df = tk.load(sys.argv[1])
+tk.best(df), tk.frontier(df), tk.plots.tradeoff(df), tk.plots.drift(tk.load(sys.argv[1], "steps"))
+assert "torch" not in sys.modules
+"""
+    done = python("-c", script, store, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0, done.stderr
+    assert r"gr\xf6\xdfe" in done.stdout

@@ -1,0 +1,60 @@
+"""Rows on standard output: for people, for programs and for spreadsheets."""
+
+import json
+import math
+import sys
+from typing import Any
+
+import pandas as pd
+
+from toolkit.analysis.wording import visible
+from toolkit.cli.details import details_report
+from toolkit.cli.options import Format
+from toolkit.cli.report import trials_report
+from toolkit.cli.streams import write
+from toolkit.store.database import table_columns
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def show(rows: pd.DataFrame, layout: Format, table: str = "trials") -> None:
+    if layout is Format.json:
+        text = _json(rows, table)
+    elif layout is Format.csv:
+        text = _csv(rows, table)
+    else:
+        text = trials_report(rows) if table == "trials" else details_report(rows, table)
+    write(sys.stdout, text)
+
+
+def _json(rows: pd.DataFrame, table: str) -> str:
+    nested = [name for name, column in table_columns(table).items() if column.kind == "json"]
+    records = (
+        row | {name: json.loads(row[name] or "null") for name in nested}
+        for row in rows.to_dict("records")
+    )
+    lines = ",\n".join(json.dumps(_strict(record), allow_nan=False) for record in records)
+    return f"[\n{lines}\n]\n" if lines else "[]\n"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, no infinity and no time."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    if pd.isna(value) or (isinstance(value, float) and math.isinf(value)):
+        return None
+    return value.isoformat() if isinstance(value, pd.Timestamp) else value
+
+
+def _csv(rows: pd.DataFrame, table: str) -> str:
+    texts = [name for name, column in table_columns(table).items() if column.kind == "text"]
+    safe = rows.assign(**{name: rows[name].map(_inert) for name in texts})
+    return safe.to_csv(index=False, lineterminator="\n")
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    text = visible(text)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
