@@ -12,7 +12,7 @@ from toolkit.store.schema import DETAILS
 
 # The rest would not fit in a line; JSON and CSV have every column.
 _LEFT_OUT = {
-    "outputs": ("max_abs_error", "nonfinite_count"),
+    "outputs": ("max_error", "max_abs_error", "nonfinite_count"),
     "shapes": ("max_error", "max_abs_error", "floor", "excess", "latency_p95_ms", "baseline_ms"),
 }
 _INTERVAL = ("speedup_low", "speedup_high", "inconclusive")

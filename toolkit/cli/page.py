@@ -30,7 +30,7 @@ class Page:
         """The head, then the text wrapped to the right of it."""
         head = Text(visible(head)) if isinstance(head, str) else head
         indent = head.cell_len
-        if self._width - indent < min(_NARROWEST_TAIL, cell_len(text)):
+        if text and self._width - indent < min(_NARROWEST_TAIL, cell_len(text)):
             self._lines.append(head)
             indent = self._width // 4
             head = Text(" " * indent)

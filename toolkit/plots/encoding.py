@@ -24,13 +24,13 @@ _SPARE = ("#882255", "#999933", "#332288", "#44AA99", "#AA4499", "#DDCC77")
 FAILED = "#D55E00"
 NEUTRAL = "#7F8691"  # Legible on white and on black.
 
-_SHAPES = ["hexagon", "circle", "pentagon", "square", "diamond"]
+_SHAPES = ["cross", "circle", "star", "square", "diamond"]
 _SHAPES += [f"triangle-{direction}" for direction in ("up", "down", "left", "right")]
 _SYMBOLS = dict(zip(PRECISIONS, _SHAPES, strict=True))
 
 
 def symbol(precision: str) -> str:
-    return _SYMBOLS.get(precision, "star")
+    return _SYMBOLS.get(precision, "hourglass")
 
 
 def size(precision: str) -> int:
