@@ -34,6 +34,10 @@ class _Identity:
         return id(self.value)
 
 
+# -0.0 equals 0.0 though it is another constant, and NaN differs from itself though it is not.
+_UNLIKE_THEIR_EQUALS = {"0.0": 0.0, "-0.0": _Identity(-0.0), "nan": _Identity(float("nan"))}
+
+
 def flatten(tree: Any) -> tuple[list[Tensor], Spec]:
     tensors: list[Tensor] = []
     return tensors, _flatten(tree, tensors, ())
@@ -88,6 +92,8 @@ def _flatten(tree: Any, tensors: list[Tensor], ancestors: tuple[int, ...]) -> Sp
         tensors.append(tree)
         return _TENSOR
     kind = type(tree)
+    if kind is float and (tree == 0 or tree != tree):
+        return kind, _UNLIKE_THEIR_EQUALS[repr(tree)]
     if kind in _SCALARS:
         return kind, tree  # The type tells True from 1 from 1.0.
     keys: tuple[Any, ...] | None = None

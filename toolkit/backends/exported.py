@@ -3,9 +3,11 @@
 import contextlib
 import io
 import logging
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from toolkit.cases.shapes import Shape, ShapeRange
 from toolkit.errors import UsageError, summarise
 
 FlatFunction = Callable[[list[Tensor]], Sequence[Tensor]]
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class _Flat(nn.Module):
@@ -44,6 +47,8 @@ class Exported:
     ranges: tuple[ShapeRange, ...]
     """The shapes that each input may take; one shape where it is static."""
     result_spec: trees.Spec
+    program: Program
+    _converted: list[bool] = field(default_factory=list)
 
     def structured(self, function: FlatFunction) -> Callable[..., Any]:
         """Give a function of flat tensors the module's own arguments and result."""
@@ -61,34 +66,65 @@ class Exported:
 
     def digest(self, *more: Any) -> str:
         """A hash of the graph, its weights and `more`. No name of the user's is part of it."""
-        modules = [m for m in self.graph.graph_module.modules() if hasattr(m, "graph")]
         stored = self.graph.state_dict | self.graph.constants
         specs = self.graph.graph_signature.input_specs
         weights = [stored.get(spec.target) for spec in specs if spec.target]
         types = [str(node.meta["val"].dtype) for node in self._inputs()]
-        graphs = [_anonymous(module.graph) for module in modules]
+        graphs = [_anonymous(graph) for graph in _graphs(self.graph)]
         content = graphs, weights, types, repr(self.ranges), str(torch.__version__), more
         return fingerprint(content)[:32]
 
     def covers(self, shapes: Sequence[Shape]) -> bool:
-        """Whether every assumption that tracing made about sizes holds for these shapes."""
-        traced = [size for node in self._inputs() for size in node.meta["val"].shape]
-        pairs = list(zip(traced, (size for shape in shapes for size in shape), strict=True))
-        symbolic = [(s.node, actual) for s, actual in pairs if isinstance(s, torch.SymInt)]
-        if any(isinstance(size, int) and size != actual for size, actual in pairs):
+        """Whether the graph, and its ONNX form, compute what the module does at these shapes."""
+        traced = [node.meta["val"].shape for node in self._inputs()]
+        if [len(shape) for shape in traced] != [len(shape) for shape in shapes]:
             return False
+        pairs = list(zip(chain(*traced), chain(*shapes), strict=True))
+        symbolic = [(s.node, size) for s, size in pairs if isinstance(s, torch.SymInt)]
         if not symbolic:
-            return True
+            return all(expected == size for expected, size in pairs)
         environment = symbolic[0][0].shape_env
-        values = {node._expr: actual for node, actual in symbolic if node._expr.is_Symbol}
-        asserted = environment.deferred_runtime_asserts.values()
-        facts = [fact.expr for fact in (*environment.guards, *(a for g in asserted for a in g))]
+        facts = self._facts(environment)
+        values = {node.expr: size for node, size in symbolic if node.expr.is_Symbol}
+
+        def at(size: Any) -> Any:
+            return _evaluate(size.node.expr, values) if isinstance(size, _SYMBOLIC) else size
+
+        if any(at(expected) != size for expected, size in pairs):
+            return False
+        if any(_evaluate(environment.replace(fact), values) is False for fact in facts):
+            return False
+        if any(_rounds_up_in_onnx(node, at) for g in _graphs(self.graph) for node in g.nodes):
+            return False
         bounds = environment.var_to_range
-        return (
-            all(node.expr.xreplace(values) == actual for node, actual in symbolic)
-            and all(bounds[s].lower <= size <= bounds[s].upper for s, size in values.items())
-            and all(bool(f.xreplace(values)) for f in facts if f.free_symbols <= values.keys())
+        if all(bounds[s].lower <= size <= bounds[s].upper for s, size in values.items()):
+            return True
+        # Tracing takes every dynamic size to be 2 or more, and records no branch that 1 would take.
+        return set(values.values()) == {1} and self._traces_alike(shapes, at)
+
+    def _facts(self, environment: Any) -> list[Any]:
+        """What tracing assumed about sizes, and what converting to ONNX assumes on top."""
+        if not self._converted:
+            # Adaptive pooling, say, is rewritten for one size. The conversion notes that in the
+            # environment, but a file from the disk cache was converted in another process.
+            with contextlib.suppress(ImportError, torch.onnx.OnnxExporterError), quietly():
+                torch.onnx.export(self.graph, dynamo=True, optimize=False, verbose=False)
+            self._converted.append(True)
+        asserted = chain(*environment.deferred_runtime_asserts.values())
+        return [fact.expr for fact in chain(environment.guards, asserted)]
+
+    def _traces_alike(self, shapes: Sequence[Shape], at: Callable[[Any], Any]) -> bool:
+        """Whether tracing at exactly these shapes gives the same ops on tensors of equal shapes."""
+        fixed = tuple(ShapeRange(shape, shape, shape) for shape in shapes)
+        try:
+            other = export(replace(self.program, ranges=fixed))
+        except Unsupported:
+            return False
+        mine, theirs = (
+            ([_anonymous(g, at) for g in _graphs(e.graph)], [*e.graph.constants.values()])
+            for e in (self, other)
         )
+        return other.result_spec == self.result_spec and fingerprint(mine) == fingerprint(theirs)
 
     def _inputs(self) -> list[torch.fx.Node]:
         names = self.graph.graph_signature.user_inputs
@@ -124,19 +160,51 @@ def export(program: Program) -> Exported:
             f"torch.export cannot capture the model as one graph ({summarise(error)}): remove "
             "that construct, or use inductor."
         ) from error
-    symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
-    if any(isinstance(value, symbolic) for value in trees.constants(found[-1])):
+    if any(isinstance(value, _SYMBOLIC) for value in trees.constants(found[-1])):
         raise Unsupported("The model returns a computed Python number: return it as a tensor.")
-    return Exported(graph, ranges, found[-1])
+    return Exported(graph, ranges, found[-1], program)
 
 
-def _anonymous(graph: torch.fx.Graph) -> str:
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    lines = []
+def _graphs(program: ExportedProgram) -> list[torch.fx.Graph]:
+    return [m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
+
+
+def _anonymous(graph: torch.fx.Graph, at: Callable[[Any], Any] | None = None) -> str:
+    """The graph as text without names. With `at`, numbers replace its arithmetic on sizes."""
+    names: dict[torch.fx.Node, Any] = {}
+    lines: list[str] = []
     for node in graph.nodes:
-        arguments = torch.fx.map_arg((node.args, node.kwargs), lambda n: ("node", order[n]))
-        lines.append(f"{node.op} {'' if node.op == 'placeholder' else node.target} {arguments}")
+        value = node.meta.get("val")
+        if at and isinstance(value, _SYMBOLIC) and at(value) is not None:
+            names[node] = at(value)
+        elif not (at and node.target is torch.ops.aten._assert_scalar.default):
+            names[node] = "node", len(lines)
+            arguments = torch.fx.map_arg((node.args, node.kwargs), names.__getitem__)
+            target = "" if node.op == "placeholder" else node.target
+            shape = [*map(at, value.shape)] if at and isinstance(value, Tensor) else ""
+            lines.append(f"{node.op} {target} {arguments}{shape}")
     return "\n".join(lines)
+
+
+def _evaluate(expression: Any, values: dict[Any, int]) -> bool | int | float | None:
+    """A symbolic expression at these sizes; None where it depends on a tensor's contents."""
+    try:
+        result = expression.subs(values)
+    except ZeroDivisionError:
+        return False
+    if result.free_symbols:
+        return None
+    if result.is_Boolean:
+        return bool(result)
+    return int(result) if result.is_Integer else float(result)
+
+
+def _rounds_up_in_onnx(node: torch.fx.Node, at: Callable[[Any], Any]) -> bool:
+    """`//` on sizes becomes a division that truncates, so `-(-n // s)` comes out one too small."""
+    if node.target is not operator.floordiv:
+        return False
+    top, bottom = (at(a.meta["val"]) if isinstance(a, torch.fx.Node) else a for a in node.args)
+    return None not in (top, bottom) and top * bottom < 0 and top % bottom != 0
 
 
 @contextlib.contextmanager
