@@ -1,0 +1,182 @@
+"""Running one compiled program so that it looks like the model from outside."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from toolkit import trees
+from toolkit.arithmetic import dtype_of, tf32_flags
+from toolkit.backends.contract import Compiled
+from toolkit.deploy.internals import recompile_limit
+from toolkit.deploy.rehearsal import Effects
+from toolkit.deploy.request import Request
+from toolkit.deploy.settings import Traits
+from toolkit.deploy.sizes import Ranges
+from toolkit.deploy.source import Original, Replica, held_as
+from toolkit.deploy.watch import has_storage
+from toolkit.errors import UsageError
+from toolkit.precisions import Precision
+
+# A model that fills a cache on its first call is compiled twice, and one more is a margin.
+_COMPILES_TO_SETTLE = 3
+
+process_lock = threading.RLock()
+"""Held while torch's process-wide state is in use: by compilers, and for the TF32 flags."""
+
+
+@contextlib.contextmanager
+def arithmetic(precision: Precision, device: torch.device) -> Iterator[None]:
+    """Shut out the caller's autocast, which is in the module if wanted, and set the TF32 flags."""
+    with contextlib.ExitStack() as stack:
+        if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(process_lock)
+            stack.enter_context(tf32_flags(precision))
+        yield
+
+
+@dataclass(frozen=True)
+class Casts:
+    """Into the precision on the way in, and back to the caller's dtype on the way out."""
+
+    inputs: tuple[torch.dtype | None, ...]
+    results: dict[torch.dtype, torch.dtype]
+
+    @classmethod
+    def of(
+        cls, precision: Precision | None, inputs: list[Tensor], weights: list[Tensor]
+    ) -> "Casts":
+        if precision is None:
+            return cls((None,) * len(inputs), {})
+        held = [(t.dtype, held_as(t.dtype, precision.storage)) for t in inputs]
+        floats = (t.dtype for t in (*inputs, *weights) if t.is_floating_point())
+        callers = next(floats, torch.get_default_dtype())
+        made = {dtype_of(precision.storage), dtype_of(precision.compute)} - {callers}
+        return cls(tuple(None if a == b else b for a, b in held), dict.fromkeys(made, callers))
+
+    def inputs_of(self, tensors: list[Tensor], dense: bool) -> list[Tensor]:
+        converted: dict[int, Tensor] = {}
+        for tensor, dtype in zip(tensors, self.inputs, strict=True):
+            if id(tensor) not in converted:
+                own = tensor.detach() if tensor.requires_grad else tensor
+                own = own.to(dtype) if dtype else own
+                # A graph traced on dense inputs has dropped the model's own `.contiguous()`.
+                converted[id(tensor)] = own.contiguous() if dense else own
+        return [converted[id(tensor)] for tensor in tensors]
+
+
+class Artifact:
+    def __init__(
+        self,
+        compiled: Compiled,
+        source: Original | Replica,
+        traits: Traits,
+        precision: Precision,
+        casts: Casts,
+        effects: Effects,
+        request: Request,
+        ranges: Ranges,
+        adapted: bool,
+    ) -> None:
+        self._run, self._covers = cast(Callable[..., Any], compiled.run), compiled.covers
+        self._source, self._traits, self._precision, self._casts = source, traits, precision, casts
+        self._effects, self._device, self._spec = effects, request.device, request.spec
+        self._shapes, self._ranges, self._adapted = request.shapes, ranges, adapted
+        self._distinct = sorted(set(request.aliases))
+        own = source.weights if isinstance(source, Replica) else []
+        changed = set(map(id, effects.buffers.values()))
+        self._buffers = [index for index, weight in enumerate(own) if id(weight) in changed]
+        # A model that sets attributes may keep its result as one.
+        self._fresh = traits.fresh_results and not effects.objects
+        self.may_recompile = traits.live_weights
+        self.spare_compiles = max(2, recompile_limit() - _COMPILES_TO_SETTLE)
+        """How often Dynamo may yet compile it again, inside a call, before it would give up."""
+
+    def serves(self, request: Request) -> bool:
+        shapes = request.shapes
+        triples = zip(shapes, self._shapes, self._ranges, strict=True)
+        inside = all(shape in span if span else shape == own for shape, own, span in triples)
+        if not (inside and any(self._ranges)):
+            return inside
+        with arithmetic(self._precision, self._device):
+            return self._covers(
+                [shapes[place] for place in self._distinct] if self._adapted else shapes
+            )
+
+    def route(self, request: Request) -> "Route":
+        """The shortest path for calls like this one."""
+        dense = not self._traits.follows_python
+        prepares = not self._effects.arguments and (
+            self._adapted
+            or any(self._casts.inputs)
+            or any(t.requires_grad or (dense and not t.is_contiguous()) for t in request.tensors)
+        )
+        guarded = request.autocast is not None or self._device.type == "cuda"
+        return Route(self, prepares, guarded)
+
+    def call(self, args: Any, kwargs: Any, tensors: list[Tensor], prepares: bool) -> Any:
+        result = self._call_prepared(tensors) if prepares else self._run(*args, **kwargs)
+        if self._buffers:
+            cast(Replica, self._source).hand_back(self._buffers)
+        if type(result) is Tensor:
+            return self._released(result)
+        results, spec = trees.flatten(result)
+        released = trees.map_aliased(self._released, results)
+        if all(new is old for new, old in zip(released, results, strict=True)):
+            return result
+        return trees.unflatten(spec, released)
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        return arithmetic(self._precision, self._device)
+
+    def _call_prepared(self, tensors: list[Tensor]) -> Any:
+        changed = self._effects.inputs
+        own = self._casts.inputs_of(tensors, dense=not self._traits.follows_python)
+        if changed and (self._adapted or any(self._casts.inputs)):
+            _require_apart(tensors, changed)
+        if self._adapted:
+            result, updates = self._run(*[own[place] for place in self._distinct])
+        else:
+            args, kwargs = trees.unflatten(self._spec, own)
+            result, updates = self._run(*args, **kwargs), [own[place] for place in changed]
+        for place, update in zip(changed, updates, strict=True):
+            if update.data_ptr() != tensors[place].data_ptr():
+                tensors[place].copy_(update)
+        return result
+
+    def _released(self, result: Tensor) -> Tensor:
+        """The caller's to keep and to change: no gradient, and no memory of ours or a weight's."""
+        if result.requires_grad:
+            result = result.detach()
+        if dtype := self._casts.results.get(result.dtype):
+            return result.to(dtype)
+        fresh = self._fresh and has_storage(result)
+        if fresh and result.untyped_storage().data_ptr() not in self._source.storages:
+            return result
+        return result.clone()
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    artifact: Artifact
+    prepares: bool
+    """Whether the inputs need work before the backend can take them."""
+    guarded: bool
+    """Whether the call needs the artifact's `context`."""
+
+
+def _require_apart(tensors: list[Tensor], changed: list[int]) -> None:
+    """The model works on copies here, so a write would not show through an overlapping input."""
+    for tensor in (tensors[place] for place in changed):
+        memory = tensor.untyped_storage().data_ptr()
+        if any(t is not tensor and t.untyped_storage().data_ptr() == memory for t in tensors):
+            raise UsageError(
+                "The model changes an input that shares memory with another: pass a .clone() of "
+                "it, or use inductor without a precision."
+            )

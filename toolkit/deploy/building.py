@@ -1,0 +1,171 @@
+"""Compiling one artifact, after making sure that it can do all that the model does."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from toolkit import trees
+from toolkit.arithmetic import Autocast, dtype_of, with_autocast
+from toolkit.backends.contract import Backend, Compiled, Program, Unsupported
+from toolkit.deploy import internals
+from toolkit.deploy.artifact import Artifact, Casts, arithmetic
+from toolkit.deploy.reach import Reach
+from toolkit.deploy.rehearsal import Effects, rehearse, undone
+from toolkit.deploy.request import Request
+from toolkit.deploy.settings import Traits, cannot_run
+from toolkit.deploy.sizes import Ranges
+from toolkit.deploy.source import Original, Replica
+from toolkit.errors import UsageError, summarise
+from toolkit.precisions import FP32, PRECISIONS, Precision
+
+_AS_IT_IS = "use inductor without a precision"
+
+
+class Builder:
+    def __init__(
+        self,
+        source: Original | Replica,
+        backend: Backend,
+        traits: Traits,
+        precision: Precision | None,
+        request: Request,
+    ) -> None:
+        self._source, self._backend, self._traits = source, backend, traits
+        self._request, device = request, request.device
+        weights = source.watch.reach.tensors
+        self._casts = Casts.of(precision, request.tensors, weights)
+        self._tensors = self._casts.inputs_of(request.tensors, dense=not traits.follows_python)
+        self._module: nn.Module = source.module
+        if precision:
+            self._module = with_autocast(source.module, precision, device)
+        elif request.autocast:
+            self._module = Autocast(source.module, device.type, request.autocast)
+        self._precision = precision or _precision_in_use(request, weights)
+        self._reach = Reach(source.module.function)
+        with arithmetic(self._precision, device):
+            effects = rehearse(self._module, self._reach, request.spec, self._tensors, device)
+        if problem := self._problem(effects):
+            raise UsageError(problem)
+        self._effects = effects
+
+    def build(self, ranges: Ranges) -> Artifact:
+        request, effects = self._request, self._effects
+        aliased = len(set(request.aliases)) < len(request.aliases)
+        module, (args, kwargs) = self._module, trees.unflatten(request.spec, self._tensors)
+        adapted = not self._traits.follows_python and (aliased or bool(effects.inputs))
+        if adapted:
+            module = _Functional(module, request.spec, request.aliases, effects.inputs)
+            places = sorted(set(request.aliases))
+            args, kwargs = tuple(self._tensors[place] for place in places), {}
+            spans = [ranges[place] for place in places]
+        else:
+            spans = list(ranges)
+        spanned = tuple(spans) if any(spans) else ()
+        compiled = self._compile(
+            Program(module, args, kwargs, self._precision, request.device, spanned)
+        )
+        return Artifact(
+            compiled,
+            self._source,
+            self._traits,
+            self._precision,
+            self._casts,
+            effects,
+            request,
+            ranges,
+            adapted,
+        )
+
+    def _compile(self, program: Program) -> Compiled:
+        name, graphs = self._backend.name, internals.graphs_compiled()
+        try:
+            with undone(self._reach, program.device), arithmetic(self._precision, program.device):
+                compiled = self._backend.compile(program)
+        except Unsupported as error:
+            raise UsageError(f"{name} cannot compile this. {error}") from error
+        except UsageError:
+            raise
+        except Exception as error:
+            raise RuntimeError(
+                f"{name} failed to compile ({summarise(error)}): try another backend or precision."
+            ) from error
+        if not isinstance(compiled, Compiled):
+            raise TypeError(f"compile() must return Compiled(function), not {type(compiled)}")
+        if compiled.run is None:
+            note = compiled.inspect(lambda: None).note or "it gave nothing to call"
+            raise UsageError(cannot_run(self._backend, program.device, note))
+        limit = internals.recompile_limit()
+        many = internals.graphs_compiled() - graphs >= limit  # Or it has as many graph breaks.
+        if many and compiled.inspect(lambda: None).compiles >= limit:
+            changing = next(iter(self._effects.objects), "Something that the model reads")
+            raise UsageError(
+                f"{changing} changes on every call, so {name} would give up and run eagerly: "
+                "keep it in a buffer, or change it outside the decorated function."
+            )
+        return compiled
+
+    def _problem(self, effects: Effects) -> str:
+        """What the model does that its artifact would silently leave out."""
+        name, traits, request = self._backend.name, self._traits, self._request
+        original = isinstance(self._source, Original)
+        if effects.parameters:
+            return f"A call changes the parameter {effects.parameters[0]}: make it a buffer."
+        if effects.objects and not original:
+            return (
+                f"A call changes {effects.objects[0]}, which a compiled copy of the model cannot "
+                f"do: call the model once beforehand if that is a cache, or {_AS_IT_IS}."
+            )
+        if effects.arguments and not (traits.follows_python and not any(self._casts.inputs)):
+            return (
+                "A call changes a list, dict or object that it is given, which a compiled copy "
+                f"of the model cannot do: return the new values instead, or {_AS_IT_IS}."
+            )
+        if not traits.follows_python and (value := request.changeable_constant()) is not None:
+            return (
+                f"{name} would keep the first contents of the {type(value).__name__} argument for "
+                "good: pass tensors, containers of them and Python scalars."
+            )
+        if traits.live_weights:
+            return ""
+        if effects.buffers:
+            return (
+                f"A call changes {next(iter(effects.buffers))}, which {name} holds as a constant: "
+                "call .eval() on the model, or use inductor."
+            )
+        if effects.random:
+            return (
+                f"The model draws random numbers, which {name} would not draw as torch does: call "
+                ".eval() on it, pass the noise in as an input, or use inductor."
+            )
+        if any(tensor.device != request.device for tensor in request.tensors):
+            return f"{name} needs all inputs on one device: move them to {request.device}."
+        return ""
+
+
+class _Functional(nn.Module):
+    """Takes each distinct input once, and returns those that the model changes beside its result.
+
+    A tracer gets unaliased inputs, and an exported graph drops what is written to them.
+    """
+
+    def __init__(
+        self, model: nn.Module, spec: trees.Spec, aliases: tuple[int, ...], changed: list[int]
+    ) -> None:
+        super().__init__()
+        self.model, self.aliases, self.changed = model, aliases, changed
+        self.arguments = lambda tensors: trees.unflatten(spec, tensors)
+
+    def forward(self, *distinct: Tensor) -> tuple[Any, list[Tensor]]:
+        places = zip(sorted(set(self.aliases)), distinct, strict=True)
+        own = {place: t.clone() if place in self.changed else t for place, t in places}
+        tensors = [own[place] for place in self.aliases]
+        args, kwargs = self.arguments(tensors)
+        return self.model(*args, **kwargs), [tensors[place] for place in self.changed]
+
+
+def _precision_in_use(request: Request, weights: list[Tensor]) -> Precision:
+    """The name, for the backend's flags and messages, of dtypes that are left as they are."""
+    floats = [t.dtype for t in (*request.tensors, *weights) if t.is_floating_point()]
+    compute = request.autocast or next(iter(floats), None)
+    fitting = (p for p in PRECISIONS.values() if dtype_of(p.compute) == compute)
+    return next((p for p in fitting if p.autocast == bool(request.autocast)), FP32)

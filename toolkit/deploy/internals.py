@@ -1,0 +1,57 @@
+"""All that `inference` needs from torch's private APIs."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from operator import attrgetter
+
+import torch
+
+from toolkit.home import cache_directory
+
+_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+version = attrgetter("_version")
+"""How often a tensor has been changed in place. A tensor made in inference mode has none."""
+
+
+def is_being_recorded() -> bool:
+    """Whether this thread traces or counts ops, which a compiled artifact would hide from it."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
+
+
+def graphs_compiled() -> int:
+    """Dynamo's count for the process. It compiles again inside a call when its guards fail."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def recompile_limit() -> int:
+    """After this many compiles of one function, Dynamo runs it eagerly."""
+    return int(torch._dynamo.config.recompile_limit)
+
+
+def inductor_freezes_weights() -> bool:
+    from torch._inductor import config
+
+    return bool(config.freezing)
+
+
+def inductor_uses_cuda_graphs(mode: str) -> bool:
+    from torch._inductor import config, list_mode_options
+
+    return bool(list_mode_options(mode).get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+@contextlib.contextmanager
+def shared_inductor_cache() -> Iterator[None]:
+    """Use the cache that sweeps fill, unless the user has chosen another."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    before = cache_dir()
+    # torch writes its default into the variable on import, so being set does not make it a choice.
+    if before == default_cache_dir():
+        os.environ[_CACHE_VARIABLE] = str(cache_directory() / "inductor")
+    try:
+        yield
+    finally:
+        os.environ[_CACHE_VARIABLE] = before

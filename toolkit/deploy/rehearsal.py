@@ -1,0 +1,107 @@
+"""One eager run before compiling, to learn what a call does besides returning a result."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit import trees
+from toolkit.deploy.internals import version
+from toolkit.deploy.reach import Reach
+from toolkit.deploy.watch import same
+
+
+@dataclass
+class Effects:
+    """What running a model changed, by path."""
+
+    objects: list[str] = field(default_factory=list)
+    """Attributes, variables and containers."""
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    parameters: list[str] = field(default_factory=list)
+    random: bool = False
+    inputs: list[int] = field(default_factory=list)
+    """The places of the input tensors that it changed in place."""
+    arguments: bool = False
+    """Whether it changed the lists, dicts or objects that hold the inputs."""
+
+
+def rehearse(
+    module: nn.Module, reach: Reach, spec: trees.Spec, tensors: list[Tensor], device: torch.device
+) -> Effects:
+    """A model that rejects its inputs raises its own error here, untouched by any compiler."""
+    with torch.inference_mode(False):  # Or the copies would not count their changes.
+        copies = trees.map_aliased(lambda tensor: tensor.detach().clone(), tensors)
+    versions = list(map(version, copies))
+    arguments = trees.unflatten(spec, copies)
+    with undone(reach, device) as effects:
+        module(*arguments[0], **arguments[1])
+    after, spec_after = trees.flatten(arguments)
+    reshaped = [t.shape for t in copies] != [t.shape for t in tensors]
+    effects.arguments = spec_after != spec or not all(map(is_, after, copies)) or reshaped
+    effects.inputs = [
+        index
+        for index, tensor in enumerate(copies)
+        if version(tensor) != versions[index] or not same(tensor, tensors[index])
+    ]
+    return effects
+
+
+@contextlib.contextmanager
+def undone(reach: Reach, device: torch.device) -> Iterator[Effects]:
+    """Take back what extra runs of a model do, since its caller asked for one call only."""
+    named = list(zip(reach.paths, reach.tensors, strict=True))
+    # Keeping the parameters too would double the memory, for the sake of very few models.
+    buffers = [(p, t, t.detach().clone()) for p, t in named if not isinstance(t, nn.Parameter)]
+    versions = [(p, t, version(t)) for p, t in named if not t.is_inference()]
+    contents = [(held, copy.copy(held), path) for held, path in reach.containers]
+    effects, gpus = Effects(), [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        generators = _generator_states(gpus)
+        try:
+            yield effects
+        finally:
+            effects.random = not all(map(torch.equal, generators, _generator_states(gpus)))
+            for path, tensor, count in versions:
+                if version(tensor) == count:
+                    continue
+                if isinstance(tensor, nn.Parameter):
+                    effects.parameters.append(path)
+                else:  # Even if to the same values, which another input would not give.
+                    effects.buffers[path] = tensor
+            for path, tensor, before in buffers:
+                if not same(tensor, before):  # Batch norm's kernel leaves the version alone.
+                    effects.buffers[path] = tensor
+                    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                        tensor.resize_as_(before).copy_(before)
+            effects.objects = _put_back(reach, contents)
+
+
+def _generator_states(gpus: list[torch.device]) -> list[Tensor]:
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+
+
+def _put_back(reach: Reach, contents: list[tuple[Any, Any, str]]) -> list[str]:
+    changed = []
+    for held, before, path in contents:
+        if isinstance(held, dict):
+            for key in held.keys() ^ before.keys():
+                changed.append(f"{path}.{key}".lstrip("."))
+                if key in before:
+                    held[key] = before[key]
+                else:
+                    del held[key]
+        elif len(held) != len(before):
+            changed.append(path)
+            held.clear()
+            (held.update if isinstance(held, set) else held.extend)(before)
+    for container, key, value, path in reach.slots:
+        if container[key] is not value:
+            changed.append(path)
+            container[key] = value
+    return changed

@@ -1,0 +1,118 @@
+"""What a backend gets to compile: the user's own function, or a replica in another precision."""
+
+from collections.abc import Callable
+from itertools import zip_longest
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit.arithmetic import dtype_of
+from toolkit.cases.snapshot import Function, _is_norm
+from toolkit.deploy.reach import Reach
+from toolkit.deploy.replication import replicate
+from toolkit.deploy.watch import Watch, has_storage
+from toolkit.precisions import Precision
+
+
+class Original:
+    """The function itself, for a backend that follows Python and weights that need no cast."""
+
+    def __init__(self, function: Callable[..., Any], precision: Precision | None) -> None:
+        self._function, self._precision = function, precision
+        self.module = Function(function, [])
+        self.watch = self._new_watch()
+        self.storages = self.watch.storages
+
+    def is_current(self) -> bool:
+        return self.watch.same_objects() and self.watch.same_memory()
+
+    def catch_up(self) -> str:
+        """Follow a change. If the artifacts cannot, say what changed."""
+        before, self.watch = self.watch.reach, self._new_watch()
+        now, self.storages = self.watch.reach, self.watch.storages
+        if now.hooks != before.hooks:  # The one thing that Dynamo does not guard.
+            return "a hook"
+        return "a weight's dtype" if needs_casts(now, self._precision) else ""
+
+    def _new_watch(self) -> Watch:
+        # A hook that records would otherwise look like a change on every call.
+        return Watch(Reach(self._function, into_hooks=False), values=False)
+
+
+class Replica:
+    """A copy of the function's objects. It shares each weight's memory unless that is cast."""
+
+    def __init__(
+        self, function: Callable[..., Any], precision: Precision | None, live_weights: bool
+    ) -> None:
+        self._function, self._precision, self._live = function, precision, live_weights
+        self.watch = Watch(reach := Reach(function))
+        self.weights = [
+            nn.Parameter(weight, old.requires_grad) if isinstance(old, nn.Parameter) else weight
+            for old, weight in zip(reach.tensors, self._converted(), strict=True)
+        ]
+        self.module = replicate(function, reach, self.weights)
+        self.storages = self._storages()
+
+    def is_current(self) -> bool:
+        watch = self.watch
+        return watch.same_objects() and watch.same_memory() and watch.same_values()
+
+    def catch_up(self) -> str:
+        """Follow a change. If the artifacts cannot, say what changed."""
+        before, now = self.watch, Reach(self._function)
+        for old, new in zip_longest(before.reach.outline, now.outline):
+            if old != new:
+                return (new or old)[0] or "the function"
+        if now.hooks != before.reach.hooks:
+            return "a hook"
+        same_tensors = all(map(is_, now.tensors, before.reach.tensors))
+        same_weights = same_tensors and before.same_memory() and before.same_values()
+        if not (same_weights or self._live):
+            return "a weight"
+        self.watch = Watch(now)
+        if not same_weights:
+            for weight, converted in zip(self.weights, self._converted(), strict=True):
+                weight.data = converted
+            self.storages = self._storages()
+        return ""
+
+    def hand_back(self, changed: list[int]) -> None:
+        """Give the user's buffers what a call did to their copies."""
+        for index in changed:
+            self.watch.reach.tensors[index].copy_(self.weights[index])
+
+    def _converted(self) -> list[Tensor]:
+        reach = self.watch.reach
+        return [
+            tensor.detach().to(dtype, copy=tensor.is_inference())
+            for tensor, dtype in zip(reach.tensors, _dtypes(reach, self._precision), strict=True)
+        ]
+
+    def _storages(self) -> frozenset[int]:
+        own = (w.untyped_storage().data_ptr() for w in self.weights if has_storage(w))
+        return self.watch.storages.union(own)
+
+
+def needs_casts(reach: Reach, precision: Precision | None) -> bool:
+    return _dtypes(reach, precision) != [tensor.dtype for tensor in reach.tensors]
+
+
+def held_as(dtype: torch.dtype, name: str) -> torch.dtype:
+    """What a tensor's dtype becomes in a precision that stores floats as `name`."""
+    if dtype.is_complex:
+        return torch.complex128 if name == "float64" else torch.complex64
+    return dtype_of(name) if dtype.is_floating_point else dtype
+
+
+def _dtypes(reach: Reach, precision: Precision | None) -> list[torch.dtype]:
+    if precision is None:
+        return [tensor.dtype for tensor in reach.tensors]
+    norms = filter(_is_norm, reach.modules)
+    wide = {id(t) for norm in norms for t in (*norm.parameters(False), *norm.buffers(False))}
+    return [
+        held_as(tensor.dtype, precision.master if id(tensor) in wide else precision.storage)
+        for tensor in reach.tensors
+    ]

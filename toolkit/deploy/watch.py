@@ -1,0 +1,88 @@
+"""Noticing, before each call, that anything within a function's reach has changed."""
+
+import functools
+import weakref
+from operator import getitem, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from toolkit.deploy.internals import version
+from toolkit.deploy.reach import Reach
+
+
+class Watch:
+    """Its checks run on every call, so each is one C-level loop over flat lists."""
+
+    def __init__(self, reach: Reach, values: bool = True) -> None:
+        self.reach = reach
+        self._holders = [slot.container for slot in reach.slots]
+        self._keys = [slot.key for slot in reach.slots]
+        self._values = [slot.value for slot in reach.slots]
+        self._empty = [container for container, _ in reach.containers if not container]
+        self._filled = [container for container, _ in reach.containers if container]
+        self._lengths = list(map(len, self._filled))
+        self._counted = [tensor for tensor in reach.tensors if not tensor.is_inference()]
+        self._versions = list(map(version, self._counted))
+        # Tensors made in inference mode count no changes, which leaves comparing them.
+        self._uncounted = [(t, t.clone()) for t in reach.tensors if values and t.is_inference()]
+        # `.to()` swaps a parameter's memory under it. Holding the old keeps its address from reuse.
+        self._dense = [tensor for tensor in reach.tensors if has_storage(tensor)]
+        self._memory = [tensor.untyped_storage() for tensor in self._dense]
+        self._addresses = list(map(Tensor.data_ptr, self._dense))
+        self.storages = frozenset(storage.data_ptr() for storage in self._memory)
+        self._stepped = False
+        _watches().add(self)
+
+    def same_objects(self) -> bool:
+        try:
+            return (
+                not any(self._empty)
+                and list(map(len, self._filled)) == self._lengths
+                and all(map(is_, map(getitem, self._holders, self._keys), self._values))
+            )
+        except LookupError:
+            return False
+
+    def same_memory(self) -> bool:
+        return list(map(Tensor.data_ptr, self._dense)) == self._addresses
+
+    def same_values(self) -> bool:
+        return (
+            list(map(version, self._counted)) == self._versions
+            and not self._stepped
+            and all(same(tensor, before) for tensor, before in self._uncounted)
+        )
+
+    def note_step(self, stepped: set[int]) -> None:
+        self._stepped |= not stepped.isdisjoint(map(id, self._counted))
+
+
+@functools.cache
+def _watches() -> weakref.WeakSet[Watch]:
+    """Fused optimisers, and those that write through `.data`, leave no mark on a parameter."""
+    watches: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if watches:
+            stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            for reference in watches.data.copy():  # type: ignore[attr-defined]
+                if watch := reference():
+                    watch.note_step(stepped)
+
+    register_optimizer_step_post_hook(torch.compiler.disable(after_step))
+    return watches
+
+
+def has_storage(tensor: Tensor) -> bool:
+    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return plain and tensor.layout == torch.strided
+
+
+def same(tensor: Tensor, before: Tensor) -> bool:
+    if tensor.shape != before.shape or tensor.dtype != before.dtype:
+        return False
+    new, old = tensor.to_dense(), before.to_dense()
+    return torch.equal(new, old) or bool(((new == old) | (new.isnan() & old.isnan())).all())
