@@ -54,10 +54,10 @@ class Trace(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.kernels: Counter[str] = Counter()
-        self.computed: list[str] = []
-        """The names of the ops that did floating-point arithmetic, in order."""
-        self.compute_dtypes: set[torch.dtype] = set()
-        self.all_dtypes: set[torch.dtype] = set()
+        self.computed: list[tuple[str, torch.dtype]] = []
+        """The ops that did floating-point arithmetic, in order, with their results' dtypes."""
+        self.dtypes: set[torch.dtype] = set()
+        """Of all results, those of casts too."""
         self.flops = 0
         self._read: dict[int, int] = {}
         self._made: set[int] = set()
@@ -73,8 +73,9 @@ class Trace(TorchDispatchMode):
         if op.is_view or not results:
             return result
         name, dtype = op_name(op), results[0].dtype
-        self.kernels[f"{name}[{str(dtype).removeprefix('torch.')}]"] += 1
-        self.all_dtypes.add(dtype)
+        if not name.startswith("empty"):
+            self.kernels[f"{name}[{str(dtype).removeprefix('torch.')}]"] += 1
+        self.dtypes.add(dtype)
         for operand in operands:
             gathered = operand is operands[0] and name in ("embedding", "index", "index_select")
             storage = operand.untyped_storage()
@@ -83,8 +84,7 @@ class Trace(TorchDispatchMode):
                 self._read[address] = max(size, self._read.get(address, 0))
         self._made.update(tensor.untyped_storage().data_ptr() for tensor in results)
         if computes(op) and dtype.is_floating_point:
-            self.computed.append(name)
-            self.compute_dtypes.add(dtype)
+            self.computed.append((name, dtype))
             self.flops += _flops(op, args, kwargs or {}, result, operands + results)
         return result
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import math
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -25,21 +27,11 @@ from toolkit.backends.contract import (
     Program,
     compile_something_small,
 )
+from toolkit.backends.inductor_evidence import generated_calls, ops_outside_graphs, ran_a_graph
 from toolkit.errors import unknown
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_GENERATED_CALL = re.compile(
-    r"^\s+(?:\w+ = )?((?:cpp|triton|mps)_\w+|extern_kernels\.\w+|(?:torch\.ops|aten)\.[\w.]+?)"
-    r"(?:\.run|\.default)?\(",
-    re.MULTILINE,
-)
-_COMPILED_EVENTS = ("## Call CompiledFxGraph", "CompiledFunction")
-# What Dynamo's and AOTAutograd's own wrappers do around a compiled graph; none of it computes.
-_HOUSEKEEPING = re.compile(
-    r"aten::(_?to(_copy)?|copy_|_foreach_copy_|clone|contiguous|detach|alias|empty.*|item|"
-    r"is_nonzero|_local_scalar_dense|as_strided|_?(unsafe_)?view.*|_?reshape.*|t|transpose|permute|"
-    r"expand|select|slice|(un)?squeeze|lift_fresh|detach_|resolve_.*|set_|scalar_tensor)"
-)
+_HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"
 _serial = itertools.count()
 
 
@@ -74,6 +66,13 @@ class Inductor(Backend):
         return Compiled(function.run, function.inspect)
 
 
+@dataclass(frozen=True)
+class _Compile:
+    seconds: float
+    cached: bool
+    graphs: int
+
+
 class _Function:
     """A compiled module that counts its own compiles."""
 
@@ -84,67 +83,94 @@ class _Function:
         self._compiled = torch.compile(
             _own_entry(program.module), mode=backend.mode, fullgraph=backend.fullgraph
         )
-        self._program = program
-        self._compiles, self._seconds = 0, 0.0
+        self._compiles: list[_Compile] = []
         self._code: list[str] = []
-        breaks, misses = counters["graph_break"].copy(), counters["inductor"]["fxgraph_cache_miss"]
-        hits = counters["inductor"]["fxgraph_cache_hit"]
-        with _keeping_code(self._code):
-            steady_s = self._settle()
+        breaks = counters["graph_break"].copy()
+        with _keeping_code(self._code), _convolutions_at_any_size():
+            if any(program.ranges):
+                self._settle(program, _marked_inputs)
+            traced = len(self._code)
+            # The given inputs may need a compile of their own: a size of 1 is special.
+            self._call_s = self._settle(program, _given_inputs)
+        self._given_code = self._code[traced:] or self._code
         self._breaks = counters["graph_break"] - breaks
-        self._cache_hit = (
-            counters["inductor"]["fxgraph_cache_hit"] > hits
-            and counters["inductor"]["fxgraph_cache_miss"] == misses
-        )
-        # Compiling happens inside a call, whose own time is not part of it.
-        self._seconds = max(0.0, self._seconds - self._compiles * steady_s)
+        self._build_seconds()  # Recorded now, in case nobody asks for the evidence.
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        graphs, start = self._counters["stats"]["unique_graphs"], time.perf_counter()
+        stats, cache = self._counters["stats"], self._counters["inductor"]
+        graphs, hits, misses = stats["unique_graphs"], cache[_HITS], cache[_MISSES]
+        start = time.perf_counter()
         result = self._compiled(*args, **kwargs)
-        if self._counters["stats"]["unique_graphs"] != graphs:
-            self._compiles += 1
-            self._seconds += time.perf_counter() - start
+        if stats["unique_graphs"] != graphs:
+            seconds = time.perf_counter() - start
+            cached = cache[_HITS] > hits and cache[_MISSES] == misses
+            self._compiles.append(_Compile(seconds, cached, stats["unique_graphs"] - graphs))
         return result
 
-    def _settle(self) -> float:
+    def _settle(self, program: Program, inputs: Callable[[Program], Any]) -> float:
         """Call until a call compiles nothing, as when Dynamo gives up; return that call's time."""
-        buffers = {buffer: buffer.clone() for buffer in self._program.module.buffers()}
+        buffers = {buffer: buffer.clone() for buffer in program.module.buffers()}
         while True:
-            tensors, spec = self._program.tracing_inputs()
-            for tensor, span in zip(tensors, self._program.ranges, strict=False):
-                torch._dynamo.maybe_mark_dynamic(tensor, span.axes if span else [])
-            args, kwargs = trees.unflatten(spec, tensors)
-            compiles, start = self._compiles, time.perf_counter()
+            args, kwargs = inputs(program)
+            compiles, start = len(self._compiles), time.perf_counter()
             self.run(*args, **kwargs)
             seconds = time.perf_counter() - start
             for buffer, before in buffers.items():
                 if not torch.equal(buffer, before):
                     buffer.detach().copy_(before)
-            if self._compiles == compiles:
+            if len(self._compiles) == compiles:
                 return seconds
 
+    def _build_seconds(self) -> float:
+        """Keep each real build's time beside Inductor's cache, and report it on later hits."""
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+        body = re.sub(r"^\s*#.*$", "", "".join(dict.fromkeys(self._code)), flags=re.MULTILINE)
+        folder = Path(cache_dir()) / "opgauge" / hashlib.sha256(body.encode()).hexdigest()[:32]
+        folder.mkdir(parents=True, exist_ok=True)
+        total = 0.0
+        for index, event in enumerate(self._compiles):
+            # Compiling happens inside a call, whose own time is no part of it.
+            seconds, record = max(0.0, event.seconds - self._call_s), folder / str(index)
+            if not event.cached:
+                record.write_text(repr(seconds))
+            else:
+                try:
+                    seconds = float(record.read_text())
+                except (OSError, ValueError):
+                    # A recompile can hit the entry of the compile before it. A first compile
+                    # that hits was built by something else, in a time that is not known.
+                    seconds = seconds if index else math.nan
+            total += seconds
+        return total
+
     def inspect(self, rerun: Callable[[], object]) -> Evidence:
-        eager = _ops_outside_graphs(self._compiled_calls(rerun))
+        events = self._compiled_calls(rerun)
+        eager = ops_outside_graphs(events)
         limit = torch._dynamo.config.recompile_limit
-        if self._compiles >= limit and eager:
+        if len(self._compiles) >= limit and eager:
             note = (
-                f"Dynamo gave up after {self._compiles} compiles: run with TORCH_LOGS=recompiles "
-                "to see what changes between calls."
+                f"Dynamo gave up after {len(self._compiles)} compiles: run with "
+                "TORCH_LOGS=recompiles to see what changes between calls."
             )
         elif self._breaks:
             note = f"The graph breaks at: {next(iter(self._breaks)).strip().splitlines()[0]}."
+        elif len(self._compiles) > 2:
+            note = f"It took {len(self._compiles)} compiles, as the graph depends on the sizes."
         else:
             note = ""
-        calls = (name for code in dict.fromkeys(self._code) for name in _generated_calls(code))
+        # Dynamo's counter has a break once for each frame that it passes through.
+        graphs = max((event.graphs for event in self._compiles), default=0)
+        ran = dict.fromkeys(self._given_code) if ran_a_graph(events) else ()
+        calls = Counter(name for code in ran for name in generated_calls(code))
         return Evidence(
-            kernels=Counter(calls),
+            kernels={**calls, **{f"eager {name}": count for name, count in eager.items()}},
             fallback=eager,
             note=note,
-            graph_breaks=self._breaks.total(),
-            compiles=self._compiles,
-            compile_s=_uncached_seconds(self._code, self._seconds, self._cache_hit),
-            cache_hit=self._cache_hit,
+            graph_breaks=max(1, graphs - 1) if self._breaks else 0,
+            compiles=len(self._compiles),
+            compile_s=self._build_seconds(),
+            cache_hit=bool(self._compiles) and self._compiles[0].cached,
         )
 
     def _compiled_calls(self, rerun: Callable[[], object]) -> list[Any]:
@@ -164,6 +190,27 @@ class _Function:
         finally:
             self._compiled = compiled
         return [event for event in profile.events() if event.name == "opgauge call"]
+
+
+def _marked_inputs(program: Program) -> Any:
+    tensors, spec = program.tracing_inputs()
+    for tensor, span in zip(tensors, program.ranges, strict=True):
+        torch._dynamo.maybe_mark_dynamic(tensor, span.axes if span else [])
+    return trees.unflatten(spec, tensors)
+
+
+def _given_inputs(program: Program) -> Any:
+    """Copies with the strides and the aliasing of the originals, since Dynamo guards on both."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.requires_grad or tensor.layout != torch.strided:
+            return tensor.clone()
+        storage = tensor.untyped_storage().clone()
+        return tensor.new_empty(0).set_(
+            storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+    return trees.map_tensors(copy, (program.args, program.kwargs))
 
 
 def _own_entry(module: torch.nn.Module) -> Callable[..., Any]:
@@ -190,34 +237,22 @@ def _keeping_code(code: list[str]) -> Iterator[None]:
         GraphLowering.save_output_code = before
 
 
-def _generated_calls(code: str) -> list[str]:
-    launches = re.split(r"^\s*def (?:call|partition_0)\(", code, maxsplit=1, flags=re.MULTILINE)[-1]
-    names = (name.removeprefix("torch.ops.") for name in _GENERATED_CALL.findall(launches))
-    return [re.sub(r"_\d+$", "", name) for name in names]
+@contextlib.contextmanager
+def _convolutions_at_any_size() -> Iterator[None]:
+    """Keep a CPU convolution from splitting a dynamic range at a batch of 16.
 
+    Tracing asks which kernel would run, only to learn the result's layout, and that question
+    guards on the sizes. The layout is the same for every kernel, except for channels-last 3-D.
+    """
+    select = torch._C._select_conv_backend
 
-def _ops_outside_graphs(events: list[Any]) -> Counter[str]:
-    found: Counter[str] = Counter()
-    for event in events:
-        if event.name.startswith("aten::"):
-            if not _HOUSEKEEPING.fullmatch(event.name):
-                found[event.name.removeprefix("aten::")] += 1
-        elif not event.name.startswith(_COMPILED_EVENTS):
-            found += _ops_outside_graphs(event.cpu_children)
-    return found
+    def unguarded(x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+        environment = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        if environment is None or x.device.type != "cpu":
+            return select(x, weight, *args, **kwargs)
+        same_layout = x.dim() < 5 or (x.is_contiguous() and weight.is_contiguous())
+        with environment.suppress_guards() if same_layout else contextlib.nullcontext():
+            return select(x, weight, *args, **kwargs)
 
-
-def _uncached_seconds(code: list[str], seconds: float, cache_hit: bool) -> float:
-    """Keep the time of the real build beside Inductor's cache, and report it on later hits."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    body = re.sub(r"^\s*#.*$", "", "".join(code), flags=re.MULTILINE)
-    record = Path(cache_dir()) / "opgauge" / hashlib.sha256(body.encode()).hexdigest()[:32]
-    if not cache_hit:
-        record.parent.mkdir(exist_ok=True)
-        record.write_text(repr(seconds))
-        return seconds
-    try:
-        return float(record.read_text())
-    except (OSError, ValueError):
-        return float("nan")  # Something else filled the cache, in a time that is not known.
+    with mock.patch.object(torch._C, "_select_conv_backend", unguarded):
+        yield

@@ -15,7 +15,9 @@ from toolkit.errors import summarise
 
 EXPORTER = "torch.onnx.export(dynamo=True)"
 OPSET = 22  # The first in which Conv and InstanceNormalization take bfloat16.
-_NORMS = ("InstanceNormalization", "LayerNormalization", "GroupNormalization")
+# The exporter mixes float32 into these beside 16-bit values: a norm's weights under autocast, and
+# the epsilon of its saved statistics.
+_MIXING = ("InstanceNormalization", "LayerNormalization", "GroupNormalization", "Add")
 _FILE = "model.onnx"
 
 
@@ -64,16 +66,16 @@ def _convert(exported: Exported, opset: int, path: Path) -> None:
     assert onnx is not None
     if (written := onnx.model.opset_imports[""]) != opset:
         raise Unsupported(f"The exporter cannot write opset {opset}: use opset={written}.")
-    _widen_mixed_norms(onnx.model.graph)
+    _widen_mixed_types(onnx.model.graph)
     _name_ports(onnx.model.graph)
     onnx.save(path)
 
 
-def _widen_mixed_norms(graph: Any) -> None:
-    """torch lets a 16-bit norm have float32 weights, unlike ONNX. Cast as torch does inside."""
+def _widen_mixed_types(graph: Any) -> None:
+    """ONNX wants one type for all of a node's operands. Widen them, as torch does inside."""
     from onnxscript import ir
 
-    for node in [node for node in graph if node.op_type in _NORMS]:
+    for node in [node for node in graph if node.op_type in _MIXING]:
         types = {value.dtype for value in node.inputs if value is not None} - {None}
         if len(types) < 2 or ir.DataType.FLOAT not in types:
             continue
@@ -83,6 +85,8 @@ def _widen_mixed_norms(graph: Any) -> None:
                 graph.insert_before(node, widen)
                 node.replace_input_with(index, widen.outputs[0])
         result = node.outputs[0]
+        if result.dtype in (None, ir.DataType.FLOAT):
+            continue
         readers = list(result.uses())
         narrow = ir.node("Cast", [result], {"to": int(result.dtype)})
         graph.insert_after(node, narrow)

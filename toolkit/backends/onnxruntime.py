@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import tempfile
 import time
 from collections import Counter
@@ -122,6 +123,7 @@ class OnnxRuntime(Backend):
             if not (refused or "Type Error" in str(error)):
                 raise
             reason = summarise(error).replace(str(path), "the graph").split(" : ", 3)[-1]
+            reason = re.sub(r" node with name '.*?'| in node \(.*?\)", "", reason)
             raise Unsupported(
                 f"ONNX Runtime cannot run this in {program.precision.name} on "
                 f"{program.device.type} ({reason}): try another precision."

@@ -136,11 +136,11 @@ def _package(device: torch.device) -> str:
 
 def _why_it_cannot_run(package: str, device: torch.device) -> str:
     if device.type != "cuda":
-        return "The engine was built but not run: TensorRT runs only on an NVIDIA GPU."
+        return "TensorRT builds engines here, but runs them only on an NVIDIA GPU."
     major, minor = torch.cuda.get_device_capability(device)
     if package == _RTX and major not in (8, 12):
         return (
-            f"The engine was built, but tensorrt-rtx does not run it on compute capability "
+            "tensorrt-rtx builds engines here, but does not run them on compute capability "
             f"{major}.{minor}: pip install tensorrt."
         )
     return ""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit import trees
-from toolkit.cases.distributions import draw, is_signal
+from toolkit.cases.distributions import SMALL_ACTIVATIONS, draw, is_signal
 from toolkit.cases.fingerprint import fingerprint
 from toolkit.cases.shapes import ShapeRange, align_ranges
 from toolkit.errors import UsageError
@@ -116,11 +116,12 @@ def made_from(case: Case, origin: Origin) -> Case:
 def with_distribution(case: Case, distribution: str) -> Case:
     """The same case with its floating-point data redrawn. Indices and masks stay."""
     generator = torch.Generator().manual_seed(case._origin.seed + 1)
+    inputs = "small-variance" if distribution == SMALL_ACTIVATIONS else distribution
 
     def redraw(tensor: Tensor) -> Tensor:
         if not is_signal(tensor):
             return tensor
-        return torch.empty_like(tensor).copy_(draw(distribution, tensor.shape, generator))
+        return torch.empty_like(tensor).copy_(draw(inputs, tensor.shape, generator))
 
     args, kwargs = trees.map_tensors(redraw, (case.args, case.kwargs))
     origin = replace(case._origin, distribution=distribution)

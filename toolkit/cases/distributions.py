@@ -7,16 +7,21 @@ from torch import Generator, Tensor
 
 from toolkit.errors import unknown
 
+SMALL = 0.003  # A standard deviation whose square is near the usual epsilon of a norm.
+
 # Each stress distribution exposes faults that unit-scale noise hides, yet stays well inside
 # float16's range so that a correct kernel passes.
 _DRAWS: dict[str, Callable[[Sequence[int], Generator], Tensor]] = {
     "normal": lambda shape, g: torch.randn(shape, generator=g),
     "uniform": lambda shape, g: torch.rand(shape, generator=g),
-    "small-variance": lambda shape, g: 0.003 * torch.randn(shape, generator=g),  # near epsilon
+    "small-variance": lambda shape, g: SMALL * torch.randn(shape, generator=g),
     "large-mean": lambda shape, g: 32 + torch.randn(shape, generator=g),  # cancellation
     "large-magnitude": lambda shape, g: 100 * torch.randn(shape, generator=g),  # squares overflow
 }
 DISTRIBUTIONS = tuple(_DRAWS)
+# A bias restores the variance that small inputs lack, so a norm after it never meets its epsilon.
+# This stress has small-variance inputs, and shrinks the biases in the worker's copies to match.
+SMALL_ACTIVATIONS = "small-activations"
 
 
 def draw(distribution: str, shape: Sequence[int], generator: Generator) -> Tensor:

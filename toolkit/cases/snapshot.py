@@ -53,6 +53,8 @@ class Snapshot:
     parameters: dict[int, bool]
     """For each weight that is a parameter, whether it is trained."""
     norm_weights: frozenset[int]
+    biases: frozenset[int]
+    """Those outside norms."""
     first_loss_weight: int
     """From this index on, only the loss holds the weights: targets, as a rule."""
     inputs: list[Tensor]
@@ -93,6 +95,7 @@ def freeze(case: Case) -> Snapshot:
         if _is_norm(module)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     }
+    biases = {id(m._parameters.get("bias")) for m in saver.modules.values()} - in_norms
     return Snapshot(
         structure=saver.stream.getvalue(),
         sources=saver.sources,
@@ -101,6 +104,7 @@ def freeze(case: Case) -> Snapshot:
             i: t.requires_grad for i, t in enumerate(tensors) if isinstance(t, nn.Parameter)
         },
         norm_weights=frozenset(i for i, tensor in enumerate(tensors) if id(tensor) in in_norms),
+        biases=frozenset(i for i, tensor in enumerate(tensors) if id(tensor) in biases),
         first_loss_weight=in_model,
         inputs=trees.map_aliased(lambda tensor: tensor.detach().cpu(), inputs),
     )
@@ -166,9 +170,19 @@ class _Loader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if module.startswith("cloudpickle") and name == "_make_skeleton_class":
-            return functools.partial(_untracked_class, found)
+        adapt: dict[str, Callable[..., Any]] = {
+            "_make_skeleton_class": _untracked_class,
+            "_make_function": _homeless_function,
+        }
+        if module.startswith("cloudpickle") and name in adapt:
+            return functools.partial(adapt[name], found)
         return found
+
+
+def _homeless_function(make: Callable[..., Any], code: Any, scope: Any, *args: Any) -> Any:
+    """Dynamo looks globals up in the module that `__name__` names, where the copy's are not."""
+    scope.pop("__name__", None)
+    return make(code, scope, *args)
 
 
 def _untracked_class(make: Callable[..., type], *args: Any) -> type:

@@ -9,8 +9,9 @@ from torch import nn
 
 from toolkit.cases.case import Case, input_tensors, made_from, with_distribution
 from toolkit.cases.catalog import FAMILIES, SUITES, build_case, suite_cases
-from toolkit.cases.distributions import DISTRIBUTIONS, is_signal
+from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
 from toolkit.cases.files import load_case
+from toolkit.cases.snapshot import freeze
 from toolkit.errors import UsageError, unknown
 from toolkit.specs import parse_spec, parse_value
 
@@ -37,6 +38,8 @@ def stressed(case: Case) -> list[Case]:
     if not any(is_signal(tensor) for tensor in input_tensors(case)):
         return [case]
     others = [name for name in DISTRIBUTIONS if name != case._origin.distribution]
+    if freeze(case).biases:
+        others.append(SMALL_ACTIVATIONS)
     return [case, *(with_distribution(case, name) for name in others)]
 
 

@@ -18,8 +18,6 @@ NARROW_LIMIT = 3.0
 ILL_CONDITIONED = 0.5
 # An error this large is a wrong answer, such as zeros, whatever multiple of the floor it is.
 DESTROYED = 0.9
-# A mask's "most negative number" is another number in each dtype.
-_SENTINEL = 1e300
 
 
 def excess_limit(precision: Precision) -> float:
@@ -56,7 +54,7 @@ class Expected:
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.discrete = not (values.is_floating_point() or values.is_complex())
-        usable = values.abs() < _SENTINEL if not self.discrete else None
+        usable = None if self.discrete else _is_ordinary(values.abs())
         self._usable = None if usable is None or usable.all() else usable
         self.size = Size(1.0, 1.0) if self.discrete else _size(self._select(values))
         self.comparable = self._usable is None or bool(self._usable.any())
@@ -83,6 +81,12 @@ class Expected:
 
     def _select(self, tensor: Tensor) -> Tensor:
         return tensor if self._usable is None else tensor[self._usable]
+
+
+def _is_ordinary(magnitude: Tensor) -> Tensor:
+    """Finite, and not a mask's "most negative number", which is another in each dtype."""
+    largest = torch.finfo(torch.float64).max
+    return (magnitude < largest) & (magnitude != torch.finfo(torch.float32).max)
 
 
 def _size(tensor: Tensor) -> Size:

@@ -1,5 +1,6 @@
 """What one eager run at a precision says about the case, whichever backend is on trial."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,7 @@ from toolkit.precisions import FP32, FP64, Precision
 from toolkit.tracing import Trace
 
 _NARROW = {torch.float16, torch.bfloat16}
-_MATMULS = ("mm", "addmm", "bmm", "linear")
+_PRODUCTS = re.compile(r"mm$|mv$|convolution|attention|rnn|transformer")
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
         with Trace() as trace:
             result = call()
     # `.float()` widens in every precision but this one, where it is the model's own choice.
-    narrowed = precision == FP64 and torch.float32 in trace.all_dtypes
-    cast_down = precision.bits >= FP32.bits and trace.all_dtypes & _NARROW
+    narrowed = precision == FP64 and torch.float32 in trace.dtypes
+    cast_down = precision.bits >= FP32.bits and trace.dtypes & _NARROW
+    last = [name for name, _ in trace.computed[-2:]]
     return EagerRun(
         judged_as=FP32 if narrowed else precision,
         errors=errors,
@@ -65,20 +67,19 @@ def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
             else _emulation(trace, precision, device)
         ),
         hint="The model casts to 16 bits inside, which counts as error." if cast_down else "",
-        ends_in_matmul=any(name in _MATMULS for name in trace.computed[-1:])
-        or trace.computed[-2:] == ["mm", "add"],
+        ends_in_matmul=last[-1:] in (["mm"], ["addmm"]) or last == ["mm", "add"],
     )
 
 
 def _emulation(trace: Trace, precision: Precision, device: torch.device) -> str:
-    if precision.tf32:
-        if not tf32_in_force(precision, device):
-            return "This device has no TF32, so it ran in float32."
-        if not any(
-            k in name for name in trace.computed for k in ("mm", "conv", "attention", "rnn")
-        ):
-            return "It has no matmul or convolution for TF32 to act on, so it ran in float32."
-    narrow = dtype_of(precision.compute) in trace.compute_dtypes
-    if precision.is_16_bit and trace.compute_dtypes and not narrow:
-        return f"No op computed in {precision.compute}: all of it ran in float32."
+    products = {dtype for name, dtype in trace.computed if _PRODUCTS.search(name)}
+    if precision.tf32 and not tf32_in_force(precision, device):
+        return "This device has no TF32, so it ran in float32."
+    if precision.tf32 and not products:
+        return "It has no matmul or convolution for TF32 to act on, so it ran in float32."
+    # Reading and writing 16 bits around float32 arithmetic is how every 16-bit norm works, so
+    # that counts as emulation only for the products, which have 16-bit arithmetic of their own.
+    narrow = dtype_of(precision.compute) in (products or trace.dtypes)
+    if precision.is_16_bit and trace.computed and not narrow:
+        return f"It computed in float32 rather than {precision.compute}."
     return ""

@@ -9,7 +9,7 @@ from torch import Tensor
 from toolkit import trees
 from toolkit.arithmetic import dtype_of, tf32_flags, with_autocast
 from toolkit.backends.contract import Program
-from toolkit.measure.noise import Float64, Rounding, widened
+from toolkit.measure.noise import Float64, Rounding, in_float64, widened
 from toolkit.measure.subject import Point, Subject
 from toolkit.precisions import FP64, Precision
 
@@ -88,16 +88,22 @@ class Instance:
 
 
 class Reference(Instance):
-    """The case in float64, on the original inputs and weights."""
+    """The case in float64, on the original inputs and weights.
 
-    def __init__(self, subject: Subject, device: torch.device, precision: Precision = FP64) -> None:
-        super().__init__(subject, precision, device)
+    It is the same for every precision but fp64, which keeps float64's own `finfo` constants.
+    """
+
+    _nominal = FP64
+
+    def __init__(self, subject: Subject, device: torch.device, for_fp64: bool = False) -> None:
+        self._float32_constants = not for_fp64
+        super().__init__(subject, self._nominal, device)
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
         return tensor.to(self.device, widened(tensor.dtype), copy=True)
 
     def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
-        return Float64()
+        return in_float64(Float64(), self._float32_constants)
 
     def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         return module
@@ -107,9 +113,15 @@ class Simulation(Reference):
     """The case in float64, with the precision's rounding as noise, `gain` times too large."""
 
     def __init__(
-        self, subject: Subject, precision: Precision, device: torch.device, gain: float
+        self,
+        subject: Subject,
+        precision: Precision,
+        device: torch.device,
+        gain: float,
+        for_fp64: bool,
     ) -> None:
-        super().__init__(subject, device, precision)
+        self._nominal = precision
+        super().__init__(subject, device, for_fp64)
         self._gain = gain
         seed = subject.generator(2 + round(gain)).initial_seed()
         self._generator = torch.Generator(device).manual_seed(seed)
@@ -122,7 +134,8 @@ class Simulation(Reference):
         # type's range is a failure of the precision and is reported as one.
         unscaled = backward and self.subject.mode == "backward"
         underflow = unscaled and self.precision.compute == "float16"
-        return Rounding(self.precision, self._gain, self._generator, underflow)
+        noise = Rounding(self.precision, self._gain, self._generator, underflow)
+        return in_float64(noise, self._float32_constants)
 
 
 def rounded(tensor: Tensor, dtype_name: str) -> Tensor:

@@ -1,12 +1,16 @@
 """Running a model in float64: exactly for the reference, with rounding noise for the floor."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from toolkit import trees
+from toolkit.arithmetic import dtype_of
 from toolkit.precisions import FP32, Precision
 from toolkit.tracing import TorchDispatchMode, computes, op_name
 
@@ -37,16 +41,6 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 class Float64(TorchDispatchMode):
     """Keeps the model's own `.float()` and `dtype=` from narrowing anything."""
 
-    def __enter__(self) -> "Float64":
-        self._default = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        super().__enter__()
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        torch.set_default_dtype(self._default)
-        super().__exit__(*error)
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.is_view:
@@ -76,7 +70,8 @@ class Rounding(Float64):
         self._accumulator_unit = gain * min(precision.unit_roundoff, FP32.unit_roundoff)
         self._dropped_bits = (1 << (53 - min(precision.bits, FP32.bits))) - 1
         self._absolute = gain * _HALF_SUBNORMAL_STEP if underflow else 0.0
-        self._generator = generator
+        self._narrow = dtype_of(precision.compute) if precision.is_16_bit else None
+        self._gain, self._generator = gain, generator
 
     def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if not computes(op):
@@ -88,13 +83,26 @@ class Rounding(Float64):
         result = op(*args, **kwargs)
         results = [tensor for tensor in trees.flatten(result)[0] if _is_noisable(tensor)]
         growth = math.sqrt(max(1, _terms(name, args, results) / _SHORT_SUM)) if sums else 1.0
-        # A norm subtracts two products of the size of mean / std, however small the difference.
-        cancelled = _mean_over_std(result) if name in _NORMS else 0.0
-        for index, tensor in enumerate(results):
-            self._perturb(tensor, max(self._unit, growth * self._accumulator_unit))
-            if cancelled and index == 0:
-                tensor.add_(self._draw(tensor), alpha=growth * self._accumulator_unit * cancelled)
+        if name in _NORMS and results:
+            self._normalise_roughly(name, args, result, growth)
+        for tensor in results:
+            unit = self._unit * (
+                _narrow_sum_growth(name, args, result, tensor) if self._narrow else 1
+            )
+            self._perturb(tensor, max(unit, growth * self._accumulator_unit))
         return result
+
+    def _normalise_roughly(self, name: str, args: list[Any], result: Any, growth: float) -> None:
+        y, mean, inv_std, *_ = result
+        if not mean.numel():  # It used running statistics.
+            return
+        # A norm subtracts two products of the size of mean / std, however small the difference.
+        size = float((mean * inv_std).nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
+        y.add_(self._draw(y), alpha=growth * self._accumulator_unit * size)
+        if self._narrow and "batch_norm" in name:  # It rounds the mean before subtracting it.
+            shift = (mean.to(self._narrow).double() - mean).nan_to_num(0.0, 0.0, 0.0) * inv_std
+            shift = shift if args[1] is None else shift * args[1]
+            y.add_(shift.view(-1, *[1] * (y.dim() - 2)), alpha=self._gain)
 
     def _operand(self, value: Any, name: str) -> Any:
         if not isinstance(value, Tensor) or not _is_noisable(value):
@@ -119,6 +127,34 @@ class Rounding(Float64):
     def _draw(self, like: Tensor) -> Tensor:
         draws = torch.empty(like.shape, dtype=torch.float32, device=like.device)
         return draws.uniform_(-1, 1, generator=self._generator).double()
+
+
+@contextlib.contextmanager
+def in_float64(mode: Float64, float32_constants: bool) -> Iterator[None]:
+    """Run under `mode`, with float64 as the default dtype.
+
+    A model may take a constant from its dtype, as RMSNorm's default epsilon and `torch.finfo` do.
+    With `float32_constants` it gets float32's, or the reference would be another function.
+    """
+    default, finfo, rms_norm = torch.get_default_dtype(), torch.finfo, torch.rms_norm
+
+    def narrow_finfo(dtype: torch.dtype = torch.float32) -> torch.finfo:
+        return finfo(torch.float32 if dtype == torch.float64 else dtype)
+
+    def narrow_rms_norm(
+        input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
+    ) -> Any:
+        return rms_norm(input, normalized_shape, weight, narrow_finfo().eps if eps is None else eps)
+
+    with contextlib.ExitStack() as stack:
+        if float32_constants:
+            stack.enter_context(
+                mock.patch.multiple(torch, finfo=narrow_finfo, rms_norm=narrow_rms_norm)
+            )
+        stack.callback(torch.set_default_dtype, default)
+        torch.set_default_dtype(torch.float64)
+        stack.enter_context(mode)
+        yield
 
 
 def _written_arguments(op: Any) -> int:
@@ -164,7 +200,14 @@ def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
     return max(t.numel() for t in operands) / min(t.numel() for t in results)
 
 
-def _mean_over_std(result: tuple[Tensor, ...]) -> float:
-    _, mean, inv_std, *_ = result
-    ratios = (mean * inv_std).nan_to_num(0.0, 0.0, 0.0)
-    return float(ratios.square().mean().sqrt()) if ratios.numel() else 0.0
+def _narrow_sum_growth(name: str, args: list[Any], result: Any, tensor: Tensor) -> float:
+    """torch's CPU kernels keep two gradient sums in 16 bits, which a short sum can afford."""
+    if tensor.device.type != "cpu":
+        return 1.0
+    if name == "convolution_backward":
+        terms = args[2][0, 0].numel() if tensor is result[0] else len(args[0])
+    elif name == "native_layer_norm_backward" and tensor is not result[0]:
+        terms = args[0].numel() // tensor.numel()
+    else:
+        return 1.0
+    return max(1.0, math.sqrt(min(terms, _SHORT_SUM)) / 2)

@@ -43,8 +43,8 @@ def routine_for(instance: Instance, run: Run | None = None) -> Forward:
 class Oracle:
     """Judges observations of one subject. Every float64 run is made once and kept."""
 
-    def __init__(self, subject: Subject, device: torch.device) -> None:
-        self.subject, self.device = subject, device
+    def __init__(self, subject: Subject, device: torch.device, for_fp64: bool = False) -> None:
+        self.subject, self.device, self._for_fp64 = subject, device, for_fp64
         self._expected: dict[Point, dict[str, Expected]] = {}
         self._outputs: dict[Point, list[str]] = {}
         self._spreads: dict[tuple[Point, Precision, float], Sizes] = {}
@@ -105,7 +105,7 @@ class Oracle:
 
     @cached_property
     def _reference(self) -> Forward:
-        return routine_for(Reference(self.subject, self.device))
+        return routine_for(Reference(self.subject, self.device, self._for_fp64))
 
     def _run_reference(self, point: Point) -> Observation:
         with self._all_threads():
@@ -125,7 +125,8 @@ class Oracle:
         if (key := (point, precision, gain)) not in self._spreads:
             expected = self.expected(point)
             sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
-            routine = routine_for(Simulation(self.subject, precision, self.device, gain))
+            noisy = Simulation(self.subject, precision, self.device, gain, self._for_fp64)
+            routine = routine_for(noisy)
             with self._all_threads():
                 for _ in range(runs):
                     distances = _distances(expected, routine.observe(point))

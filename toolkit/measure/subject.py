@@ -1,13 +1,13 @@
 """A case as a worker gets it, and the inputs at which it is checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from toolkit.cases.case import Case, input_names, input_ranges
-from toolkit.cases.distributions import is_signal, resample, resize
+from toolkit.cases.distributions import SMALL, SMALL_ACTIVATIONS, is_signal, resample, resize
 from toolkit.cases.shapes import ShapeRange
 from toolkit.cases.snapshot import Snapshot, freeze
 from toolkit.specs import format_value
@@ -43,7 +43,13 @@ class Subject:
         # Training follows one trajectory, so it runs at the given inputs only.
         ranges = input_ranges(case) if case.dynamic and mode != "train" else ()
         names = input_names(case)
-        return cls(freeze(case), names, ranges, case._origin.seed, mode, steps, lr)
+        snapshot = freeze(case)
+        if case._origin.distribution == SMALL_ACTIVATIONS:
+            weights = [
+                w * SMALL if i in snapshot.biases else w for i, w in enumerate(snapshot.weights)
+            ]
+            snapshot = replace(snapshot, weights=weights)
+        return cls(snapshot, names, ranges, case._origin.seed, mode, steps, lr)
 
     def generator(self, purpose: int) -> torch.Generator:
         """Draws for one purpose, unrelated to those that made the case from the same seed."""

@@ -110,9 +110,9 @@ def time_pair(
     timing = Timing([], [])
     order = random.Random(0)  # A fixed order would beat against periodic disturbances.
     with _without_garbage_collection():
-        sides = [(_Blocks(candidate, device), timing.candidate)]
+        sides = [(_Blocks(candidate, device, budget_s), timing.candidate)]
         if baseline:
-            sides.append((_Blocks(baseline, device), timing.baseline))
+            sides.append((_Blocks(baseline, device, budget_s), timing.baseline))
         deadline = time.perf_counter() + budget_s
         while True:
             for blocks, found in order.sample(sides, len(sides)):
@@ -128,11 +128,11 @@ def time_pair(
 
 
 class _Blocks:
-    def __init__(self, work: Work, device: torch.device) -> None:
+    def __init__(self, work: Work, device: torch.device, budget_s: float) -> None:
         self._work = work
         self._device = device if device.type == "cuda" else None
         with work.block():
-            fastest = min(self._calls_for(WARM_UP_S))
+            fastest = min(self._calls_for(min(WARM_UP_S, budget_s)))
         threaded = torch.get_num_threads() > 1 and device.type == "cpu"
         self._lead_in = THREADED_LEAD_IN_S if threaded else LEAD_IN_S
         self._long = fastest > LONG_CALL_S

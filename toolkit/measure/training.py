@@ -108,7 +108,11 @@ class Training(Forward):
         instance, rate = self.instance, self.instance.subject.lr / self._scale
         for parameter, master, grad in zip(self._parameters, self._masters, grads, strict=True):
             if self._simulated:
-                master.copy_(instance.hold(master - rate * grad, instance.precision.master))
+                # `hold` rounds the step for real, except to float64, where noise must stand in.
+                exact = instance.precision.master != "float64"
+                with contextlib.nullcontext() if exact else instance.arithmetic():
+                    stepped = master - rate * grad
+                master.copy_(instance.hold(stepped, instance.precision.master))
                 parameter.copy_(instance.hold(master, instance.storage_of(parameter)))
                 continue
             if master.dtype == torch.float16:  # The rate over the scale is below float16's range.

@@ -22,7 +22,7 @@ from toolkit.measure.roofline import roofline
 from toolkit.measure.routines import Forward, Observation
 from toolkit.measure.subject import Point, Subject
 from toolkit.measure.timing import Timing, time_pair
-from toolkit.precisions import FP32, Precision
+from toolkit.precisions import FP32, FP64, Precision
 from toolkit.store.schema import Outcome
 
 _REMEDIES = {
@@ -50,7 +50,7 @@ class Bench:
     def __init__(self, subject: Subject, settings: Settings) -> None:
         self.subject, self.settings = subject, settings
         self.device = torch.device(settings.device)
-        self.oracle = Oracle(subject, self.device)
+        self._oracles = {flag: Oracle(subject, self.device, flag) for flag in (False, True)}
         self._eager: dict[Precision, EagerRun] = {}
 
     def run(
@@ -71,11 +71,14 @@ class Bench:
             torch.set_num_threads(threads)
         return trial.outcome
 
+    def oracle(self, precision: Precision) -> Oracle:
+        return self._oracles[precision == FP64]
+
     def eager(self, precision: Precision) -> EagerRun:
         if precision not in self._eager:
             self.forgo_eager(precision)
             with contextlib.suppress(Exception):  # The eager trial's own row reports that.
-                self._eager[precision] = run_eagerly(self.oracle, precision)
+                self._eager[precision] = run_eagerly(self.oracle(precision), precision)
         return self._eager[precision]
 
     def forgo_eager(self, precision: Precision) -> None:
@@ -98,7 +101,7 @@ class _Trial:
         self, bench: Bench, backend: Backend, precision: Precision, announce: Callable[[str], None]
     ) -> None:
         self.bench, self.backend, self.precision = bench, backend, precision
-        self.oracle, self.points = bench.oracle, bench.subject.points
+        self.oracle, self.points = bench.oracle(precision), bench.subject.points
         self.outcome = Outcome({"tf32": tf32_in_force(precision, bench.device)})
         self.row = self.outcome.row
         self._announce, self._stage = announce, "setup"

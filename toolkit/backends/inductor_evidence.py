@@ -1,0 +1,42 @@
+"""What a `torch.compile`d call ran, from the generated code and from a profile of the call.
+
+Inductor's own kernel counter overcounts, and Dynamo falls back to eager with only a log line.
+"""
+
+import re
+from collections import Counter
+from typing import Any
+
+_GENERATED_CALL = re.compile(
+    r"^\s+(?:\w+ = )?((?:cpp|triton|mps)_\w+|extern_kernels\.\w+|(?:torch\.ops|aten)\.[\w.]+?)"
+    r"(?:\.run|\.default)?\(",
+    re.MULTILINE,
+)
+_COMPILED_EVENTS = ("## Call CompiledFxGraph", "CompiledFunction")
+# What Dynamo's and AOTAutograd's own wrappers do around a compiled graph; none of it computes.
+_HOUSEKEEPING = re.compile(
+    r"aten::(_?to(_copy)?|copy_|_foreach_copy_|clone|contiguous|detach|alias|empty.*|item|"
+    r"is_nonzero|_local_scalar_dense|as_strided|_?(unsafe_)?view.*|_?reshape.*|t|transpose|permute|"
+    r"expand|select|slice|(un)?squeeze|lift_fresh|detach_|resolve_.*|set_|scalar_tensor)"
+)
+
+
+def generated_calls(code: str) -> list[str]:
+    launches = re.split(r"^\s*def (?:call|partition_0)\(", code, maxsplit=1, flags=re.MULTILINE)[-1]
+    names = (name.removeprefix("torch.ops.") for name in _GENERATED_CALL.findall(launches))
+    return [re.sub(r"_\d+$", "", name) for name in names]
+
+
+def ran_a_graph(events: list[Any]) -> bool:
+    return any(e.name.startswith(_COMPILED_EVENTS) or ran_a_graph(e.cpu_children) for e in events)
+
+
+def ops_outside_graphs(events: list[Any]) -> Counter[str]:
+    found: Counter[str] = Counter()
+    for event in events:
+        if event.name.startswith("aten::"):
+            if not _HOUSEKEEPING.fullmatch(event.name):
+                found[event.name.removeprefix("aten::")] += 1
+        elif not event.name.startswith(_COMPILED_EVENTS):
+            found += ops_outside_graphs(event.cpu_children)
+    return found
