@@ -88,10 +88,15 @@ def constants(spec: Spec) -> Iterator[Any]:
 
 
 def _flatten(tree: Any, tensors: list[Tensor], ancestors: tuple[int, ...]) -> Spec:
+    kind = type(tree)
+    # The usual containers come first, since compiled calls flatten their arguments every time.
+    if kind is tuple or kind is list:
+        return kind, None, tuple([_flatten(value, tensors, ancestors) for value in tree])
+    if kind is dict and not tree:
+        return dict, (), ()
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return _TENSOR
-    kind = type(tree)
     if kind is float and (tree == 0 or tree != tree):
         return kind, _UNLIKE_THEIR_EQUALS[repr(tree)]
     if kind in _SCALARS:

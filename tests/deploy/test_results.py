@@ -2,14 +2,12 @@
 
 import copy
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.testing import assert_close
 
 import toolkit as tk
@@ -125,18 +123,24 @@ def test_the_disk_cache_is_the_sweeps_and_is_keyed_by_content():
     assert len(entries() - built) == 1
 
 
-@SLOW
-def test_by_default_inductor_runs_and_caches_under_the_opgauge_home(tmp_path):
-    script = (
-        "import torch, torch._dynamo, toolkit as tk\n"
-        "print(tk.inference(lambda x: x + torch.compiler.is_dynamo_compiling())(torch.ones(1)))"
-    )
-    environment = os.environ | {"OPGAUGE_HOME": str(tmp_path)}
-    del environment["TORCHINDUCTOR_CACHE_DIR"]
-    root = Path(tk.__file__).parents[1]
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=root)
-    assert output.strip() == b"tensor([2.])"
-    assert any((tmp_path / "cache" / "inductor" / "fxgraph").iterdir())
+def test_inductor_compiles_into_the_sweeps_cache_unless_the_user_chose_one(monkeypatch, tmp_path):
+    class Reporting(Backend):
+        name = "reporting"
+
+        def compile(self, program):
+            used.append(cache_dir())
+            return Compiled(program.module)
+
+    used = []
+    for chosen in (default_cache_dir(), str(tmp_path)):  # Importing torch sets the first.
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", chosen)
+        inference(torch.tanh, backend=Reporting())(X)
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == chosen
+    assert used == [str(cache_directory() / "inductor"), str(tmp_path)]
+
+
+def test_the_default_backend_is_inductor():
+    assert_close(inference(lambda x: x + torch.compiler.is_dynamo_compiling())(X), X + 1)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
@@ -224,5 +228,11 @@ def test_a_counter_that_would_send_inductor_back_to_eager_is_named():
             self.calls += 1
             return x + self.calls
 
-    with pytest.raises(tk.UsageError, match=r"self\.calls changes on every call"):
+    limit = torch._dynamo.config.patch(recompile_limit=3)
+    with limit, pytest.raises(tk.UsageError, match=r"self\.calls changes on every call"):
         inference(Counting(), backend="inductor")(X)
+
+
+def test_a_model_that_inductor_leaves_to_eager_gets_a_warning():
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        inference(torch.compiler.disable(lambda x: x + 1), backend="inductor")(X)

@@ -73,8 +73,9 @@ def test_a_model_that_branches_on_sizes_gets_a_graph_for_each_branch(backend):
     ids=["adaptive pooling", "rounding up"],
 )
 def test_what_onnx_gets_wrong_for_a_range_is_compiled_for_each_shape(function):
-    for _ in ("built", "from the disk cache"):
-        assert counts(function, "onnxruntime", [(2, 4, n) for n in (12, 8, 14)]) == [1, 2, 3]
+    shapes = [(2, 4, n) for n in (12, 8, 14)]
+    counts(function, "onnxruntime", shapes[:2])  # The next run finds these in the disk cache.
+    assert counts(function, "onnxruntime", shapes) == [1, 2, 3]
 
 
 def test_a_declared_range_takes_one_compile_and_refuses_other_shapes(frozen):

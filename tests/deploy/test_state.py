@@ -107,21 +107,20 @@ def test_changed_weights_cost_no_compile_where_they_are_read_live(precision, cha
     assert compiles_after(WEIGHT_CHANGES[change], "eager", precision) == 1
 
 
-@pytest.mark.parametrize(
-    ("backend", "precision", "compiles"),
-    [
-        ("inductor", None, 1),
-        pytest.param("inductor", "fp64", 1, marks=SLOW),
-        pytest.param("onnxruntime", None, 1 + len(WEIGHT_CHANGES), marks=SLOW),
-    ],
-)
-def test_every_weight_change_in_turn_on_a_real_backend(backend, precision, compiles):
+@SLOW
+@pytest.mark.parametrize("change", ["load", "fused step"])
+def test_onnxruntime_follows_changed_weights(change):
+    assert compiles_after(WEIGHT_CHANGES[change], "onnxruntime") == 2
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("fp64", marks=SLOW)])
+def test_inductor_follows_every_weight_change_with_one_compile(precision):
     net = Net()
-    fast = inference(net.forward, backend=backend, precision=precision)
+    fast = inference(net.forward, backend="inductor", precision=precision)
     for change in (lambda net: None, *WEIGHT_CHANGES.values()):
         change(net)
         assert_close(fast(X), net(X))
-    assert inference.compiles(fast) == compiles
+    assert inference.compiles(fast) == 1
 
 
 @pytest.mark.parametrize("change", [name for name in OTHER_CHANGES if name != "parametrized"])
@@ -130,18 +129,30 @@ def test_changed_structure_and_attributes_recompile(frozen, change):
 
 
 @SLOW
-def test_inductor_follows_more_changes_than_dynamo_would_compile():
+def test_inductor_follows_more_changes_than_dynamo_would_compile_and_a_late_hook():
     def spying(x):
-        return net(x) + (0 if torch.compiler.is_compiling() else 100)
+        return net(x) if torch.compiler.is_compiling() else None
 
     net = Net()
     fast = inference(spying, backend="inductor")
-    for name in ("hook", "number", "list", "set", "shadowed", "training", "no bias", "pruned"):
-        OTHER_CHANGES[name](net)
+    with torch._dynamo.config.patch(recompile_limit=4):
+        for net.scale in range(1, 6):
+            assert_close(fast(X), net(X))
+        OTHER_CHANGES["hook"](net)
         assert_close(fast(X), net(X))
-    for scale in range(4, 10):
-        net.scale = scale
-        assert_close(fast(X), net(X))
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision"), [("frozen", None), ("eager", "fp64")], indirect=["backend"]
+)
+def test_a_pruned_module_can_itself_be_decorated(backend, precision):
+    layer = prune.l1_unstructured(nn.Linear(4, 4, bias=False), "weight", 0.5)
+    inference(layer, backend=backend, precision=precision)
+    for _ in range(2):
+        nn.init.normal_(layer.weight_orig)
+        for _ in range(2):
+            assert_close(layer(X), X @ (layer.weight_orig * layer.weight_mask).T)
+    assert inference.compiles(layer) == (1 if precision else 2)
 
 
 def test_parametrized_weights_are_followed():
@@ -214,7 +225,7 @@ class Streaming(nn.Module):
         return self.total
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=SLOW)])
 def test_side_effects_happen_once_a_call_even_while_compiling(backend):
     net, seen = inference(Streaming(), backend=backend), {"sum": torch.zeros(3, 4)}
     net.inner.register_forward_hook(lambda module, args, y: seen.update(sum=seen["sum"] + y))

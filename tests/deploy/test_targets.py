@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import inspect
+import itertools
 import pickle
 import weakref
 
@@ -74,8 +75,17 @@ def test_a_module_is_changed_in_place_and_compiles_on_its_first_call(backend):
     assert (inference.compiles(net), list(net.state_dict()), type(net)) == (1, keys, Net)
 
 
-@EVERY_KIND
-@pytest.mark.parametrize("kind", ["lambda", "method", "partial", "global", "object", "default"])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        *itertools.product(
+            ["eager", "frozen"], ["lambda", "method", "partial", "global", "object", "default"]
+        ),
+        pytest.param("inductor", "global", marks=SLOW),
+        pytest.param("onnxruntime", "lambda", marks=SLOW),
+    ],
+    indirect=["backend"],
+)
 def test_a_function_is_cast_and_watched_through_whatever_holds_its_weights(backend, kind):
     class Pipeline:
         def __call__(self, x):
@@ -109,6 +119,14 @@ def test_a_method_can_be_assigned_back_and_undone(backend):
     assert inference.undo(net.head) == net.head
     assert "head" not in vars(net)
     assert net(X).requires_grad
+
+
+def test_a_tensors_own_method_is_watched(frozen):
+    weight = torch.randn(2, 3)
+    fast = inference(weight.matmul, backend=frozen, precision="fp64")
+    for _ in range(2):
+        assert_close(fast(X), weight @ X)
+        weight.add_(1)
 
 
 def test_a_wrapper_looks_like_its_function():

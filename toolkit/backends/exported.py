@@ -48,14 +48,15 @@ class Exported:
     """The shapes that each input may take; one shape where it is static."""
     result_spec: trees.Spec
     program: Program
-    _converted: list[bool] = field(default_factory=list)
+    _looked_up: list[str] = field(default_factory=list)
+    """Digests under which a cached conversion may have been found, until `covers` allows for it."""
 
     def structured(self, function: FlatFunction) -> Callable[..., Any]:
         """Give a function of flat tensors the module's own arguments and result."""
         spec, checked = self.result_spec, set()
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            tensors = trees.flatten((args, kwargs))[0]
+            tensors = trees.flatten((args, kwargs) if kwargs else args)[0]
             shapes = tuple([tensor.shape for tensor in tensors])
             if shapes not in checked:  # ONNX Runtime does not enforce declared ranges.
                 self._require_in_range(shapes)
@@ -72,7 +73,8 @@ class Exported:
         types = [str(node.meta["val"].dtype) for node in self._inputs()]
         graphs = [_anonymous(graph) for graph in _graphs(self.graph)]
         content = graphs, weights, types, repr(self.ranges), str(torch.__version__), more
-        return fingerprint(content)[:32]
+        self._looked_up.append(fingerprint(content)[:32])
+        return self._looked_up[-1]
 
     def covers(self, shapes: Sequence[Shape]) -> bool:
         """Whether the graph, and its ONNX form, compute what the module does at these shapes."""
@@ -104,12 +106,12 @@ class Exported:
 
     def _facts(self, environment: Any) -> list[Any]:
         """What tracing assumed about sizes, and what converting to ONNX assumes on top."""
-        if not self._converted:
+        if self._looked_up:
             # Adaptive pooling, say, is rewritten for one size. The conversion notes that in the
             # environment, but a file from the disk cache was converted in another process.
             with contextlib.suppress(ImportError, torch.onnx.OnnxExporterError), quietly():
                 torch.onnx.export(self.graph, dynamo=True, optimize=False, verbose=False)
-            self._converted.append(True)
+            self._looked_up.clear()
         asserted = chain(*environment.deferred_runtime_asserts.values())
         return [fact.expr for fact in chain(environment.guards, asserted)]
 

@@ -18,7 +18,6 @@ from toolkit.deploy.request import Request
 from toolkit.deploy.settings import Traits
 from toolkit.deploy.sizes import Ranges
 from toolkit.deploy.source import Original, Replica, held_as
-from toolkit.deploy.watch import has_storage
 from toolkit.errors import UsageError
 from toolkit.precisions import Precision
 
@@ -156,7 +155,7 @@ class Artifact:
             result = result.detach()
         if dtype := self._casts.results.get(result.dtype):
             return result.to(dtype)
-        fresh = self._fresh and has_storage(result)
+        fresh = self._fresh and type(result) is Tensor and result.layout is torch.strided
         if fresh and result.untyped_storage().data_ptr() not in self._source.storages:
             return result
         return result.clone()

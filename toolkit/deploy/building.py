@@ -1,5 +1,6 @@
 """Compiling one artifact, after making sure that it can do all that the model does."""
 
+import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -94,15 +95,26 @@ class Builder:
         if compiled.run is None:
             note = compiled.inspect(lambda: None).note or "it gave nothing to call"
             raise UsageError(cannot_run(self._backend, program.device, note))
+        if name == "inductor":
+            self._require_compiled(compiled, internals.graphs_compiled() - graphs)
+        return compiled
+
+    def _require_compiled(self, compiled: Compiled, graphs: int) -> None:
+        """Dynamo leaves a whole model to eager with no more than a log line."""
+        if not graphs:
+            warnings.warn(
+                "inductor found nothing that it can compile, so the model runs eagerly: run with "
+                "TORCH_LOGS=graph_breaks to see why, or try another backend.",
+                stacklevel=2,
+            )
         limit = internals.recompile_limit()
-        many = internals.graphs_compiled() - graphs >= limit  # Or it has as many graph breaks.
-        if many and compiled.inspect(lambda: None).compiles >= limit:
+        # Graph breaks make for many graphs too.
+        if graphs >= limit and compiled.inspect(lambda: None).compiles >= limit:
             changing = next(iter(self._effects.objects), "Something that the model reads")
             raise UsageError(
-                f"{changing} changes on every call, so {name} would give up and run eagerly: "
+                f"{changing} changes on every call, so inductor would give up and run eagerly: "
                 "keep it in a buffer, or change it outside the decorated function."
             )
-        return compiled
 
     def _problem(self, effects: Effects) -> str:
         """What the model does that its artifact would silently leave out."""

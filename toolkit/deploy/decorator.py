@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast, overload
 
+import torch
 from torch import nn
 
 from toolkit.backends.contract import Backend
@@ -98,6 +99,8 @@ def _apply(settings: Settings, target: Any) -> Any:
             f"inference takes a module instance, a function or a method, not {target!r}: write "
             "inference(Model(), backend=...), or decorate the class's forward."
         )
+    if isinstance(target, torch.jit.ScriptModule | torch.ScriptMethod | torch.ScriptFunction):
+        raise UsageError("TorchScript is compiled already: decorate what it was made from.")
     if not isinstance(target, nn.Module):
         return _wrap(settings, target)
     if isinstance(target, nn.ModuleList | nn.ModuleDict) and "forward" not in vars(type(target)):

@@ -64,8 +64,9 @@ class Dispatcher:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors, spec = trees.flatten((args, kwargs))
         key = route_key(spec, tensors)
-        with self._lock, torch.set_grad_enabled(False):
-            this_thread.runs_plainly = True
+        with self._lock:
+            this_thread.runs_plainly, grad = True, torch.is_grad_enabled()
+            internals.set_grad_enabled(False)
             try:
                 for source in self._sources.values():
                     if not source.is_current():
@@ -78,17 +79,19 @@ class Dispatcher:
                     return self._follow(route, args, kwargs, tensors, self.compiles > before)
             finally:
                 this_thread.runs_plainly = False
+                internals.set_grad_enabled(grad)
 
     def _follow(
         self, route: Route, args: Any, kwargs: Any, tensors: list[Tensor], counted: bool = False
     ) -> Any:
-        artifact, graphs = route.artifact, internals.graphs_compiled()
+        artifact = route.artifact
+        graphs = internals.graphs_compiled() if artifact.may_recompile else None
         if route.guarded:
             with artifact.context():
                 result = artifact.call(args, kwargs, tensors, route.prepares)
         else:
             result = artifact.call(args, kwargs, tensors, route.prepares)
-        if artifact.may_recompile and internals.graphs_compiled() != graphs:
+        if graphs is not None and internals.graphs_compiled() != graphs:
             self._note_recompile(artifact, counted)
         return result
 

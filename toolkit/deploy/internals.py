@@ -1,9 +1,11 @@
 """All that `inference` needs from torch's private APIs."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -14,6 +16,24 @@ _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 version = attrgetter("_version")
 """How often a tensor has been changed in place. A tensor made in inference mode has none."""
 
+# The public forms of these two cost microseconds each, on every call.
+set_grad_enabled = torch._C._set_grad_enabled
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+@functools.cache
+def dict_version() -> Callable[[dict[Any, Any]], int] | None:
+    """Gives a number that changes with a module's dict, if that works on this Python."""
+    read = getattr(torch._C._dynamo.guards, "dict_version", None)
+    if read is None:
+        return None
+    module, seen = torch.nn.Module(), set()
+    for change in (module.eval, module.train, lambda: setattr(module, "new", 1), module.eval):
+        change()
+        seen.add(read(vars(module)))
+    del module.new
+    return read if len(seen | {read(vars(module))}) == 5 else None
+
 
 def is_being_recorded() -> bool:
     """Whether this thread traces or counts ops, which a compiled artifact would hide from it."""
@@ -22,7 +42,7 @@ def is_being_recorded() -> bool:
 
 def graphs_compiled() -> int:
     """Dynamo's count for the process. It compiles again inside a call when its guards fail."""
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    return torch._dynamo.utils.counters["stats"].get("unique_graphs", 0)
 
 
 def recompile_limit() -> int:

@@ -6,7 +6,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,7 @@ class Reach:
         """Of the tensors."""
         self.modules: list[nn.Module] = []
         self.functions: list[FunctionType] = []
+        self.tensor_methods: list[BuiltinMethodType] = []
         self.opaque: list[Any] = []
         self.hooks: list[Any] = []
         self.outline: list[Any] = []
@@ -88,6 +89,10 @@ class Reach:
             self._queue.extend((item, f"{path}[{index}]") for index, item in enumerate(value))
         elif isinstance(value, MethodType):
             self._queue.extend([(value.__self__, path or "self"), (value.__func__, path)])
+        elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, Tensor):
+            self.tensor_methods.append(value)
+            self._queue.append((value.__self__, path or "self"))
+            return value.__name__
         elif isinstance(value, functools.partial):
             self._queue.extend((part, path) for part in (value.func, value.args, value.keywords))
         elif isinstance(value, FunctionType):

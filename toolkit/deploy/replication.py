@@ -1,17 +1,23 @@
 """Copying a function and the objects within its reach, with other tensors in their places."""
 
 import copy
+import functools
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from toolkit.cases.snapshot import Function
 from toolkit.deploy import places
 from toolkit.deploy.reach import Reach
 from toolkit.errors import UsageError, summarise
+
+_DERIVING = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
 def replicate(function: Callable[..., Any], reach: Reach, weights: list[Tensor]) -> Function:
@@ -23,6 +29,7 @@ def replicate(function: Callable[..., Any], reach: Reach, weights: list[Tensor])
     # A copied `GraphModule` takes its graph over, so that one cannot be shared.
     memo = {id(item): item for item in reach.opaque if not isinstance(item, torch.fx.Graph)}
     memo |= {id(old): new for old, new in zip(reach.tensors, weights, strict=True)}
+    memo |= {id(m): getattr(memo[id(m.__self__)], m.__name__) for m in reach.tensor_methods}
     for old in reach.functions:
         cells = tuple(CellType() for _ in old.__closure__ or ())
         scope = old.__globals__
@@ -39,7 +46,20 @@ def replicate(function: Callable[..., Any], reach: Reach, weights: list[Tensor])
             f"The model cannot be copied ({summarise(error)}): drop what copy.deepcopy refuses "
             "from it, or use inductor without a precision."
         ) from error
-    return Function(twin, _outermost(Reach(twin)))
+    captured = _outermost(Reach(twin))
+    owner = getattr(twin, "__self__", None)
+    if isinstance(owner, nn.Module) and twin.__name__ == "forward":
+        hooks = [hook for hook in owner._forward_pre_hooks.values() if isinstance(hook, _DERIVING)]
+        if hooks:
+            return Function(functools.partial(_deriving_weights, hooks, twin), captured)
+    return Function(twin, captured)
+
+
+def _deriving_weights(hooks: list[Any], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The decorated module's hooks run on the original, so its copy would keep an old weight."""
+    for hook in hooks:
+        hook(forward.__self__, args)
+    return forward(*args, **kwargs)
 
 
 def _fill(new: FunctionType, old: FunctionType, copied: Callable[[Any], Any]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from toolkit import trees
 from toolkit.cases.shapes import Shape
+from toolkit.deploy.internals import any_autocast
 from toolkit.deploy.reach import Reach
 
 _IMMUTABLE = (
@@ -27,9 +28,13 @@ def route_key(spec: trees.Spec, tensors: list[Tensor]) -> Hashable:
         _aliases(tensors) if len(tensors) > 1 else (),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        any_autocast() and (_autocast("cpu"), _autocast("cuda")),
     )
+
+
+def _autocast(device_type: str) -> torch.dtype | None:
+    inside = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if inside else None
 
 
 def _aliases(tensors: list[Tensor]) -> tuple[int, ...]:
@@ -57,9 +62,7 @@ class Request:
     @property
     def autocast(self) -> torch.dtype | None:
         """The dtype of the autocast region that the caller is in."""
-        kind = self.device.type
-        inside = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        return torch.get_autocast_dtype(kind) if inside else None
+        return _autocast(self.device.type)
 
     def kind(self) -> Hashable:
         """Equal for calls that differ at most in sizes and layouts."""

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from itertools import starmap
 from operator import getitem, is_
 from typing import Any
 
@@ -9,8 +10,30 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from toolkit.deploy.internals import version
-from toolkit.deploy.reach import Reach
+from toolkit.deploy.internals import dict_version, version
+from toolkit.deploy.reach import Reach, Slot
+
+
+class _Objects:
+    """Checks that slots hold the very same objects, and containers as many."""
+
+    def __init__(self, slots: list[Slot], containers: list[Any]) -> None:
+        self._holders = [slot.container for slot in slots]
+        self._keys = [slot.key for slot in slots]
+        self._values = [slot.value for slot in slots]
+        self._empty = [container for container in containers if not container]
+        self._filled = [container for container in containers if container]
+        self._lengths = list(map(len, self._filled))
+
+    def same(self) -> bool:
+        try:
+            return (
+                not any(self._empty)
+                and list(map(len, self._filled)) == self._lengths
+                and all(map(is_, map(getitem, self._holders, self._keys), self._values))
+            )
+        except LookupError:
+            return False
 
 
 class Watch:
@@ -18,12 +41,21 @@ class Watch:
 
     def __init__(self, reach: Reach, values: bool = True) -> None:
         self.reach = reach
-        self._holders = [slot.container for slot in reach.slots]
-        self._keys = [slot.key for slot in reach.slots]
-        self._values = [slot.value for slot in reach.slots]
-        self._empty = [container for container, _ in reach.containers if not container]
-        self._filled = [container for container, _ in reach.containers if container]
-        self._lengths = list(map(len, self._filled))
+        containers = [container for container, _ in reach.containers]
+        self._all = _Objects(reach.slots, containers)
+        # Modules hold most slots. While a dict's stamp stays, its slots need no look.
+        self._stamp = dict_version() or id
+        owners = [vars(module) for module in reach.modules] if dict_version() else []
+        held = [
+            owner.get(name) for owner in owners for name in ("_parameters", "_buffers", "_modules")
+        ]
+        self._stamped = owners + [d for d in held if isinstance(d, dict) and d]
+        self._stamps = list(map(self._stamp, self._stamped))
+        covered = set(map(id, self._stamped))
+        self._rest = _Objects(
+            [slot for slot in reach.slots if id(slot.container) not in covered],
+            [container for container in containers if id(container) not in covered],
+        )
         self._counted = [tensor for tensor in reach.tensors if not tensor.is_inference()]
         self._versions = list(map(version, self._counted))
         # Tensors made in inference mode count no changes, which leaves comparing them.
@@ -37,14 +69,12 @@ class Watch:
         _watches().add(self)
 
     def same_objects(self) -> bool:
-        try:
-            return (
-                not any(self._empty)
-                and list(map(len, self._filled)) == self._lengths
-                and all(map(is_, map(getitem, self._holders, self._keys), self._values))
-            )
-        except LookupError:
-            return False
+        stamps = list(map(self._stamp, self._stamped))
+        if stamps == self._stamps:
+            return self._rest.same()
+        if unchanged := self._all.same():
+            self._stamps = stamps
+        return unchanged
 
     def same_memory(self) -> bool:
         return list(map(Tensor.data_ptr, self._dense)) == self._addresses
@@ -53,7 +83,7 @@ class Watch:
         return (
             list(map(version, self._counted)) == self._versions
             and not self._stepped
-            and all(same(tensor, before) for tensor, before in self._uncounted)
+            and all(starmap(same, self._uncounted))
         )
 
     def note_step(self, stepped: set[int]) -> None:

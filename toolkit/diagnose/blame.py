@@ -23,7 +23,7 @@ from toolkit.measure.accuracy import Expected, ratio
 from toolkit.measure.instances import Instance, Reference
 from toolkit.measure.oracle import Oracle
 from toolkit.measure.subject import Subject
-from toolkit.precisions import find_precision
+from toolkit.precisions import FP64, find_precision
 from toolkit.runner.machine import device_problem, find_device
 
 _ROOT, _INPUTS = "(root)", "(inputs)"
@@ -61,7 +61,7 @@ def explain(
     run_visiting(instance, ledger.record)
     if not ledger.accounts:
         raise UsageError("A TorchScript module cannot be looked into: pass its original module.")
-    run_visiting(Reference(subject, place), ledger.compare)
+    run_visiting(Reference(subject, place, for_fp64=chosen == FP64), ledger.compare)
     types = {name: type(module).__name__ for name, module in instance.model.named_modules()}
     return ledger.frame(types, chosen.unit_roundoff)
 
