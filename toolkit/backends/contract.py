@@ -118,8 +118,14 @@ class Backend(ABC):
     @property
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+        defaults = option_defaults(type(self)).items()
+        return {key: value for key, usual in defaults if (value := getattr(self, key)) != usual}
+
+
+def option_defaults(kind: type) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(kind):
+        return {}
+    return {option.name: option.default for option in dataclasses.fields(kind)}
 
 
 def compile_something_small(backend: Backend, device: torch.device) -> None:

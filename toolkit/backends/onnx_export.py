@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 
+import toolkit
 from toolkit.backends.cache import cached
 from toolkit.backends.contract import Program, Unsupported
 from toolkit.backends.exported import Exported, export, quietly
+from toolkit.backends.onnx_repairs import widen_mixed_types, zero_fully_masked_rows
 from toolkit.errors import summarise
 
 EXPORTER = "torch.onnx.export(dynamo=True)"
 OPSET = 22  # The first in which Conv and InstanceNormalization take bfloat16.
-# The exporter mixes float32 into these beside 16-bit values: a norm's weights under autocast, and
-# the epsilon of its saved statistics.
-_MIXING = ("InstanceNormalization", "LayerNormalization", "GroupNormalization", "Add")
 _FILE = "model.onnx"
 
 
@@ -43,7 +42,8 @@ def to_onnx(program: Program, opset: int) -> OnnxModel:
     start = time.perf_counter()
     exported = export(program)
     tracing_s = time.perf_counter() - start
-    key = exported.digest(opset, program.device.type, version("onnx"), version("onnxscript"))
+    writers = toolkit.__version__, version("onnx"), version("onnxscript")
+    key = exported.digest(opset, program.device.type, writers)
     entry = cached(
         f"onnx-{key}", lambda folder: _convert(exported, opset, folder / _FILE), spent=tracing_s
     )
@@ -51,6 +51,7 @@ def to_onnx(program: Program, opset: int) -> OnnxModel:
 
 
 def _convert(exported: Exported, opset: int, path: Path) -> None:
+    zero_fully_masked_rows(exported.graph)
     try:
         with quietly():
             onnx = torch.onnx.export(
@@ -66,37 +67,9 @@ def _convert(exported: Exported, opset: int, path: Path) -> None:
     assert onnx is not None
     if (written := onnx.model.opset_imports[""]) != opset:
         raise Unsupported(f"The exporter cannot write opset {opset}: use opset={written}.")
-    _widen_mixed_types(onnx.model.graph)
+    widen_mixed_types(onnx.model.graph)
     _name_ports(onnx.model.graph)
     onnx.save(path)
-
-
-def _widen_mixed_types(graph: Any) -> None:
-    """ONNX wants one type for all of a node's operands. Widen them, as torch does inside."""
-    from onnxscript import ir
-
-    for node in [node for node in graph if node.op_type in _MIXING]:
-        types = {value.dtype for value in node.inputs if value is not None} - {None}
-        if len(types) < 2 or ir.DataType.FLOAT not in types:
-            continue
-        for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype != ir.DataType.FLOAT:
-                widen = ir.node("Cast", [value], {"to": int(ir.DataType.FLOAT)})
-                graph.insert_before(node, widen)
-                node.replace_input_with(index, widen.outputs[0])
-        result = node.outputs[0]
-        if result.dtype in (None, ir.DataType.FLOAT):
-            continue
-        readers = list(result.uses())
-        narrow = ir.node("Cast", [result], {"to": int(result.dtype)})
-        graph.insert_after(node, narrow)
-        narrow.outputs[0].type, narrow.outputs[0].shape = result.type, result.shape
-        result.type = ir.TensorType(ir.DataType.FLOAT)
-        for reader, index in readers:
-            reader.replace_input_with(index, narrow.outputs[0])
-        for index, output in enumerate(graph.outputs):
-            if output is result:
-                graph.outputs[index] = narrow.outputs[0]
 
 
 def _name_ports(graph: Any) -> None:

@@ -1,10 +1,9 @@
 """Backends by name: the built-in ones, and those of the `opgauge.backends` entry-point group."""
 
-import dataclasses
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from toolkit.backends.contract import Backend
+from toolkit.backends.contract import Backend, option_defaults
 from toolkit.errors import UsageError, summarise, unknown
 from toolkit.specs import parse_spec, parse_value
 
@@ -32,8 +31,7 @@ def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
         raise UsageError(f"A backend is a name such as 'inductor' or a Backend, not {spec!r}.")
     name, texts = parse_spec(spec)
     kind = _load(name)
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    defaults = {field.name: field.default for field in fields}
+    defaults = option_defaults(kind)
     for key in (texts | overrides).keys() - defaults.keys():
         raise unknown(f"{name} option", key, defaults)
     options = {k: t if isinstance(defaults[k], str) else parse_value(t) for k, t in texts.items()}

@@ -146,13 +146,13 @@ class _Saver(Saver):
         if type(value) in (Tensor, nn.Parameter):
             self.tensors[id(value)] = value
             return self._places.setdefault(id(value), len(self._places))
-        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+        if isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
             raise UsageError("The model has lazy layers: call it once to create their weights.")
         if isinstance(value, nn.Module):
             self.modules[id(value)] = value
         return None
 
-    def outermost(self) -> list[nn.Module | nn.Parameter]:
+    def outermost(self) -> list[Any]:
         """The modules and parameters met so far that no other module holds."""
         modules = list(self.modules.values())
         held = {id(item) for m in modules for item in (*m.children(), *m.parameters(False))}

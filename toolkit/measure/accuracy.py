@@ -109,6 +109,8 @@ class Finding:
     nonfinite: int = 0
     mismatch: str = ""
     """Why the values could not be compared at all."""
+    excused: bool = False
+    """It is over the limit, but runs with more noise showed that rounding can get there."""
 
     @property
     def error(self) -> float:
@@ -131,7 +133,8 @@ class Finding:
             return "nonfinite"
         if ill:
             return "ill_conditioned"
-        return "inaccurate" if self.excess > self.limit or self.error > DESTROYED else "ok"
+        too_far = self.excess > self.limit and not self.excused
+        return "inaccurate" if too_far or self.error > DESTROYED else "ok"
 
     def record(self) -> Record:
         peak = math.inf if self.nonfinite else self.distance.peak
@@ -170,6 +173,8 @@ class Verdict:
     def explanation(self, precision: Precision) -> str:
         status = self.status
         if status == "ok":
+            if excused := [finding.name for finding in self.findings if finding.excused]:
+                return f"{excused[0]} is over the limit, but a rare rounding event explains it."
             return ""
         worst = max((f for f in self.counted if f.status == status), key=lambda f: f.excess)
         if worst.mismatch:

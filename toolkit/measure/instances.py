@@ -110,7 +110,10 @@ class Reference(Instance):
 
 
 class Simulation(Reference):
-    """The case in float64, with the precision's rounding as noise, `gain` times too large."""
+    """The case in float64, with the precision's rounding as noise, `gain` times too large.
+
+    Each `series` has noise of its own.
+    """
 
     def __init__(
         self,
@@ -118,12 +121,13 @@ class Simulation(Reference):
         precision: Precision,
         device: torch.device,
         gain: float,
+        series: int,
         for_fp64: bool,
     ) -> None:
         self._nominal = precision
         super().__init__(subject, device, for_fp64)
         self._gain = gain
-        seed = subject.generator(2 + round(gain)).initial_seed()
+        seed = subject.generator(2 + series).initial_seed()
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:

@@ -26,12 +26,14 @@ from toolkit.precisions import Precision
 _ROUTINES: dict[str, type[Forward]] = {"forward": Forward, "backward": Backward, "train": Training}
 _FLOOR_RUNS = 3
 # Three runs miss rare events, such as a max-pool winner that flips. Before a tensor fails, this
-# many runs with noise `limit` times larger get the chance to reach its error.
-_SECOND_CHANCE_RUNS = 8
+# many runs with noise `limit` times larger get the chance to reach its error, and a near miss gets
+# more. Each pair is the number of runs, and the largest multiple of the limit that deserves them.
+_SECOND_CHANCES = ((8, math.inf), (24, 4.0))
 # Norms over this many entries barely vary from run to run, so one run is as good as three.
 _LARGE_TENSOR = 100_000
 # Atomic adds on a GPU make two float64 runs differ by far less than this.
 _REPEATABLE = 1e-9
+
 
 Sizes = dict[str, Size]
 
@@ -47,7 +49,7 @@ class Oracle:
         self.subject, self.device, self._for_fp64 = subject, device, for_fp64
         self._expected: dict[Point, dict[str, Expected]] = {}
         self._outputs: dict[Point, list[str]] = {}
-        self._spreads: dict[tuple[Point, Precision, float], Sizes] = {}
+        self._spreads: dict[tuple[Point, Precision, float, int], Sizes] = {}
         self._threads = torch.get_num_threads()
 
     def expected(self, point: Point) -> dict[str, Expected]:
@@ -65,9 +67,14 @@ class Oracle:
 
     def judge(self, observed: Observation, point: Point, precision: Precision) -> Verdict:
         findings = self._findings(observed, point, precision)
-        if any(f.status == "inaccurate" and f.error <= DESTROYED for f in findings):
-            limit = excess_limit(precision)
-            reach = self._spread(point, precision, limit, _SECOND_CHANCE_RUNS)
+        limit = excess_limit(precision)
+        for runs, nearness in _SECOND_CHANCES:
+            failing = [f for f in findings if f.status == "inaccurate"]
+            if not failing or any(
+                f.error > DESTROYED or f.excess > nearness * limit for f in failing
+            ):
+                break
+            reach = self._spread(point, precision, limit, runs)
             findings = [_second_chance(finding, reach[finding.name]) for finding in findings]
         return Verdict(findings)
 
@@ -122,10 +129,10 @@ class Oracle:
 
     def _spread(self, point: Point, precision: Precision, gain: float, runs: int) -> Sizes:
         """The farthest that noisy float64 runs land from the reference."""
-        if (key := (point, precision, gain)) not in self._spreads:
+        if (key := (point, precision, gain, runs)) not in self._spreads:
             expected = self.expected(point)
             sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
-            noisy = Simulation(self.subject, precision, self.device, gain, self._for_fp64)
+            noisy = Simulation(self.subject, precision, self.device, gain, runs, self._for_fp64)
             routine = routine_for(noisy)
             with self._all_threads():
                 for _ in range(runs):
@@ -194,7 +201,8 @@ def _least_floor(expected: Expected, precision: Precision) -> Size:
 
 
 def _second_chance(finding: Finding, reach: Size) -> Finding:
-    if finding.status != "inaccurate" or finding.error > DESTROYED:
+    if finding.status != "inaccurate":
         return finding
-    widened = replace(finding, floor=finding.floor | reach * (1 / finding.limit))
-    return widened if widened.status != "inaccurate" else finding
+    if finding.distance.multiple_of(finding.floor * finding.limit | reach) > 1:
+        return finding
+    return replace(finding, excused=True)

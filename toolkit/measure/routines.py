@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toolkit import trees
 from toolkit.backends.contract import Unsupported
-from toolkit.measure.instances import Arguments, Instance
+from toolkit.measure.instances import Arguments, Instance, Reference
 from toolkit.measure.subject import Point
 from toolkit.measure.timing import Work
 
@@ -105,6 +105,8 @@ class Backward(Forward):
                 result = self.run(*arguments[0], **arguments[1])
             outputs = trees.named_tensors(result, "output")
             ends, upstream = self._ends(list(outputs.values()))
+            if not ends and isinstance(self.instance, Reference):
+                raise Unsupported("No output has a gradient: use the forward mode.")
             with self.instance.arithmetic(backward=True):
                 grads = (
                     torch.autograd.grad(ends, edges, upstream, allow_unused=True) if ends else ()

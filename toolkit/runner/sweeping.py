@@ -1,15 +1,16 @@
 """`sweep`: check the call, plan the trials, run each one and store its row."""
 
 import contextlib
+import functools
 import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
 import pandas as pd
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from toolkit.backends.contract import Backend, Probe
 from toolkit.backends.registry import find_backend
@@ -99,7 +100,7 @@ def sweep(
         for done, trial in enumerate(trials):
             report(done, len(trials), trial.label)
             probe = probes[id(trial.backend)]
-            with turn:
+            with _in_turn(turn, functools.partial(report, done, len(trials)), trial.label):
                 outcome = _refusal(trial, probe) or worker.run(trial)
             versions = machine.versions() | {"backend": probe.version}
             outcome.row |= trial.identity | run
@@ -128,6 +129,20 @@ def _turn_lock() -> FileLock:
     except OSError as error:
         raise UsageError(f"Cannot write to {folder} ({error}): set OPGAUGE_HOME.") from error
     return FileLock(folder / "turn.lock")
+
+
+@contextlib.contextmanager
+def _in_turn(turn: FileLock, announce: Callable[[str], None], label: str) -> Iterator[None]:
+    try:
+        turn.acquire(timeout=1)
+    except Timeout:
+        announce("waiting for another sweep")
+        turn.acquire()
+        announce(label)
+    try:
+        yield
+    finally:
+        turn.release()
 
 
 def _listed(kind: str, value: Any) -> list[Any]:

@@ -1,0 +1,68 @@
+"""Places where the exporter's ONNX graph would not mean what the torch graph means."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+# The exporter mixes float32 into these beside 16-bit values: a norm's weights under autocast, and
+# the epsilon of its saved statistics.
+_MIXING = ("InstanceNormalization", "LayerNormalization", "GroupNormalization", "Add")
+
+
+def zero_fully_masked_rows(program: ExportedProgram) -> None:
+    """torch's attention gives zeros for a query that may see nothing, as left padding makes.
+
+    The exporter's attends to everything instead.
+    """
+    aten = torch.ops.aten
+    attention = aten.scaled_dot_product_attention.default
+    for module in [
+        module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)
+    ]:
+        graph = module.graph
+        for node in graph.find_nodes(op="call_function", target=attention):
+            mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+            if mask is None or mask.meta["val"].dtype != torch.bool:
+                continue
+            readers = list(node.users)
+            with graph.inserting_before(node.next):
+                sees_something = graph.call_function(aten.any.dim, (mask, -1, True))
+                zeroed = graph.call_function(aten.where.ScalarOther, (sees_something, node, 0.0))
+            zeroed.meta.update(node.meta)
+            sees_something.meta["val"] = mask.meta["val"].any(-1, True)
+            for reader in readers:
+                reader.replace_input_with(node, zeroed)
+            for spec in program.graph_signature.output_specs:
+                if module is program.graph_module and spec.arg.name == node.name:
+                    spec.arg.name = zeroed.name
+        module.recompile()
+
+
+def widen_mixed_types(graph: Any) -> None:
+    """ONNX wants one type for all of a node's operands. Widen them, as torch does inside."""
+    from onnxscript import ir
+
+    for node in [node for node in graph if node.op_type in _MIXING]:
+        types = {value.dtype for value in node.inputs if value is not None} - {None}
+        if len(types) < 2 or ir.DataType.FLOAT not in types:
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype != ir.DataType.FLOAT:
+                widen = ir.node("Cast", [value], {"to": int(ir.DataType.FLOAT)})
+                graph.insert_before(node, widen)
+                node.replace_input_with(index, widen.outputs[0])
+        result = node.outputs[0]
+        if result.dtype in (None, ir.DataType.FLOAT):
+            continue
+        readers = list(result.uses())
+        narrow = ir.node("Cast", [result], {"to": int(result.dtype)})
+        graph.insert_after(node, narrow)
+        narrow.outputs[0].type, narrow.outputs[0].shape = result.type, result.shape
+        result.type = ir.TensorType(ir.DataType.FLOAT)
+        for reader, index in readers:
+            reader.replace_input_with(index, narrow.outputs[0])
+        for index, output in enumerate(graph.outputs):
+            if output is result:
+                graph.outputs[index] = narrow.outputs[0]
