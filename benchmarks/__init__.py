@@ -1,0 +1,1 @@
+"""The measurements behind the documented figures. Run each as `python -m benchmarks.NAME`."""

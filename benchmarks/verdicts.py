@@ -1,0 +1,218 @@
+"""How many planted faults the floor method catches, and how many false alarms it raises.
+
+    python -m benchmarks.verdicts               # on seeds that calibration never sees
+    python -m benchmarks.verdicts --calibrate   # the margins behind the limits
+
+Beside it, on the same outputs: `torch.testing.assert_close` with its default tolerances, against
+float64 on rounded inputs, and `torch._dynamo.utils.same`, given eager and float64 results.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import logging
+import random
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from benchmarks.faults import ALL, CONV, FAULTS, FC, NET, NORM, Planted
+from toolkit.arithmetic import dtype_of
+from toolkit.backends import Backend
+from toolkit.backends.registry import find_backend
+from toolkit.cases.case import Case
+from toolkit.cases.catalog import build_case
+from toolkit.cases.targets import stressed
+from toolkit.measure.instances import Instance, Reference, rounded
+from toolkit.measure.oracle import routine_for
+from toolkit.measure.subject import Subject
+from toolkit.measure.trial import Bench, Settings
+from toolkit.precisions import PRECISIONS, Precision
+from toolkit.runner.machine import machine_name, versions
+from toolkit.store.schema import MODES
+
+CALIBRATION_SEED, EVALUATION_SEED = 0, 100_000
+ALARMS = ("inaccurate", "nonfinite")
+JUDGES = ["opgauge", "assert_close", "dynamo same"]
+CPU = torch.device("cpu")
+
+
+def draw_case(family: str, seed: int, for_faults: bool) -> Case:
+    """A case of random shape. One for faults has every part that a fault can sit in."""
+    rng = random.Random(f"{family} {seed}")
+    size, least = rng.randint, 2 if for_faults else 1
+    params: dict[str, Any]
+    if family == CONV:
+        groups = size(1, 3)
+        params = {
+            "shape": (size(1, 3), groups * size(1, 3), size(6, 9), size(6, 12), size(6, 12)),
+            "filters": groups * size(1, 3),
+            "groups": groups,
+            "kernel": 6 if for_faults else (size(1, 6), size(1, 6), size(1, 6)),
+            "stride": 1 if for_faults else size(1, 2),
+            "padding": "SAME" if for_faults else rng.choice(["SAME", "VALID", 1, (2, 3, 3)]),
+            "bias": for_faults or rng.random() < 0.5,
+        }
+    elif family == NORM:
+        spatial = (
+            [size(least, 24)] if rng.random() < 0.3 else [size(least, 6) for _ in range(size(2, 3))]
+        )
+        params = {"shape": (size(1, 4), size(least, 12), *spatial)}
+        params["affine"] = for_faults or rng.random() < 0.7
+    elif family == FC:
+        params = {"shape": (size(least, 24), size(least, 512)), "n": size(least, 48)}
+        params["activation"] = "" if for_faults else rng.choice(["", "relu"])
+    elif family == NET:
+        params = {"shape": (size(1, 6), 2, size(5, 9), size(5, 9))}
+    else:
+        params = {"hidden": size(2, 4 if for_faults else 64), "batch": size(least, 64)}
+        params["layer"] = size(1, 2)
+    case = build_case(family, family, seed, **params)
+    return case if for_faults else rng.choice(stressed(case))
+
+
+class _RoundedReference(Reference):
+    def __init__(self, subject: Subject, precision: Precision) -> None:
+        self._nominal = precision
+        super().__init__(subject, CPU)
+
+    def hold(self, tensor: torch.Tensor, dtype_name: str) -> torch.Tensor:
+        return rounded(super().hold(tensor, dtype_name), dtype_name)
+
+
+def judge(bench: Bench, backend: Backend, precision: Precision) -> dict[str, Any]:
+    """One trial, and whether each judge raises an alarm."""
+    from torch._dynamo.utils import same
+
+    subject, row = bench.subject, bench.run(backend, precision).row
+    found = {"precision": precision.name, "mode": subject.mode, **row}
+    if row.get("error") is None:
+        return found
+    point, instance = subject.points[0], Instance(subject, precision, CPU)
+    eager = routine_for(instance).observe(point).tensors
+    instance.reset()
+    with torch.set_grad_enabled(subject.mode != "forward"):
+        compiled = backend.compile(instance.program())
+    actual = routine_for(instance, compiled.run).observe(point).tensors
+    exact = {name: e.values for name, e in bench.oracle(precision).expected(point).items()}
+    on_rounded = routine_for(_RoundedReference(subject, precision)).observe(point).tensors
+    dtype = torch.float16 if precision.tf32 else dtype_of(precision.compute)
+    try:
+        torch.testing.assert_close(
+            [tensor.to(dtype) for tensor in actual.values()],
+            [tensor.to(dtype) for tensor in on_rounded.values()],
+        )
+        close = True
+    except AssertionError:
+        close = False
+    agrees = same(eager, actual, exact, log_error=lambda *_: None)
+    return found | dict(zip(JUDGES, (row["status"] in ALARMS, not close, not agrees), strict=True))
+
+
+def bench_for(case: Case, mode: str) -> Bench:
+    return Bench(Subject.of(case, mode, steps=3), Settings(timing_budget=1e-4))
+
+
+def healthy_trials(first_seed: int, cases: int, compiled: int) -> Iterator[dict[str, Any]]:
+    """Every precision on torch's kernels and on hand-written ones; some on the compilers too."""
+    combinations = itertools.cycle(itertools.product(MODES, ALL))
+    for index in tqdm(range(cases), "healthy cases"):
+        mode, family = next(combinations)
+        case = draw_case(family, first_seed + index, for_faults=False)
+        bench = bench_for(case, mode)
+        trials = list(itertools.product([find_backend("eager"), Planted()], PRECISIONS.values()))
+        if index < compiled:
+            rng = random.Random(first_seed + index)
+            trials.append((find_backend("inductor"), rng.choice(list(PRECISIONS.values()))))
+            if mode == "forward":
+                trials += [(find_backend("onnxruntime"), PRECISIONS[p]) for p in ("fp32", "fp16")]
+            torch.compiler.reset()
+        for backend, precision in trials:
+            origin = dataclasses.asdict(case._origin)
+            yield origin | {"backend": backend.name} | judge(bench, backend, precision)
+
+
+def fault_trials(first_seed: int, rounds: int) -> Iterator[dict[str, Any]]:
+    for seed, family in tqdm(list(itertools.product(range(rounds), ALL)), "cases with faults"):
+        variants = stressed(draw_case(family, first_seed + seed, for_faults=True))
+        for (index, case), mode in itertools.product(enumerate(variants), MODES):
+            bench = bench_for(case, mode)
+            for fault, (fault_mode, families) in FAULTS.items():
+                if fault_mode != mode or family not in families:
+                    continue
+                for precision in PRECISIONS.values():
+                    place = {"fault": fault, "family": family, "seed": seed, "given": index == 0}
+                    yield place | judge(bench, Planted(fault), precision)
+
+
+def print_faults(trials: pd.DataFrame) -> None:
+    if len(failed := trials[trials[JUDGES[0]].isna()]):
+        raise SystemExit(f"A planted backend did not run: {failed.iloc[0]['message']}")
+    keys = ["fault", "family", "precision", "seed"]
+    trials = trials.astype(dict.fromkeys(JUDGES, bool))
+    caught = trials.groupby(keys, sort=False)[JUDGES].any()
+    given = trials[trials["given"]].set_index(keys)[JUDGES]
+    for level in ("fault", "precision"):
+        groups = caught.groupby(level, sort=False)
+        print(groups.sum().assign(planted=groups.size()).to_string(), end="\n\n")
+    for label, table in (("with the stress distributions", caught), ("given inputs only", given)):
+        shares = ", ".join(f"{j} {table[j].sum()} ({table[j].mean():.1%})" for j in JUDGES)
+        print(f"Caught of {len(table)}, {label}: {shares}")
+    print(
+        "Missed by opgauge:",
+        *("/".join(map(str, k[:3])) for k in caught.index[~caught[JUDGES[0]]]),
+        sep="\n  ",
+    )
+
+
+def print_healthy(trials: pd.DataFrame, margins: bool) -> None:
+    ran = trials.dropna(subset=JUDGES).astype(dict.fromkeys(JUDGES, bool))
+    groups = ran.groupby("backend")
+    print("\nFalse alarms\n" + groups[JUDGES].sum().assign(trials=groups.size()).to_string())
+    print(f"Of {len(ran)} healthy trials:", ", ".join(f"{j} {ran[j].sum()}" for j in JUDGES))
+    print("Statuses:", trials["status"].value_counts().to_dict())
+    for row in trials[trials["status"].isin([*ALARMS, "error"])].itertuples():
+        print(
+            " ",
+            row.family,
+            row.params,
+            row.distribution,
+            row.seed,
+            row.mode,
+            row.backend,
+            row.precision,
+            row.message,
+        )
+    if margins:
+        excess = ran[ran["status"] == "ok"].groupby(["precision", "mode"], sort=False)["excess"]
+        print(
+            "\nExcess of healthy trials\n"
+            + excess.describe(percentiles=[0.5, 0.99]).round(2).to_string()
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--calibrate", action="store_true", help="use the calibration seeds")
+    parser.add_argument("--cases", type=int, default=90, help="healthy cases, 18 trials each")
+    parser.add_argument("--compiled", type=int, default=45, help="of those, how many to compile")
+    parser.add_argument("--rounds", type=int, default=2, help="cases with faults, per family")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.getLogger("torch").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    seed = CALIBRATION_SEED if options.calibrate else EVALUATION_SEED
+    print(f"{machine_name(CPU)}, torch {versions()['torch']}, seeds from {seed}\n")
+    if options.rounds:
+        print_faults(pd.DataFrame(fault_trials(seed, options.rounds)))
+    if options.cases:
+        healthy = pd.DataFrame(healthy_trials(seed, options.cases, options.compiled))
+        print_healthy(healthy, margins=options.calibrate)
+
+
+if __name__ == "__main__":
+    main()
