@@ -3,6 +3,12 @@ import os
 import pytest
 import torch
 
+from toolkit.backends.registry import find_backend
+from toolkit.cases.targets import resolve
+from toolkit.measure.subject import Subject
+from toolkit.measure.trial import Bench, Settings
+from toolkit.precisions import PRECISIONS
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
@@ -16,6 +22,19 @@ def private_home(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield home
+
+
+@pytest.fixture
+def trial():
+    """Run one trial in this process, with hardly any timing, and return its outcome."""
+
+    def run(target, backend="eager", precision="fp32", mode="forward", **settings):
+        (case,) = resolve(target)
+        torch.compiler.reset()
+        bench = Bench(Subject.of(case, mode), Settings(timing_budget=1e-3, **settings))
+        return bench.run(find_backend(backend), PRECISIONS[precision])
+
+    return run
 
 
 def pytest_runtest_setup(item):

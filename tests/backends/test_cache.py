@@ -1,0 +1,38 @@
+import pytest
+
+from toolkit.backends import cache
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGAUGE_HOME", str(tmp_path))
+
+
+def write(folder):
+    (folder / "artifact").write_bytes(bytes(100))
+
+
+def test_a_hit_keeps_the_time_of_the_real_build():
+    first, second = cache.cached("a", write, spent=7), cache.cached("a", write)
+    assert (first.hit, second.hit) == (False, True)
+    assert second.seconds == first.seconds >= 7
+
+
+def test_a_truncated_entry_is_built_again():
+    (cache.cached("a", write).folder / "artifact").write_bytes(b"short")
+    entry = cache.cached("a", write)
+    assert (entry.hit, (entry.folder / "artifact").stat().st_size) == (False, 100)
+
+
+def test_a_failed_build_leaves_no_entry():
+    with pytest.raises(ZeroDivisionError):
+        cache.cached("a", lambda folder: (write(folder), 1 / 0))
+    assert not cache.cached("a", write).hit
+
+
+def test_old_entries_make_room_except_in_a_folder_of_the_users(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 150)
+    old, new = (cache.cached(name, write).folder for name in "ab")
+    assert (old.exists(), new.exists()) == (False, True)
+    kept = [cache.cached(name, write, root=tmp_path / "mine").folder for name in "ab"]
+    assert all(folder.exists() for folder in kept)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from torch import nn
+
+import toolkit as tk
+
+X = torch.linspace(-1, 1, 64)
+
+
+def test_kernels_show_what_was_fused_and_a_cached_build_keeps_its_time(trial):
+    target = "fc_add_layer_norm:shape=5x24:n=24"
+    first, second = trial(target, "inductor").row, trial(target, "inductor").row
+    assert first["kernels"] == "extern_kernels.addmm, cpp_fused_add_native_layer_norm"
+    assert (second["cache_hit"], second["kernels"]) == (True, first["kernels"])
+    assert second["compile_s"] == pytest.approx(first["compile_s"])
+
+
+def test_a_graph_break_between_compiled_parts_is_counted_but_no_fallback(trial):
+    def broken(x):
+        y = x.sin()
+        print(end="")
+        return y.cos()
+
+    row = trial(tk.Case(broken, X), "inductor").row
+    assert (row["status"], row["graph_breaks"], row["fallbacks"]) == ("ok", 1, 0)
+
+
+def test_a_part_that_runs_eagerly_is_a_fallback_with_no_speedup(trial):
+    row = trial(tk.Case(nn.GRU(64, 4), X[None]), "inductor").row
+    assert row["status"] == "fallback"
+    assert "eager gru" in row["kernels"]
+    assert "speedup" not in row
+
+
+def test_one_compile_serves_a_convolution_on_both_sides_of_batch_16(trial):
+    target = "conv3d:shape=2x3x6x8x8:groups=3:max_shape=20x3x6x8x8"
+    outcome = trial(target, "inductor")
+    assert (outcome.row["status"], outcome.row["compiles"]) == ("ok", 1)
+    assert {"2x3x6x8x8", "20x3x6x8x8"} < {shape["shape"] for shape in outcome.details["shapes"]}
+
+
+def test_a_local_function_may_use_globals(trial):
+    case = tk.Case(lambda x: torch.tanh(x) + X, X)
+    assert trial(case, "inductor", "bf16").row["status"] == "ok"
+
+
+def test_the_backward_kernels_are_listed(trial):
+    row = trial("instance_norm:shape=2x3x8", "inductor", mode="backward").row
+    assert row["status"] == "ok"
+    assert "native_batch_norm_backward" in row["kernels"]

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+import toolkit as tk
+from toolkit.backends.registry import find_backend
+
+PLUG_IN = """
+from dataclasses import dataclass
+from toolkit.backends import Backend, Compiled
+
+@dataclass(frozen=True)
+class Offset(Backend):
+    name = "offset"
+    by: float = 0.0
+
+    def compile(self, program):
+        return Compiled(lambda *args: program.module(*args) + self.by)
+"""
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    (tmp_path / "offset_plug_in.py").write_text(PLUG_IN)
+    info = tmp_path / "offset-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: offset\nVersion: 1.0\n")
+    entries = "[opgauge.backends]\noffset = offset_plug_in:Offset\nbroken = gone:Backend\n"
+    (info / "entry_points.txt").write_text(entries)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_a_plug_in_is_swept_with_its_options(installed, tmp_path):
+    case = tk.Case(torch.sin, torch.randn(32))
+    df = tk.sweep(
+        case, "offset,offset:by=0.01", "fp32", store=tmp_path / "r.db", timing_budget=0.01
+    )
+    assert df["status"].tolist() == ["ok", "inaccurate"]
+    assert df["options"].tolist() == ["{}", '{"by": 0.01}']
+
+
+def test_a_broken_plug_in_stops_only_itself(installed):
+    with pytest.raises(tk.UsageError, match="repair or uninstall"):
+        find_backend("broken")
+    assert find_backend("eager").name == "eager"
+
+
+def test_an_option_at_its_default_is_no_option():
+    assert find_backend("inductor:mode=default").options == {}
+    assert find_backend("tensorrt:workspace=1GiB").options == {}
+    assert find_backend("tensorrt:workspace=2MiB").options == {"workspace": 2**21}
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ("indcutor", "did you mean 'inductor'"),
+        ("inductor:mod=default", "did you mean 'mode'"),
+        ("inductor:mode=max-autotun", "did you mean 'max-autotune'"),
+        ("inductor:fullgraph=yes", "true or false"),
+        ("eager:fast=1", "there are none"),
+        ("tensorrt:workspace=lots", "512MiB"),
+        ("onnxruntime:opset=9", "at least 18"),
+    ],
+)
+def test_a_wrong_backend_says_why(spec, complaint):
+    with pytest.raises(tk.UsageError, match=complaint):
+        find_backend(spec)
