@@ -32,7 +32,7 @@ from toolkit.runner.machine import machine_name, versions
 
 CPU = torch.device("cpu")
 IDENTICAL = ("instance_norm/4x10x16x16", "fc_add_layer_norm/128x256", "conv3d:groups=3")
-OVERHEAD = ("fc_add_layer_norm:shape=160x256", "conv3d:groups=3")
+OVERHEAD = ("fc_add_layer_norm:shape=96x256", "conv3d:groups=3")
 # It thrashes the caches as well as taking a core, in bursts, as a compiler or a data loader does.
 NEIGHBOUR = """
 import random, time, numpy
@@ -84,7 +84,7 @@ def overhead(target: str, backend: str, rounds: int) -> dict[str, Any]:
     instance, point = Instance(subject, FP32, CPU), subject.points[0]
     with torch.no_grad():
         compiled = find_backend(backend).compile(instance.program())
-        work = Forward(instance, compiled.run).work(point)
+        work = Forward(instance, compiled).work(point)
         baseline = Forward(Instance(subject, FP32, CPU)).work(point)
         if backend == "onnxruntime":
             bare = _bare_session(compiled.inspect(lambda: None).artifact, case.args)

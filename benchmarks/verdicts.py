@@ -97,7 +97,7 @@ def judge(bench: Bench, backend: Backend, precision: Precision) -> dict[str, Any
     instance.reset()
     with torch.set_grad_enabled(subject.mode != "forward"):
         compiled = backend.compile(instance.program())
-    actual = routine_for(instance, compiled.run).observe(point).tensors
+    actual = routine_for(instance, compiled).observe(point).tensors
     exact = {name: e.values for name, e in bench.oracle(precision).expected(point).items()}
     on_rounded = routine_for(_RoundedReference(subject, precision)).observe(point).tensors
     dtype = torch.float16 if precision.tf32 else dtype_of(precision.compute)

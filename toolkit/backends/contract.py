@@ -87,6 +87,8 @@ class Compiled:
     """Called after timing. `rerun()` repeats the trial's calls, for a backend to watch."""
     covers: Callable[[Sequence[Shape]], bool] = lambda shapes: True
     """False for input shapes at which the traced graph may differ from the module."""
+    bind: Callable[..., Callable[[], object]] | None = None
+    """Given the arguments, the runtime's own call to time, without conversions from and to torch."""
 
 
 class Backend(ABC):

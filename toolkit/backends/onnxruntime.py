@@ -1,11 +1,13 @@
 """ONNX Runtime, on its CPU or CUDA provider."""
 
+import functools
 import importlib.util
 import os
 import re
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit import trees
 from toolkit.backends.contract import (
     Backend,
     Compiled,
@@ -92,6 +95,7 @@ class OnnxRuntime(Backend):
             model.exported.structured(function),
             lambda rerun: self._inspect(model, program, seconds),
             model.exported.covers,
+            _native_call(session) if in_numpy else None,
         )
 
     def _session(self, path: Path, program: Program, optimised: Path | None = None) -> Any:
@@ -173,6 +177,15 @@ def _through_numpy(session: Any) -> FlatFunction:
         return [torch.from_numpy(array) for array in session.run(outputs, feed)]
 
     return run
+
+
+def _native_call(session: Any) -> Callable[..., Callable[[], object]]:
+    def bind(*args: Any, **kwargs: Any) -> Callable[[], object]:
+        tensors = trees.flatten((args, kwargs))[0]
+        feed = {input_name(index): t.numpy(force=True) for index, t in enumerate(tensors)}
+        return functools.partial(session.run, None, feed)
+
+    return bind
 
 
 def _bound(session: Any, device: torch.device) -> FlatFunction:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from toolkit.backends.contract import Unsupported
+from toolkit.backends.contract import Compiled, Unsupported
 from toolkit.measure.accuracy import (
     DESTROYED,
     Expected,
@@ -18,7 +18,7 @@ from toolkit.measure.accuracy import (
     excess_limit,
 )
 from toolkit.measure.instances import Instance, Reference, Simulation, rounded
-from toolkit.measure.routines import Backward, Forward, Observation, Run
+from toolkit.measure.routines import Backward, Forward, Observation
 from toolkit.measure.subject import Point, Subject
 from toolkit.measure.training import Training
 from toolkit.precisions import Precision
@@ -38,8 +38,8 @@ _REPEATABLE = 1e-9
 Sizes = dict[str, Size]
 
 
-def routine_for(instance: Instance, run: Run | None = None) -> Forward:
-    return _ROUTINES[instance.subject.mode](instance, run)
+def routine_for(instance: Instance, compiled: Compiled | None = None) -> Forward:
+    return _ROUTINES[instance.subject.mode](instance, compiled)
 
 
 class Oracle:

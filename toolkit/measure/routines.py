@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,12 +11,14 @@ import torch
 from torch import Tensor
 
 from toolkit import trees
-from toolkit.backends.contract import Unsupported
+from toolkit.backends.contract import Compiled, Unsupported
 from toolkit.measure.instances import Arguments, Instance, Reference
 from toolkit.measure.subject import Point
 from toolkit.measure.timing import Work
 
-Run = Callable[..., Any]
+_PLACEMENTS = 15
+_SMALL_BYTES = 8 * 2**20
+
 Watch = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -35,8 +38,11 @@ class Observation:
 
 
 class Forward:
-    def __init__(self, instance: Instance, run: Run | None = None) -> None:
-        self.instance, self.run = instance, run or instance.module
+    def __init__(self, instance: Instance, compiled: Compiled | None = None) -> None:
+        """Without `compiled`, the module runs eagerly."""
+        self.instance = instance
+        self.run = compiled.run if compiled and compiled.run else instance.module
+        self._native = compiled.bind if compiled else None
         self._mutates = False
 
     def observe(self, point: Point, watch: Watch = contextlib.nullcontext) -> Observation:
@@ -56,11 +62,35 @@ class Forward:
         return Observation(_copies(outputs), _copies(derived), changed)
 
     def work(self, point: Point) -> Work:
-        """The call to time. Inputs that the model changes are renewed outside the timer."""
+        """The call to time. Inputs that the model changes are renewed outside the timer.
+
+        Where a small case's tensors happen to lie decides how they collide in the CPU's caches,
+        which can cost several percent for good. So each block uses the next of several copies.
+        """
+        weights = list(self.instance.model.parameters())
+        size = sum(tensor.nbytes for tensor in (*weights, *point.tensors) if not tensor.is_sparse)
+        count = _PLACEMENTS if self.instance.device.type == "cpu" and size < _SMALL_BYTES else 1
+        placements = itertools.cycle(
+            [
+                (
+                    [weight.data.clone() if index else weight.data for weight in weights],
+                    self._bind(self.instance.arguments(point)),
+                )
+                for index in range(count)
+            ]
+        )
+        calls: list[Callable[[], object]] = []
+
+        def block() -> contextlib.AbstractContextManager[None]:
+            copies, call = next(placements)
+            calls[:] = [call]
+            for weight, copy in zip(weights, copies, strict=True):
+                weight.data = copy
+            return self._block()
+
         if self._mutates:
-            return Work(lambda: self._bind(self._fresh(point)), self._block)
-        call = self._bind(self.instance.arguments(point))
-        return Work(lambda: call, self._block)
+            return Work(lambda: self._bind(self._fresh(point)), block)
+        return Work(lambda: calls[0], block)
 
     def _observe(
         self, arguments: Arguments, watch: Watch
@@ -70,6 +100,8 @@ class Forward:
         return trees.named_tensors(result, "output"), {}
 
     def _bind(self, arguments: Arguments) -> Callable[[], object]:
+        if self._native:
+            return self._native(*arguments[0], **arguments[1])
         return functools.partial(self.run, *arguments[0], **arguments[1])
 
     def _fresh(self, point: Point) -> Arguments:
@@ -90,8 +122,8 @@ class Backward(Forward):
     Under a uniform one, the gradients of a norm are zero and anything would pass.
     """
 
-    def __init__(self, instance: Instance, run: Run | None = None) -> None:
-        super().__init__(instance, run)
+    def __init__(self, instance: Instance, compiled: Compiled | None = None) -> None:
+        super().__init__(instance, compiled)
         self._upstream: dict[tuple[int, torch.Size], Tensor] = {}
 
     def _observe(

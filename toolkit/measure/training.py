@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from toolkit import trees
-from toolkit.backends.contract import Unsupported
+from toolkit.backends.contract import Compiled, Unsupported
 from toolkit.measure.instances import Arguments, Instance, Reference
-from toolkit.measure.routines import Forward, Observation, Run, Watch
+from toolkit.measure.routines import Forward, Observation, Watch
 from toolkit.measure.subject import Point
 
 FIRST_SCALE = 2.0**16
@@ -24,8 +24,8 @@ def loss_name(step: int) -> str:
 class Training(Forward):
     """Takes the subject's steps on one batch, and then the loss once more."""
 
-    def __init__(self, instance: Instance, run: Run | None = None) -> None:
-        super().__init__(instance, run)
+    def __init__(self, instance: Instance, compiled: Compiled | None = None) -> None:
+        super().__init__(instance, compiled)
         if not instance.parameters:
             raise Unsupported("The model has no parameter to train: use the backward mode.")
         self._parameters = list(instance.parameters.values())

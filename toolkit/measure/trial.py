@@ -120,7 +120,7 @@ class _Trial:
                 "emulated": None,
             }
             return
-        routine = routine_for(instance, compiled.run)
+        routine = routine_for(instance, compiled)
         first = self._first_call(routine)
         verdicts = {self.points[0]: self._judge(first, self.points[0])}
         for point in self.points[1:]:
