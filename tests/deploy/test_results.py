@@ -61,6 +61,29 @@ def test_a_result_never_aliases_a_weight(backend):
     assert weight.eq(1).all()
 
 
+@pytest.mark.parametrize("precision", [None, "fp32"])
+def test_nor_does_it_alias_one_that_was_put_in_later(precision):
+    class Leaky(nn.Module):
+        def forward(self, part):
+            return (self.weight.detach(), self.weight, self.buffer, self.plain)[part]
+
+    net = inference(Leaky(), backend="eager", precision=precision)
+    for _ in range(2):
+        for part in range(4):
+            net.weight, net.plain = nn.Parameter(torch.ones(2)), torch.ones(2)
+            net.register_buffer("buffer", torch.ones(2))
+            net(part).zero_()
+            assert torch.cat([net.weight, net.buffer, net.plain]).eq(1).all()
+    assert inference.compiles(net) == 4
+
+
+def test_a_precision_still_holds_after_the_model_is_cast():
+    layer = inference(nn.Linear(4, 4), backend="eager", precision="fp32")
+    layer(X)
+    layer.half()
+    assert_close(layer(X), nn.functional.linear(X, layer.weight.float(), layer.bias.float()))
+
+
 def test_a_backend_that_reuses_its_output_buffer_does_not_overwrite_results():
     class Reusing(Backend):
         name = "reusing"

@@ -138,7 +138,11 @@ def test_inductor_follows_more_changes_than_dynamo_would_compile_and_a_late_hook
     with torch._dynamo.config.patch(recompile_limit=4):
         for net.scale in range(1, 6):
             assert_close(fast(X), net(X))
+        hooked = nn.BatchNorm1d(4).eval()
+        hooked.register_forward_hook(lambda module, args, y: y * 2)
         OTHER_CHANGES["hook"](net)
+        assert_close(fast(X), net(X))
+        net.body[1] = hooked
         assert_close(fast(X), net(X))
 
 

@@ -151,14 +151,12 @@ class Artifact:
 
     def _released(self, result: Tensor) -> Tensor:
         """The caller's to keep and to change: no gradient, and no memory of ours or a weight's."""
-        if result.requires_grad:
-            result = result.detach()
         if dtype := self._casts.results.get(result.dtype):
-            return result.to(dtype)
+            return result.detach().to(dtype)
         fresh = self._fresh and type(result) is Tensor and result.layout is torch.strided
-        if fresh and result.untyped_storage().data_ptr() not in self._source.storages:
-            return result
-        return result.clone()
+        if fresh and not self._source.holds(result):
+            return result.detach() if result.requires_grad else result
+        return result.detach().clone()
 
 
 @dataclass(frozen=True, slots=True)

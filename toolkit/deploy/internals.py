@@ -40,6 +40,11 @@ def is_being_recorded() -> bool:
     return bool(torch._C._len_torch_dispatch_stack()) or torch._C._is_tracing()
 
 
+def has_several_users(storage: torch.UntypedStorage) -> bool:
+    """Whether more than one tensor uses this memory. The storage object counts as a user too."""
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def graphs_compiled() -> int:
     """Dynamo's count for the process. It compiles again inside a call when its guards fail."""
     return torch._dynamo.utils.counters["stats"].get("unique_graphs", 0)

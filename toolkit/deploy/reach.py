@@ -18,8 +18,8 @@ from toolkit.deploy import places
 INSTANCE_WRAPPERS = "_inference_wrappers"
 """The attribute in which an instance keeps the wrappers of its class's decorated methods."""
 
-_CONTENTS = ("_parameters", "_buffers", "_modules")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CONTENTS = ("_parameters", "_buffers", "_modules")
+HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _PLUMBING = frozenset(vars(nn.Module())) - {"training"} | {INSTANCE_WRAPPERS}
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 
@@ -140,9 +140,9 @@ class Reach:
         derived = {name for name in derived if isinstance(attributes.get(name), Tensor)}
         self.opaque += [attributes[name] for name in derived]
         self._open_object(module, path, skipped=_PLUMBING | derived)
-        for name in _CONTENTS + _HOOKS:
+        for name in CONTENTS + HOOKS:
             held = attributes[name]
-            if name in _HOOKS:
+            if name in HOOKS:
                 if module is self._owner:  # Its own hooks run around the call, not inside it.
                     self.opaque += held.values()
                     if self._is_forward:
@@ -150,7 +150,7 @@ class Reach:
                 self.hooks += held.values()
             if held:
                 self.slots.append(Slot(attributes, name, held, f"{path}.{name}"))
-            if name in _CONTENTS:
+            if name in CONTENTS:
                 self._open_container(held, path)
             elif self._into_hooks and module is not self._owner:
                 self._open_container(held, f"{path}.{name}")

@@ -58,9 +58,8 @@ class Settings:
 
 
 def cannot_run(backend: Backend, device: torch.device, reason: str) -> str:
-    cause = reason.rpartition("but ")[2].removeprefix("not run: ")
     return (
-        f"{backend.name} can build but not run on {device} ({cause.rstrip('.')}): move the model "
+        f"{backend.name} can build but not run on {device} ({reason.rstrip('.')}): move the model "
         "and its inputs to a device that it runs on, or choose another backend."
     )
 

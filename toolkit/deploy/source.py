@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from toolkit import trees
 from toolkit.arithmetic import dtype_of
 from toolkit.cases.snapshot import Function, _is_norm
-from toolkit.deploy.reach import Reach
+from toolkit.deploy.identity import Identities
+from toolkit.deploy.internals import has_several_users
+from toolkit.deploy.reach import CONTENTS, Reach
 from toolkit.deploy.replication import replicate
 from toolkit.deploy.watch import Watch, has_storage
 from toolkit.precisions import Precision
@@ -22,23 +25,47 @@ class Original:
     def __init__(self, function: Callable[..., Any], precision: Precision | None) -> None:
         self._function, self._precision = function, precision
         self.module = Function(function, [])
-        self.watch = self._new_watch()
-        self.storages = self.watch.storages
+        self._look()
 
     def is_current(self) -> bool:
-        return self.watch.same_objects() and self.watch.same_memory()
+        return self._unguarded.same() and (self._precision is None or self.watch.same_memory())
 
     def catch_up(self) -> str:
         """Follow a change. If the artifacts cannot, say what changed."""
-        before, self.watch = self.watch.reach, self._new_watch()
-        now, self.storages = self.watch.reach, self.watch.storages
-        if now.hooks != before.hooks:  # The one thing that Dynamo does not guard.
+        hooks = self.watch.reach.hooks
+        self._look()
+        if self.watch.reach.hooks != hooks:
             return "a hook"
-        return "a weight's dtype" if needs_casts(now, self._precision) else ""
+        return "a weight's dtype" if needs_casts(self.watch.reach, self._precision) else ""
 
-    def _new_watch(self) -> Watch:
+    def holds(self, result: Tensor) -> bool:
+        """Whether a result shares memory with a weight."""
+        storage = result.untyped_storage()
+        if not has_several_users(storage):
+            return id(result) in self._tensors
+        if not (self.watch.same_objects() and self.watch.same_memory()):
+            self._look()
+        return storage.data_ptr() in self.watch.storages
+
+    def _look(self) -> None:
+        """Watch only what the backend leaves to us: hooks, casts, and which tensors are weights."""
         # A hook that records would otherwise look like a change on every call.
-        return Watch(Reach(self._function, into_hooks=False), values=False)
+        reach = Reach(self._function, into_hooks=False)
+        self.watch, self._tensors = Watch(reach, values=False), set(map(id, reach.tensors))
+        owners = [vars(module) for module in reach.modules]
+        left = {id(owner) for owner in owners}
+        left |= {id(o[name]) for o in owners for name in CONTENTS if o.get(name) == {}}
+        if self._precision is None:  # A result that is a parameter shows it by its type.
+            left |= {id(owner["_parameters"]) for owner in owners}
+        self._unguarded = Identities(
+            [s for s in reach.slots if id(s.container) not in left or _holds_a_buffer(s.value)],
+            [container for container, _ in reach.containers if id(container) not in left],
+            reach.modules,
+        )
+
+
+def _holds_a_buffer(value: Any) -> bool:
+    return any(not isinstance(tensor, nn.Parameter) for tensor in trees.flatten(value)[0])
 
 
 class Replica:
@@ -54,7 +81,7 @@ class Replica:
             for old, weight in zip(reach.tensors, self._converted(), strict=True)
         ]
         self.module = replicate(function, reach, self.weights)
-        self.storages = self._storages()
+        self._storages = self._all_storages()
 
     def is_current(self) -> bool:
         watch = self.watch
@@ -76,8 +103,12 @@ class Replica:
         if not same_weights:
             for weight, converted in zip(self.weights, self._converted(), strict=True):
                 weight.data = converted
-            self.storages = self._storages()
+            self._storages = self._all_storages()
         return ""
+
+    def holds(self, result: Tensor) -> bool:
+        """Whether a result shares memory with a weight."""
+        return result.untyped_storage().data_ptr() in self._storages
 
     def hand_back(self, changed: list[int]) -> None:
         """Give the user's buffers what a call did to their copies."""
@@ -91,7 +122,7 @@ class Replica:
             for tensor, dtype in zip(reach.tensors, _dtypes(reach, self._precision), strict=True)
         ]
 
-    def _storages(self) -> frozenset[int]:
+    def _all_storages(self) -> frozenset[int]:
         own = (w.untyped_storage().data_ptr() for w in self.weights if has_storage(w))
         return self.watch.storages.union(own)
 

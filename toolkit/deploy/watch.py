@@ -3,37 +3,15 @@
 import functools
 import weakref
 from itertools import starmap
-from operator import getitem, is_
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from toolkit.deploy.internals import dict_version, version
-from toolkit.deploy.reach import Reach, Slot
-
-
-class _Objects:
-    """Checks that slots hold the very same objects, and containers as many."""
-
-    def __init__(self, slots: list[Slot], containers: list[Any]) -> None:
-        self._holders = [slot.container for slot in slots]
-        self._keys = [slot.key for slot in slots]
-        self._values = [slot.value for slot in slots]
-        self._empty = [container for container in containers if not container]
-        self._filled = [container for container in containers if container]
-        self._lengths = list(map(len, self._filled))
-
-    def same(self) -> bool:
-        try:
-            return (
-                not any(self._empty)
-                and list(map(len, self._filled)) == self._lengths
-                and all(map(is_, map(getitem, self._holders, self._keys), self._values))
-            )
-        except LookupError:
-            return False
+from toolkit.deploy.identity import Identities
+from toolkit.deploy.internals import version
+from toolkit.deploy.reach import Reach
 
 
 class Watch:
@@ -42,20 +20,7 @@ class Watch:
     def __init__(self, reach: Reach, values: bool = True) -> None:
         self.reach = reach
         containers = [container for container, _ in reach.containers]
-        self._all = _Objects(reach.slots, containers)
-        # Modules hold most slots. While a dict's stamp stays, its slots need no look.
-        self._stamp = dict_version() or id
-        owners = [vars(module) for module in reach.modules] if dict_version() else []
-        held = [
-            owner.get(name) for owner in owners for name in ("_parameters", "_buffers", "_modules")
-        ]
-        self._stamped = owners + [d for d in held if isinstance(d, dict) and d]
-        self._stamps = list(map(self._stamp, self._stamped))
-        covered = set(map(id, self._stamped))
-        self._rest = _Objects(
-            [slot for slot in reach.slots if id(slot.container) not in covered],
-            [container for container in containers if id(container) not in covered],
-        )
+        self.same_objects = Identities(reach.slots, containers, reach.modules).same
         self._counted = [tensor for tensor in reach.tensors if not tensor.is_inference()]
         self._versions = list(map(version, self._counted))
         # Tensors made in inference mode count no changes, which leaves comparing them.
@@ -67,14 +32,6 @@ class Watch:
         self.storages = frozenset(storage.data_ptr() for storage in self._memory)
         self._stepped = False
         _watches().add(self)
-
-    def same_objects(self) -> bool:
-        stamps = list(map(self._stamp, self._stamped))
-        if stamps == self._stamps:
-            return self._rest.same()
-        if unchanged := self._all.same():
-            self._stamps = stamps
-        return unchanged
 
     def same_memory(self) -> bool:
         return list(map(Tensor.data_ptr, self._dense)) == self._addresses
