@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -22,6 +23,12 @@ def private_home(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield home
+
+
+@pytest.fixture(autouse=True)
+def no_structured_trace(monkeypatch):
+    """pytest's log handlers switch torch's compiler trace on, which slows every compile."""
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
 
 
 @pytest.fixture

@@ -40,9 +40,19 @@ def tf32_in_force(precision: Precision, device: torch.device) -> bool:
 def tf32_flags(precision: Precision) -> Iterator[None]:
     """cuDNN uses TF32 for float32 unless told not to, and `fp32` means fp32."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
+    # torch has two sets of switches, and refuses to read the older once only the newer was set.
+    switches: list[tuple[Any, str]] = [(matmul, "allow_tf32"), (cudnn, "allow_tf32")]
+    switches += [
+        (owner, "fp32_precision")
+        for owner in (matmul, *(getattr(cudnn, n) for n in ("conv", "rnn")))
+    ]
+    before = []
+    for owner, name in switches:
+        with contextlib.suppress(RuntimeError):
+            before.append((owner, name, getattr(owner, name)))
     matmul.allow_tf32 = cudnn.allow_tf32 = precision.tf32
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        for owner, name, value in before:
+            setattr(owner, name, value)

@@ -1,11 +1,13 @@
 """What eager PyTorch really runs: its ops, their dtypes and the work that they do."""
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -30,6 +32,7 @@ _EXACT = frozenset(
     zeros
     """.split()  # noqa: SIM905
 )
+_WHOLE_LAYERS = re.compile("rnn|_transformer_encoder_layer|_native_multi_head_attention")
 _ATTENTION_MATMULS = {
     "_scaled_dot_product_flash_attention_for_cpu": 2,
     "_scaled_dot_product_flash_attention_for_cpu_backward": 5,
@@ -97,6 +100,12 @@ def _flops(op: Any, args: Any, kwargs: Any, result: Any, tensors: list[Tensor]) 
     if matmuls := _ATTENTION_MATMULS.get(op_name(op)):
         query, key = args[1:3] if op_name(op).endswith("backward") else args[:2]
         return 2 * matmuls * math.prod(query.shape) * int(key.shape[-2])
+    if _WHOLE_LAYERS.search(op_name(op)):
+        # One op for a whole layer: every token meets every weight matrix.
+        x, passes = args[0], 2 if op_name(op).endswith("backward") else 1
+        matrices = sum(t.numel() for t in tensors if isinstance(t, Parameter) and t.dim() == 2)
+        attention = 0 if "rnn" in op_name(op) or x.is_nested else 4 * x.numel() * x.size(-2)
+        return int(2 * passes * (x.numel() // x.size(-1)) * matrices + attention)
     if formula := flop_registry.get(op.overloadpacket):
         return int(formula(*args, **kwargs, out_val=result))
     return max(tensor.numel() for tensor in tensors)  # At least one operation an element.

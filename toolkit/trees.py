@@ -142,7 +142,7 @@ def _unflatten(spec: Spec, tensors: Iterator[Tensor]) -> Any:
     if issubclass(kind, defaultdict):
         return kind(None, items)
     if issubclass(kind, dict):
-        return kind(**items) if dataclasses.is_dataclass(kind) else kind(items)
+        return kind(**items) if hasattr(kind, "__dataclass_fields__") else kind(items)
     rebuilt = kind.__new__(kind)
     for key, value in items.items():
         object.__setattr__(rebuilt, key, value)

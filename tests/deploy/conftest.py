@@ -1,4 +1,3 @@
-import logging
 from dataclasses import dataclass, field
 
 import pytest
@@ -35,12 +34,6 @@ def frozen():
 def backend(request, frozen):
     """For `parametrize("backend", [...], indirect=True)`: a name, or "frozen"."""
     return frozen if request.param == "frozen" else request.param
-
-
-@pytest.fixture(autouse=True)
-def no_structured_trace(monkeypatch):
-    """pytest's log handlers switch torch's compiler trace on, which slows every compile."""
-    monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
 
 
 @pytest.fixture(autouse=True)

@@ -60,3 +60,19 @@ def test_top1_agreement_is_given_for_logits_alone(trial):
 def test_peak_memory_sees_a_temporary_that_is_gone_by_the_end(trial):
     case = tk.Case(lambda x: x.repeat(2**11, 1).amax(0), torch.randn(2**12))
     assert 31 < trial(case).row["peak_memory_mb"] < 40
+
+
+@pytest.mark.parametrize(
+    ("layer", "flops"),
+    [
+        (nn.LSTM(64, 64), 2 * 128 * 8 * 64 * 64),
+        (
+            nn.TransformerEncoderLayer(64, 2, 256, batch_first=True),
+            2 * 128 * 12 * 64 * 64 + 4 * 128 * 32 * 64,
+        ),
+    ],
+)
+def test_a_layer_that_runs_as_one_op_counts_its_matmuls(trial, layer, flops):
+    assert trial(tk.Case(layer, torch.randn(4, 32, 64))).row["flops"] == pytest.approx(
+        flops, rel=0.05
+    )

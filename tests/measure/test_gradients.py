@@ -158,3 +158,16 @@ def test_a_skipped_update_is_caught(trial, monkeypatch, precision):
     update = Training.update
     monkeypatch.setattr(Training, "update", lambda s, g: update(s, g) if s._simulated else None)
     assert trial("conv_norm_pool", "eager", precision, "train").row["status"] == "inaccurate"
+
+
+def test_only_marked_inputs_get_gradients_when_any_is_marked(trial):
+    args = torch.randn(8, 3, requires_grad=True), torch.arange(8) % 3, torch.rand(3)
+    outcome = trial(tk.Case(nn.functional.cross_entropy, args), mode="backward")
+    assert [record["tensor"] for record in outcome.details["outputs"]] == ["output", "grad input"]
+
+
+def test_a_loss_that_cannot_teach_anything_says_so(trial):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    row = trial(tk.Case(model, torch.randn(4, 8)), mode="train").row
+    assert row["status"] == "ill_conditioned"
+    assert "pass another" in row["message"]

@@ -173,3 +173,54 @@ def test_a_tolerance_of_the_users_is_checked_beside_the_floor(trial):
         ("ok", True),
         ("ok", False),
     ]
+
+
+def test_an_ill_conditioned_output_hides_no_fault_beside_it(trial):
+    case = tk.Case(lambda x: (x.sin(), nn.functional.layer_norm(x, [32]).mean(-1)), X)
+    assert trial(case).row["status"] == "ill_conditioned"
+    for spoil in (lambda y, _: (0 * y[0], y[1]), lambda y, _: (y[0], y[1] + 100)):
+        assert trial(case, Spoiled(spoil)).row["status"] == "inaccurate"
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -math.inf])
+def test_masked_entries_hide_no_fault_and_must_stay_masked(trial, fill):
+    mask = torch.arange(32) % 3 == 0
+    case = tk.Case(lambda x: x.sin().masked_fill(mask, fill), X)
+    assert 1e-9 < trial(case).row["error"] < 1e-7
+    for spoil in (
+        lambda y, _: y.where(mask, 1.01 * y),
+        lambda y, _: y.masked_fill(mask, 0),
+        lambda y, _: y.masked_fill(mask, math.nan),
+    ):
+        assert trial(case, Spoiled(spoil)).row["status"] == "inaccurate"
+
+
+def test_the_order_of_ties_is_no_fault(trial):
+    case = tk.Case(lambda x: x.relu().topk(20), X)
+    assert trial(case, "onnxruntime").row["status"] == "ok"
+
+
+def rotate(x):
+    angles = torch.arange(len(x), dtype=torch.float32)[:, None] * torch.logspace(0, -1, 8).float()
+    return x * angles.cos().to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "precision", "mode"),
+    [
+        (nn.Upsample((224, 224), mode="bilinear"), (1, 1, 480, 640), "fp32", "backward"),
+        (
+            lambda x: nn.BCELoss()((3 * x).sigmoid(), (x < 1).to(x.dtype)),
+            (64, 10),
+            "fp16",
+            "forward",
+        ),
+        (lambda x: x[torch.arange(2048) % 16], (16, 8), "bf16", "backward"),
+        (nn.AvgPool2d(7, 1), (1, 4, 24, 24), "bf16", "backward"),
+        (rotate, (4096, 8), "bf16", "forward"),
+    ],
+)
+def test_stock_ops_with_unusual_rounding_raise_no_alarm(trial, function, shape, precision, mode):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    row = trial(tk.Case(function, x), "eager", precision, mode).row
+    assert row["status"] == "ok", row["message"]

@@ -151,3 +151,8 @@ def test_a_worker_dies_with_its_killed_parent(tmp_path):
     parent.wait()
     _, alive = psutil.wait_procs([worker], timeout=5)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def test_a_fresh_worker_can_compile_after_its_first_reference(sweep):
+    df = sweep("conv3d/small", "eager,inductor", "fp32")
+    assert df["status"].tolist() == ["ok", "ok"], df["message"].tolist()

@@ -85,10 +85,13 @@ class Compiled:
     """Takes and returns what the module does. None when it was built but cannot run here."""
     inspect: Callable[[Callable[[], object]], Evidence] = lambda rerun: Evidence()
     """Called after timing. `rerun()` repeats the trial's calls, for a backend to watch."""
-    covers: Callable[[Sequence[Shape]], bool] = lambda shapes: True
-    """False for input shapes at which the traced graph may differ from the module."""
+    covers: Callable[[Sequence[Shape]], bool] = lambda shapes: False
+    """Whether it is known to match the module at these shapes of its ranges.
+
+    A sweep judges every shape anyway. `inference` compiles again for a shape that is not covered.
+    """
     bind: Callable[..., Callable[[], object]] | None = None
-    """Given the arguments, the runtime's own call to time, without conversions from and to torch."""
+    """Given the arguments, the runtime's own call to time, without tensor conversions."""
 
 
 class Backend(ABC):

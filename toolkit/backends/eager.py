@@ -18,7 +18,7 @@ class Eager(Backend):
         return Probe(f"torch {torch.__version__}")
 
     def compile(self, program: Program) -> Compiled:
-        return Compiled(program.module, _inspect)
+        return Compiled(program.module, _inspect, covers=lambda shapes: True)
 
 
 def _inspect(rerun: Callable[[], object]) -> Evidence:

@@ -205,7 +205,8 @@ def _rounds_up_in_onnx(node: torch.fx.Node, at: Callable[[Any], Any]) -> bool:
     """`//` on sizes becomes a division that truncates, so `-(-n // s)` comes out one too small."""
     if node.target is not operator.floordiv:
         return False
-    top, bottom = (at(a.meta["val"]) if isinstance(a, torch.fx.Node) else a for a in node.args)
+    sizes: list[Any] = [at(a.meta["val"]) if isinstance(a, torch.fx.Node) else a for a in node.args]
+    top, bottom = sizes
     return None not in (top, bottom) and top * bottom < 0 and top % bottom != 0
 
 

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import gettempdir
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -29,8 +30,10 @@ from toolkit.backends.contract import (
 )
 from toolkit.backends.inductor_evidence import generated_calls, ops_outside_graphs, ran_a_graph
 from toolkit.errors import unknown
+from toolkit.home import cache_directory
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"
 _serial = itertools.count()
 
@@ -63,7 +66,7 @@ class Inductor(Backend):
 
     def compile(self, program: Program) -> Compiled:
         function = _Function(self, program)
-        return Compiled(function.run, function.inspect)
+        return Compiled(function.run, function.inspect, covers=lambda shapes: True)
 
 
 @dataclass(frozen=True)
@@ -190,6 +193,15 @@ class _Function:
         finally:
             self._compiled = compiled
         return [event for event in profile.events() if event.name == "opgauge call"]
+
+
+def cache_folder() -> str:
+    """Inductor's cache: the user's choice, or else a folder in opgauge's own cache."""
+    chosen = os.environ.get(CACHE_VARIABLE, "")
+    # torch writes its default into the variable on import, so being set does not make it a choice.
+    place = Path(chosen)
+    by_torch = place.name.startswith("torchinductor_") and place.parent == Path(gettempdir())
+    return chosen if chosen and not by_torch else str(cache_directory() / "inductor")
 
 
 def _marked_inputs(program: Program) -> Any:

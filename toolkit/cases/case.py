@@ -113,15 +113,23 @@ def made_from(case: Case, origin: Origin) -> Case:
     return replace(case, _origin=replace(origin, content=content_hash(case)))
 
 
+def _is_constant(tensor: Tensor) -> bool:
+    return bool((tensor == 0).all() or (tensor == 1).all())
+
+
 def with_distribution(case: Case, distribution: str) -> Case:
     """The same case with its floating-point data redrawn. Indices and masks stay."""
     generator = torch.Generator().manual_seed(case._origin.seed + 1)
     inputs = "small-variance" if distribution == SMALL_ACTIVATIONS else distribution
 
+    # Beside real data, a tensor of all ones is a mask with nothing to hide.
+    has_data = any(t.numel() and not _is_constant(t) for t in input_tensors(case))
+
     def redraw(tensor: Tensor) -> Tensor:
-        if not is_signal(tensor):
+        if not is_signal(tensor) or (has_data and _is_constant(tensor)):
             return tensor
-        return torch.empty_like(tensor).copy_(draw(inputs, tensor.shape, generator))
+        redrawn = torch.empty_like(tensor).copy_(draw(inputs, tensor.shape, generator))
+        return redrawn.requires_grad_(tensor.requires_grad)
 
     args, kwargs = trees.map_tensors(redraw, (case.args, case.kwargs))
     origin = replace(case._origin, distribution=distribution)

@@ -77,6 +77,8 @@ def _contents(value: Any) -> Any:
         )
     if isinstance(value, torch.dtype):
         return str(value)
+    if callable(value) and hasattr(value, "__wrapped__"):
+        return type(value), value.__wrapped__
     if callable(value) and hasattr(value, "__name__"):
         return getattr(value, "__module__", ""), value.__name__
     return type(value), getattr(value, "__dict__", None)

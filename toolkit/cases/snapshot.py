@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from toolkit import trees
 from toolkit.cases.case import Case
@@ -58,6 +58,8 @@ class Snapshot:
     first_loss_weight: int
     """From this index on, only the loss holds the weights: targets, as a rule."""
     inputs: list[Tensor]
+    inputs_with_grad: frozenset[int]
+    """Those that the user marked with `requires_grad`, or all if none is."""
 
     def copy(self, convert: Callable[[int, Tensor], Tensor]) -> tuple[Copy, list[Tensor]]:
         """A private copy and its weights, each made by `convert(index, original)`."""
@@ -92,10 +94,11 @@ def freeze(case: Case) -> Snapshot:
     in_norms = {
         id(tensor)
         for module in saver.modules.values()
-        if _is_norm(module)
+        if is_norm(module)
         for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
     }
     biases = {id(m._parameters.get("bias")) for m in saver.modules.values()} - in_norms
+    marked = [i for i, tensor in enumerate(inputs) if tensor.requires_grad and tensor.is_leaf]
     return Snapshot(
         structure=saver.stream.getvalue(),
         sources=saver.sources,
@@ -105,12 +108,13 @@ def freeze(case: Case) -> Snapshot:
         },
         norm_weights=frozenset(i for i, tensor in enumerate(tensors) if id(tensor) in in_norms),
         biases=frozenset(i for i, tensor in enumerate(tensors) if id(tensor) in biases),
+        inputs_with_grad=frozenset(marked or range(len(inputs))),
         first_loss_weight=in_model,
         inputs=trees.map_aliased(lambda tensor: tensor.detach().cpu(), inputs),
     )
 
 
-def _is_norm(module: nn.Module) -> bool:
+def is_norm(module: nn.Module) -> bool:
     # Hand-written norms share no base class, only a name. A block named after the norm inside
     # it is told apart by holding a matrix, as LayerNorm's own weights seldom are.
     name = type(module).__name__
@@ -148,6 +152,8 @@ class _Saver(Saver):
             return self._places.setdefault(id(value), len(self._places))
         if isinstance(value, nn.UninitializedParameter | nn.UninitializedBuffer):
             raise UsageError("The model has lazy layers: call it once to create their weights.")
+        if isinstance(value, jit.ScriptModule):
+            raise UsageError("A TorchScript module cannot be cast: pass the original nn.Module.")
         if isinstance(value, nn.Module):
             self.modules[id(value)] = value
         return None

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from toolkit.home import cache_directory
-
-_CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+from toolkit.backends.inductor import CACHE_VARIABLE, cache_folder
 
 version = attrgetter("_version")
 """How often a tensor has been changed in place. A tensor made in inference mode has none."""
@@ -70,13 +68,11 @@ def inductor_uses_cuda_graphs(mode: str) -> bool:
 @contextlib.contextmanager
 def shared_inductor_cache() -> Iterator[None]:
     """Use the cache that sweeps fill, unless the user has chosen another."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     before = cache_dir()
-    # torch writes its default into the variable on import, so being set does not make it a choice.
-    if before == default_cache_dir():
-        os.environ[_CACHE_VARIABLE] = str(cache_directory() / "inductor")
+    os.environ[CACHE_VARIABLE] = cache_folder()
     try:
         yield
     finally:
-        os.environ[_CACHE_VARIABLE] = before
+        os.environ[CACHE_VARIABLE] = before

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from toolkit import trees
 from toolkit.arithmetic import dtype_of
-from toolkit.cases.snapshot import Function, _is_norm
+from toolkit.cases.snapshot import Function, is_norm
 from toolkit.deploy.identity import Identities
 from toolkit.deploy.internals import has_several_users
 from toolkit.deploy.reach import CONTENTS, Reach
@@ -141,7 +141,7 @@ def held_as(dtype: torch.dtype, name: str) -> torch.dtype:
 def _dtypes(reach: Reach, precision: Precision | None) -> list[torch.dtype]:
     if precision is None:
         return [tensor.dtype for tensor in reach.tensors]
-    norms = filter(_is_norm, reach.modules)
+    norms = filter(is_norm, reach.modules)
     wide = {id(t) for norm in norms for t in (*norm.parameters(False), *norm.buffers(False))}
     return [
         held_as(tensor.dtype, precision.master if id(tensor) in wide else precision.storage)

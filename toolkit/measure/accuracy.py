@@ -18,6 +18,14 @@ NARROW_LIMIT = 3.0
 ILL_CONDITIONED = 0.5
 # An error this large is a wrong answer, such as zeros, whatever multiple of the floor it is.
 DESTROYED = 0.9
+# An ill-conditioned tensor still fails at this many times the limit, if that error is also larger
+# than the tensors beside it.
+GROSS = 16.0
+# The floor takes every op for a narrow one. An error this small shows that it was too gloomy, as
+# it is for rotary angles that the model works out in float32.
+PLAINLY_RIGHT = 0.1
+# Masks fill with -1e4 or less. Such entries, far below all others, would swamp both norms.
+_MASKED, _MASK_GAP = -8000.0, 100
 
 
 def excess_limit(precision: Precision) -> float:
@@ -46,7 +54,7 @@ def ratio(part: float, whole: float) -> float:
 
 
 class Expected:
-    """A reference tensor. Only its finite entries are compared.
+    """A reference tensor. Only its finite entries are compared; masked ones must stay masked.
 
     Integers and booleans have no rounding, so their error is the share of entries that differ.
     """
@@ -54,7 +62,10 @@ class Expected:
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.discrete = not (values.is_floating_point() or values.is_complex())
-        usable = None if self.discrete else _is_ordinary(values.abs())
+        self._masked = _masked_entries(values) if values.is_floating_point() else None
+        usable = None if self.discrete else values.abs() < torch.finfo(torch.float64).max
+        if usable is not None and self._masked is not None:
+            usable &= ~self._masked
         self._usable = None if usable is None or usable.all() else usable
         self.size = Size(1.0, 1.0) if self.discrete else _size(self._select(values))
         self.comparable = self._usable is None or bool(self._usable.any())
@@ -64,6 +75,8 @@ class Expected:
         if actual is None or actual.shape != self.values.shape:
             return Size(math.inf, math.inf), 0
         actual = actual.to(self.values.device)
+        if self._masked is not None and not (actual[self._masked] < _MASKED).all():
+            return Size(math.inf, math.inf), 0
         if self.discrete:
             share = float((actual != self.values).sum()) / max(1, actual.numel())
             return Size(share, share), 0
@@ -83,10 +96,12 @@ class Expected:
         return tensor if self._usable is None else tensor[self._usable]
 
 
-def _is_ordinary(magnitude: Tensor) -> Tensor:
-    """Finite, and not a mask's "most negative number", which is another in each dtype."""
-    largest = torch.finfo(torch.float64).max
-    return (magnitude < largest) & (magnitude != torch.finfo(torch.float32).max)
+def _masked_entries(values: Tensor) -> Tensor | None:
+    masked = values < _MASKED
+    if masked.sum() < 2 or masked.all():
+        return None
+    others = values[~masked].nan_to_num(0.0, 0.0).abs().max()
+    return masked if _MASK_GAP * others < -values[masked].max() else None
 
 
 def _size(tensor: Tensor) -> Size:
@@ -109,6 +124,8 @@ class Finding:
     nonfinite: int = 0
     mismatch: str = ""
     """Why the values could not be compared at all."""
+    neighbours: float = 0.0
+    """The largest magnitude among the outputs, or among the other tensors if it is no output."""
     excused: bool = False
     """It is over the limit, but runs with more noise showed that rounding can get there."""
 
@@ -118,7 +135,8 @@ class Finding:
 
     @property
     def excess(self) -> float:
-        return math.inf if self.nonfinite else self.distance.multiple_of(self.floor)
+        unbounded = self.nonfinite or self.distance.l2 == math.inf
+        return math.inf if unbounded else self.distance.multiple_of(self.floor)
 
     @property
     def relative_floor(self) -> float:
@@ -128,13 +146,24 @@ class Finding:
     def status(self) -> str:
         if self.mismatch:
             return "inaccurate"
-        ill = self.relative_floor >= ILL_CONDITIONED or not self.expected.comparable
-        if self.nonfinite and not (ill and self.is_output):
+        if self._is_ill_conditioned:
+            if self.nonfinite:
+                return "ill_conditioned" if self.is_output else "nonfinite"
+            gross = self.distance.peak > max(GROSS * self.limit * self.floor.peak, self.neighbours)
+            return "inaccurate" if gross else "ill_conditioned"
+        if self.nonfinite:
             return "nonfinite"
-        if ill:
-            return "ill_conditioned"
         too_far = self.excess > self.limit and not self.excused
         return "inaccurate" if too_far or self.error > DESTROYED else "ok"
+
+    @property
+    def _is_ill_conditioned(self) -> bool:
+        if not self.expected.comparable:
+            return True
+        if not self.expected.size.peak:
+            return bool(self.floor.peak or (self.distance.peak and not self.is_output))
+        plainly_right = self.limit == NARROW_LIMIT and self.is_output and self.error < PLAINLY_RIGHT
+        return self.relative_floor >= ILL_CONDITIONED and not plainly_right
 
     def record(self) -> Record:
         peak = math.inf if self.nonfinite else self.distance.peak
@@ -160,11 +189,15 @@ class Verdict:
 
     @property
     def status(self) -> str:
-        return worst_status(*(finding.status for finding in self.counted))
+        """A tensor that cannot be judged does not hide one that can be, and fails."""
+        statuses = {finding.status for finding in self.counted}
+        return worst_status(*(statuses & {"inaccurate", "nonfinite"} or statuses))
 
     def record(self) -> Record:
         """The worst of each figure over the tensors that can be judged."""
         judged = [f for f in self.findings if f.status != "ill_conditioned"] or self.counted
+        # A share of differing indices is no rounding error, so it shows only alone or as a fault.
+        judged = [f for f in judged if not f.expected.discrete or f.status != "ok"] or judged
         records = [finding.record() for finding in judged if finding.expected.comparable]
         return (
             {key: max(record[key] for record in records) for key in records[0]} if records else {}
@@ -186,6 +219,8 @@ class Verdict:
             )
         if not worst.expected.comparable:
             return f"{worst.name} has no finite entry even in float64: check the inputs' range."
+        if status == "ill_conditioned" and worst.floor.l2 == math.inf:
+            return f"Rounding to {precision.name} alone changes the shape or mask of {worst.name}."
         if status == "ill_conditioned":
             return (
                 f"Rounding to {precision.name} alone changes {worst.name} by "

@@ -24,6 +24,7 @@ class EagerRun:
     errors: dict[tuple[str, str], float] | None = None
     """Each tensor's error, by the point's label and its own name. None if eager did not run."""
     output_dtypes: tuple[torch.dtype, ...] = ()
+    mutates_inputs: bool = False
     flops: int | None = None
     bytes: int | None = None
     emulated: str = ""
@@ -40,6 +41,7 @@ def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
         observed = routine.observe(point)
         if point is subject.points[0]:
             dtypes = tuple(tensor.dtype for tensor in observed.outputs.values())
+            mutates = observed.mutates_inputs
         actual = observed.tensors
         for name, expected in oracle.expected(point).items():
             distance, nonfinite = expected.distance(actual.get(name))
@@ -59,6 +61,7 @@ def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
         judged_as=FP32 if narrowed else precision,
         errors=errors,
         output_dtypes=dtypes,
+        mutates_inputs=mutates,
         flops=trace.flops,
         bytes=trace.bytes_read_from_outside + sum(t.nbytes for t in trees.flatten(result)[0]),
         emulated=(

@@ -26,6 +26,9 @@ class Instance:
         )
         if subject.mode == "forward":
             copy.module.eval()
+        for module in copy.module.modules():
+            if isinstance(module, torch.nn.RNNBase):
+                module.flatten_parameters()  # Or cuDNN would pack the weights on every call.
         self.model, self.loss, self._inputs = copy.module, copy.loss, copy.inputs
         self.module = self._wrap(copy.module)
         self._places = {id(weight): index for index, weight in enumerate(self._weights)}
@@ -46,7 +49,11 @@ class Instance:
 
     def arguments(self, point: Point) -> Arguments:
         """Fresh `(args, kwargs)`, since a model may change its inputs."""
-        tensors = trees.map_aliased(self._input, point.tensors)
+        storage = self.precision.storage
+        tensors = trees.map_aliased(lambda tensor: self.hold(tensor, storage), point.tensors)
+        if self.subject.mode == "backward":
+            for index in self.subject.snapshot.inputs_with_grad:
+                tensors[index].requires_grad_(tensors[index].is_floating_point())
         arguments: Arguments = trees.unflatten(self._inputs, tensors)
         return arguments
 
@@ -81,10 +88,6 @@ class Instance:
 
     def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         return with_autocast(module, self.precision, self.device)
-
-    def _input(self, tensor: Tensor) -> Tensor:
-        held = self.hold(tensor, self.precision.storage)
-        return held.requires_grad_(self.subject.mode == "backward" and held.is_floating_point())
 
 
 class Reference(Instance):

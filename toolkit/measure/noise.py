@@ -1,13 +1,16 @@
 """Running a model in float64: exactly for the reference, with rounding noise for the floor."""
 
 import contextlib
+import importlib
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from toolkit import trees
 from toolkit.arithmetic import dtype_of
@@ -22,6 +25,11 @@ _NORMS = {
     "native_group_norm",
     "native_layer_norm",
 }
+# Rounding never carries a value past 1, and the ops after these check that.
+_UP_TO_ONE = {"sigmoid", "_softmax", "_safe_softmax", "tanh", "sin", "cos"}
+_SCATTERED_SUMS = re.compile(
+    r"embedding_.*|index_(put|add).*|scatter_add|(avg_pool|upsample).*_backward"
+)
 _MATMULS = {"mm", "bmm", "mv", "addmm", "baddbmm", "addmv"}
 _ALONG_AN_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"}
 # Up to this many terms, a sum's error is that of a few roundings in any order. Beyond it, the
@@ -74,9 +82,12 @@ class Rounding(Float64):
         self._gain, self._generator = gain, generator
 
     def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if not computes(op):
-            return op(*args, **kwargs)
         name, sums = op_name(op), torch.Tag.pointwise not in op.tags
+        if name in ("sort", "topk") and _is_noisable(args[0]) and not kwargs.get("stable"):
+            return self._break_ties(op, args, kwargs)
+        accumulates = "index_put" in name and len(args) > 3 and args[3]
+        if not (computes(op) or accumulates):
+            return op(*args, **kwargs)
         if sums:
             kept = _written_arguments(op)
             args = [*args[:kept], *(self._operand(arg, name) for arg in args[kept:])]
@@ -90,7 +101,18 @@ class Rounding(Float64):
                 _narrow_sum_growth(name, args, result, tensor) if self._narrow else 1
             )
             self._perturb(tensor, max(unit, growth * self._accumulator_unit))
+            if name in _UP_TO_ONE and not tensor.is_complex():
+                tensor.clamp_(-1, 1)
         return result
+
+    def _break_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The order of equal entries is each kernel's own choice."""
+        x, *rest = args
+        jitter = self._draw(x) * (x.nan_to_num(0.0, 0.0, 0.0).abs() * 2.0**-48 + 2.0**-1000)
+        _, indices = op(x + jitter, *rest, **kwargs)
+        place = 1 if op_name(op) == "topk" else 0
+        axis = rest[place] if len(rest) > place else kwargs.get("dim", -1)
+        return x.gather(axis, indices), indices
 
     def _normalise_roughly(self, name: str, args: list[Any], result: Any, growth: float) -> None:
         y, mean, inv_std, *_ = result
@@ -114,7 +136,11 @@ class Rounding(Float64):
         real.mul_(
             self._draw(real).mul_(self._unit).masked_fill_(real.abs() > _ABSORBING, 0).add_(1)
         )
-        return noisy
+        return (
+            noisy.clamp_(0, 1)
+            if name.startswith("binary_cross_entropy") and value.min() >= 0 and value.max() <= 1
+            else noisy
+        )
 
     def _perturb(self, tensor: Tensor, unit: float) -> None:
         """In place, so that an in-place op's target gets the noise too."""
@@ -136,25 +162,28 @@ def in_float64(mode: Float64, float32_constants: bool) -> Iterator[None]:
     A model may take a constant from its dtype, as RMSNorm's default epsilon and `torch.finfo` do.
     With `float32_constants` it gets float32's, or the reference would be another function.
     """
-    default, finfo, rms_norm = torch.get_default_dtype(), torch.finfo, torch.rms_norm
-
-    def narrow_finfo(dtype: torch.dtype = torch.float32) -> torch.finfo:
-        return finfo(torch.float32 if dtype == torch.float64 else dtype)
-
-    def narrow_rms_norm(
-        input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
-    ) -> Any:
-        return rms_norm(input, normalized_shape, weight, narrow_finfo().eps if eps is None else eps)
-
+    # A dispatch mode imports this on first use, and it would keep the stand-ins for good.
+    importlib.import_module("torch._dynamo")
     with contextlib.ExitStack() as stack:
         if float32_constants:
-            stack.enter_context(
-                mock.patch.multiple(torch, finfo=narrow_finfo, rms_norm=narrow_rms_norm)
-            )
-        stack.callback(torch.set_default_dtype, default)
+            stack.enter_context(mock.patch.multiple(torch, finfo=_finfo, rms_norm=_rms_norm))
+        # Noisy probabilities do not sum to 1 as closely as `torch.distributions` demands.
+        stack.enter_context(mock.patch.object(Distribution, "_validate_args", False))
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         stack.enter_context(mode)
         yield
+
+
+_TORCH_FINFO, _TORCH_RMS_NORM = torch.finfo, torch.rms_norm
+
+
+def _finfo(dtype: torch.dtype = torch.float32) -> torch.finfo:
+    return _TORCH_FINFO(torch.float32 if dtype == torch.float64 else dtype)
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    return _TORCH_RMS_NORM(input, normalized_shape, weight, _finfo().eps if eps is None else eps)
 
 
 def _written_arguments(op: Any) -> int:
@@ -195,19 +224,26 @@ def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
         return operands[1][0].numel()
     if name in _ALONG_AN_AXIS and operands[0].dim():
         return operands[0].shape[args[1]]
+    if "upsample" in name and "nearest" not in name:
+        # No sum, but its float32 coordinates are off by a rounding of the image's size.
+        return _SHORT_SUM * (max(*operands[0].shape[2:], *results[0].shape[2:]) / 4) ** 2
     if name == "convolution_backward":
         return operands[0].numel() / operands[0].shape[1]
     return max(t.numel() for t in operands) / min(t.numel() for t in results)
 
 
 def _narrow_sum_growth(name: str, args: list[Any], result: Any, tensor: Tensor) -> float:
-    """torch's CPU kernels keep two gradient sums in 16 bits, which a short sum can afford."""
+    """torch's CPU kernels keep some gradient sums in 16 bits, which a short sum can afford."""
     if tensor.device.type != "cpu":
         return 1.0
     if name == "convolution_backward":
         terms = args[2][0, 0].numel() if tensor is result[0] else len(args[0])
     elif name == "native_layer_norm_backward" and tensor is not result[0]:
         terms = args[0].numel() // tensor.numel()
+    elif name == "convolution" and args[6]:  # Transposed, which is a backward pass inside.
+        terms = args[1][0, 0].numel()
+    elif _SCATTERED_SUMS.fullmatch(name):
+        terms = _SHORT_SUM // 4  # The true count depends on the indices.
     else:
         return 1.0
     return max(1.0, math.sqrt(min(terms, _SHORT_SUM)) / 2)

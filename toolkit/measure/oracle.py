@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from toolkit.backends.contract import Compiled, Unsupported
+from toolkit.errors import summarise
 from toolkit.measure.accuracy import (
     DESTROYED,
     Expected,
@@ -54,7 +55,7 @@ class Oracle:
 
     def expected(self, point: Point) -> dict[str, Expected]:
         if point not in self._expected:
-            observed = self._run_reference(point)
+            observed = self._first_run(point)
             expected = {name: Expected(tensor) for name, tensor in observed.tensors.items()}
             if point is self.subject.points[0]:
                 self._require_repeatable(expected, self._run_reference(point))
@@ -114,6 +115,24 @@ class Oracle:
     def _reference(self) -> Forward:
         return routine_for(Reference(self.subject, self.device, self._for_fp64))
 
+    def _first_run(self, point: Point) -> Observation:
+        try:
+            return self._run_reference(point)
+        except Unsupported:
+            raise
+        except Exception as error:
+            if point is not self.subject.points[0]:
+                raise Unsupported(
+                    f"The model fails at shape {point.shape} of its range ({summarise(error)}): "
+                    "narrow the range, or give one to each input that shares the axis."
+                ) from error
+            if self.subject.redrawn:
+                raise Unsupported(
+                    f"The model refuses these redrawn inputs ({summarise(error)}): let it close "
+                    "over the inputs that must stay as they are."
+                ) from error
+            raise
+
     def _run_reference(self, point: Point) -> Observation:
         with self._all_threads():
             return self._reference.observe(point)
@@ -146,31 +165,36 @@ class Oracle:
         outputs, limit = self._outputs[point], excess_limit(precision)
         # Outputs match by position, so a backend may return a tuple for a dataclass.
         actual = dict(zip(outputs, observed.outputs.values(), strict=False)) | observed.derived
+        peaks = {
+            kind: max(
+                (e.size.peak for n, e in expected.items() if (n in outputs) == kind), default=0
+            )
+            for kind in (True, False)
+        }
         findings = []
         for name, wanted in expected.items():
-            tensor = actual.get(name)
+            tensor, is_output = actual.get(name), name in outputs
             distance, nonfinite = wanted.distance(tensor)
+            finding = Finding(name, is_output, wanted, distance, floor[name], limit, nonfinite)
             mismatch = ""
-            if name in outputs and len(observed.outputs) != len(outputs):
-                mismatch = (
-                    f"is one of {len(outputs)} outputs, but {len(observed.outputs)} came back"
-                )
-            elif tensor is not None and distance.l2 == math.inf and floor[name].l2 < math.inf:
-                mismatch = f"has shape {tuple(tensor.shape)}, not {tuple(wanted.values.shape)}"
-            findings.append(
-                Finding(
-                    name, name in outputs, wanted, distance, floor[name], limit, nonfinite, mismatch
-                )
-            )
+            if is_output and (count := len(observed.outputs)) != len(outputs):
+                mismatch = f"is one of {len(outputs)} outputs, but {count} came back"
+            elif tensor is not None and floor[name].l2 < distance.l2 == math.inf:
+                shapes = tuple(tensor.shape), tuple(wanted.values.shape)
+                mismatch = "has shape {}, not {}".format(*shapes)
+                if shapes[0] == shapes[1]:
+                    mismatch = "has ordinary values or NaN where the reference is masked"
+            findings.append(replace(finding, mismatch=mismatch, neighbours=peaks[is_output]))
         return findings
 
     def _would_pass(self, distances: Sizes, precision: Precision) -> bool:
         point = self.subject.points[0]
         floor, limit = self.floor(point, precision), excess_limit(precision)
-        return all(
-            Finding(name, True, wanted, distances[name], floor[name], limit).status != "inaccurate"
+        findings = (
+            Finding(name, True, wanted, distances[name], floor[name], limit, neighbours=math.inf)
             for name, wanted in self.expected(point).items()
         )
+        return all(finding.status != "inaccurate" for finding in findings)
 
     @contextlib.contextmanager
     def _all_threads(self) -> Iterator[None]:

@@ -17,6 +17,8 @@ from toolkit.precisions import Precision
 from toolkit.store.schema import Outcome, Record, worst_status
 
 _STALE = "Other inputs gave the same result, so the output is stale or the input is ignored."
+_LOST_WRITE = "Eager changes its inputs and this backend does not."
+_DIVERGED = 1000
 _WEAK = "A wrong answer would have passed too: try other inputs or a wider type."
 
 
@@ -62,6 +64,8 @@ def fill(outcome: Outcome, facts: Facts, precision: Precision) -> None:
         _failure(facts, verdict, before),
         facts.eager.hint if verdict.status == "inaccurate" else "",
         _STALE if facts.stale else "",
+        _training_hint(facts.verdicts[given]) if facts.first.loss_scales and status != "ok" else "",
+        _LOST_WRITE if facts.eager.mutates_inputs and not facts.first.mutates_inputs else "",
         emulation,
         _WEAK if outcome.row["weak_check"] and status == "ok" else "",
         "" if facts.timings[given].baseline else "Eager fp32 fails, so there is no speed-up.",
@@ -93,6 +97,16 @@ def _failure(facts: Facts, verdict: Verdict, before: Verdict) -> str:
         explanation = facts.verdicts[failing[0]].explanation(facts.eager.judged_as)
         return f"At shape {failing[0].shape}: {explanation}"
     return explanation
+
+
+def _training_hint(verdict: Verdict) -> str:
+    losses = [f for f in verdict.findings if f.name.endswith("loss")]
+    if losses[0].status == "ill_conditioned":
+        return "The mean of a normalised output is constant: if that is the loss, pass another."
+    last = losses[-1].expected
+    if not last.comparable or last.size.peak > _DIVERGED * losses[0].expected.size.peak:
+        return "Training diverges in float64 too: lower lr."
+    return ""
 
 
 def _emulation(facts: Facts, precision: Precision) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from toolkit.cases.case import Case, input_names, input_ranges
+from toolkit.cases.catalog import FAMILIES
 from toolkit.cases.distributions import SMALL, SMALL_ACTIVATIONS, is_signal, resample, resize
 from toolkit.cases.shapes import ShapeRange
 from toolkit.cases.snapshot import Snapshot, freeze
@@ -37,6 +38,8 @@ class Subject:
     mode: str
     steps: int
     lr: float
+    redrawn: bool
+    """Whether a stress distribution replaced inputs of the user's."""
 
     @classmethod
     def of(cls, case: Case, mode: str = "forward", steps: int = 5, lr: float = 0.1) -> "Subject":
@@ -44,12 +47,13 @@ class Subject:
         ranges = input_ranges(case) if case.dynamic and mode != "train" else ()
         names = input_names(case)
         snapshot = freeze(case)
+        redrawn = case._origin.distribution != "given" and case._origin.family not in FAMILIES
         if case._origin.distribution == SMALL_ACTIVATIONS:
             weights = [
                 w * SMALL if i in snapshot.biases else w for i, w in enumerate(snapshot.weights)
             ]
             snapshot = replace(snapshot, weights=weights)
-        return cls(snapshot, names, ranges, case._origin.seed, mode, steps, lr)
+        return cls(snapshot, names, ranges, case._origin.seed, mode, steps, lr, redrawn)
 
     def generator(self, purpose: int) -> torch.Generator:
         """Draws for one purpose, unrelated to those that made the case from the same seed."""

@@ -26,7 +26,7 @@ from toolkit.precisions import FP32, FP64, Precision
 from toolkit.store.schema import Outcome
 
 _REMEDIES = {
-    "reference": "The model fails in plain PyTorch in float64 ({}): check it on its inputs.",
+    "reference": "The float64 reference run failed ({}): check that the model runs in float64.",
     "floor": "The model fails under float64 rounding noise ({}): loosen its exact checks.",
     "compile": "Compiling failed ({}): try another backend or other options.",
 }

@@ -17,8 +17,8 @@ from typing import IO, Any
 import psutil
 
 import toolkit
+from toolkit.backends.inductor import CACHE_VARIABLE, cache_folder
 from toolkit.cases.pickling import Saver
-from toolkit.home import cache_directory
 from toolkit.measure.subject import Subject
 from toolkit.measure.trial import Settings
 from toolkit.precisions import Precision
@@ -122,7 +122,7 @@ class Worker:
             str(Path(toolkit.__file__).parents[1]),
         ]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), IN_WORKER: "1"}
-        environment.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_directory() / "inductor"))
+        environment[CACHE_VARIABLE] = cache_folder()
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "toolkit.runner.serve"],

@@ -1,0 +1,21 @@
+import subprocess
+import sys
+
+SCRIPT = """
+import torch
+from toolkit.arithmetic import tf32_flags
+from toolkit.precisions import FP32
+
+matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+for switch, on in (("allow_tf32", True), ("allow_tf32", False), ("fp32_precision", "tf32")):
+    setattr(matmul, switch, on)
+    with tf32_flags(FP32):
+        print(matmul.allow_tf32, cudnn.allow_tf32, end=" ")
+    print(getattr(matmul, switch), cudnn.allow_tf32)
+"""
+
+
+def test_fp32_turns_tf32_off_and_gives_back_either_kind_of_switch():
+    """In a process of its own, since torch cannot unset the newer switch."""
+    lines = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).splitlines()
+    assert lines == [f"False False {after} True" for after in (True, False, "tf32")]
