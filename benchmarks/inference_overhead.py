@@ -1,4 +1,6 @@
-"""What `tk.inference` adds to a call of the bare backend: python benchmarks/inference_overhead.py
+"""What `tk.inference` adds to a call of the bare backend.
+
+    python -m benchmarks.inference_overhead
 
 The bare call is `torch.compile`'s callable under `no_grad`, or ONNX Runtime's `session.run` with
 its tensor conversions. The two sides take turns, and the median of the paired differences counts.
@@ -9,14 +11,11 @@ import argparse
 import statistics
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import toolkit as tk
 from toolkit.backends.contract import Program

@@ -31,6 +31,11 @@ def no_structured_trace(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def trial():
     """Run one trial in this process, with hardly any timing, and return its outcome."""

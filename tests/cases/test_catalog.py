@@ -88,3 +88,11 @@ def test_stress_redraws_data_and_keeps_indices_and_masks():
     assert all(args[1] is index and args[2] is mask for args in drawn.values())
     assert drawn["small-variance"][0].std() < 0.01 < 50 < drawn["large-magnitude"][0].std()
     assert drawn["large-mean"][0].mean() > 30
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_family_can_be_traced_by_a_torchscript_plug_in():
+    for case in resolve(["quick", "conv3d/dynamic"]):
+        with torch.no_grad():
+            traced = torch.jit.trace(case.model, case.args)
+            torch.testing.assert_close(traced(*case.args), case.model(*case.args))

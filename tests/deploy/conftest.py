@@ -34,8 +34,3 @@ def frozen():
 def backend(request, frozen):
     """For `parametrize("backend", [...], indirect=True)`: a name, or "frozen"."""
     return frozen if request.param == "frozen" else request.param
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)

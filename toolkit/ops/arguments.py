@@ -37,6 +37,11 @@ def check_epsilon(value: Any) -> None:
         raise ValueError(f"epsilon must be a positive, finite number, got {value!r}")
 
 
+def is_certain(condition: Any) -> bool:
+    """Test sizes without a guard on symbolic ones. Under `torch.jit.trace` they are tensors."""
+    return bool(condition) if isinstance(condition, Tensor) else statically_known_true(condition)
+
+
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(value).__name__}")
@@ -47,7 +52,7 @@ def check_tensor(name: str, value: Any) -> None:
 def check_input(name: str, value: Any) -> None:
     """A float tensor with something in it."""
     check_tensor(name, value)
-    if statically_known_true(value.numel() == 0):
+    if is_certain(value.numel() == 0):
         raise ValueError(f"{name} must not be empty, got shape {list(value.shape)}")
 
 

@@ -59,6 +59,8 @@ def _same_pad(size: int, span: int, stride: int) -> tuple[int, int]:
 def _symmetric(pads: Pads) -> bool:
     """Whether the convolution can pad by itself, which saves a copy of x."""
     for before, after in pads:
+        if isinstance(before, Tensor):  # Under `torch.jit.trace`, sizes are tensors.
+            return False
         if not (has_static_value(before) and has_static_value(after) and before == after):
             return False
     return True

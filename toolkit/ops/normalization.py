@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from toolkit.ops.arguments import (
     check_epsilon,
@@ -15,6 +14,7 @@ from toolkit.ops.arguments import (
     check_int,
     check_norm_parameter,
     check_tensor,
+    is_certain,
     same_dtype,
 )
 
@@ -42,7 +42,7 @@ def instance_norm(
     check_flag("return_stats", return_stats)
     scale, bias = same_dtype(scale, bias)
 
-    if statically_known_true(math.prod(shape[2:]) == 1):
+    if is_certain(math.prod(shape[2:]) == 1):
         y = _single_element(x, scale, bias)
         return (y, *_batch_norm(x, scale, bias, epsilon)[1:]) if return_stats else y
     if return_stats:

@@ -10,7 +10,6 @@ import os
 import pickle
 import select
 import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -72,8 +71,7 @@ class _Server:
                 backend.warm_up(device)
         if request.without_eager:
             self._bench.forgo_eager(request.precision)
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
+        torch.compiler.reset()  # The first one imports Dynamo, off the trial's clock.
         gc.collect()
         return self._bench.run(backend, request.precision, lambda s: self._send("stage", s))
 
