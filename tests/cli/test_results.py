@@ -114,11 +114,11 @@ def test_one_run_can_be_picked(results, run, case):
 
 @pytest.mark.parametrize("table", DETAILS)
 def test_every_detail_table_prints_within_100_columns(results, table):
-    values = {"text": "32x3x16x64x64", "float": 0.0123456, "int": 3, "bool": False}
+    values = {"text": "32x3x16x64x64", "float": 0.0123456, "int": 3, "bool": False, "json": [2]}
     record = {name: values[column.kind] for name, column in DETAILS[table].items()}
     lines = results([row(details={table: [record, {}]})], "--table", table).splitlines()
     assert lines[0] == "conv (normal), eager fp32, run run0"
-    assert "0.0123" in lines[2] or "1.2e-02" in lines[2]
+    assert any(text in lines[2] for text in ("0.0123", "1.2e-02", "[2]"))
     assert max(map(len, lines)) <= 100
 
 

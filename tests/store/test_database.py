@@ -93,7 +93,13 @@ def test_a_store_of_format_1_opens_whole_and_takes_more_rows(tmp_path):
     df = tk.load(path)
     assert df["status"].tolist() == ["ok", "unsupported"]
     assert 0 < df.loc[0, "error"] < 1
-    assert all(len(tk.load(path, table)) for table in DETAILS)
+    before = {table: tk.load(path, table) for table in ("trials", *DETAILS)}
+    assert all(len(before[table]) for table in ("outputs", "shapes", "steps", "samples"))
+    assert path.read_bytes() == Path(__file__).with_name("format-1.db").read_bytes()
     database.prepare(path)
-    database.append(path, outcome("new"))
-    assert len(tk.load(path)) == 3
+    assert all(tk.load(path, table).equals(rows) for table, rows in before.items())
+    new = outcome("new", tool="explain")
+    new.details = {"blame": [{"module": "conv"}]}
+    database.append(path, new)
+    assert tk.load(path)["tool"].tolist() == ["", "", "explain"]
+    assert tk.load(path, "blame")["module"].tolist() == ["conv"]

@@ -14,6 +14,8 @@ from toolkit.store.schema import DETAILS
 _LEFT_OUT = {
     "outputs": ("max_error", "max_abs_error", "nonfinite_count"),
     "shapes": ("max_error", "max_abs_error", "floor", "excess", "latency_p95_ms", "baseline_ms"),
+    "residuals": ("histogram", "profiles", "plane"),
+    "blame": ("type", "calls", "accumulated", "status", "op", "source"),
 }
 _INTERVAL = ("speedup_low", "speedup_high", "inconclusive")
 
@@ -25,7 +27,7 @@ def details_report(df: pd.DataFrame, table: str) -> str:
     header = (*names, "95% interval" if "speedup" in names else "")
     rows = df.to_dict("records")
     cells = [_cells(row, names) for row in rows]
-    numbers = [i for i, name in enumerate(names) if DETAILS[table][name].kind != "text"]
+    numbers = [i for i, name in enumerate(names) if DETAILS[table][name].kind in ("int", "float")]
     page, columns, trial = Page(), Columns([header, *cells], numbers), None
     for row, line in zip(rows, cells, strict=True):
         if trial != (row["run_id"], row["trial_key"]):

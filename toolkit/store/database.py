@@ -12,7 +12,7 @@ from toolkit.errors import UsageError
 from toolkit.home import default_store
 from toolkit.store.schema import DETAIL_CONTEXT, DETAILS, TRIALS, Column, Outcome, Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"opga", "big")
 _SQL_TYPES = {"int": "INTEGER", "bool": "INTEGER", "float": "REAL"}
 _BUSY_SECONDS = 60
@@ -27,17 +27,14 @@ def store_path(store: StorePath) -> Path:
 
 
 def prepare(path: Path) -> None:
-    """Create the store if need be, and fail now if it could not take a row later."""
+    """Create or upgrade the store, and fail now if it could not take a row later."""
     with _connect(path, "rwc") as connection:
         connection.execute("BEGIN IMMEDIATE")
         if not _is_store(connection, path):
             connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             connection.execute(f"CREATE TABLE trials (id INTEGER PRIMARY KEY, {_declare(TRIALS)})")
             connection.execute("CREATE UNIQUE INDEX trials_by_run ON trials (run_id, trial_key)")
-            for table, columns in DETAILS.items():
-                owner = "trial_id INTEGER NOT NULL REFERENCES trials (id)"
-                connection.execute(f"CREATE TABLE {table} ({owner}, {_declare(columns)})")
-                connection.execute(f"CREATE INDEX {table}_by_trial ON {table} (trial_id)")
+        _upgrade(connection)
         connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
@@ -55,13 +52,21 @@ def append(path: Path, outcome: Outcome) -> None:
 def read(path: Path, table: str, run_id: str | None) -> list[tuple[Any, ...]]:
     """A table's records in the order written, with the columns of `table_columns`."""
     own = DETAILS.get(table, {})
-    names = ", ".join(f'{table if n in own else "trials"}."{n}"' for n in table_columns(table))
     source = f"{table} JOIN trials ON trials.id = trial_id" if own else "trials"
-    query = f"SELECT {names} FROM {source} WHERE :run IS NULL OR run_id = :run"
     # Not read-only: after a writer was killed, the next reader must roll its journal back.
     with _connect(path, "rw") as connection:
-        if not _is_store(connection, path):
+        if not _is_store(connection, path) or not (present := _stored_columns(connection, table)):
             return []
+        # An older format is read as it is, so that a read-only file opens too.
+        names = ", ".join(
+            f'{table}."{n}"'
+            if n in present
+            else f'trials."{n}"'
+            if own and n not in own
+            else "NULL"
+            for n in table_columns(table)
+        )
+        query = f"SELECT {names} FROM {source} WHERE :run IS NULL OR run_id = :run"
         return connection.execute(f"{query} ORDER BY {table}.rowid", {"run": run_id}).fetchall()
 
 
@@ -90,19 +95,35 @@ def _connect(path: Path, mode: str) -> Iterator[sqlite3.Connection]:
 
 
 def _is_store(connection: sqlite3.Connection, path: Path) -> bool:
-    """True for a store of this format and False for an empty file. Anything else is refused."""
+    """True for a store of this or an older format, False for an empty file. Others are refused."""
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if application != _APPLICATION_ID:
         if application or connection.execute("SELECT 1 FROM sqlite_master").fetchone():
             raise UsageError(f"{path} is another program's database: name another store.")
         return False
-    if version != FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {version} and this opgauge reads version "
             f"{FORMAT_VERSION}: upgrade opgauge."
         )
     return True
+
+
+def _upgrade(connection: sqlite3.Connection) -> None:
+    """Every format so far only adds tables and columns to the one before it."""
+    for table, columns in {"trials": TRIALS, **DETAILS}.items():
+        if not (present := _stored_columns(connection, table)):
+            owner = "trial_id INTEGER NOT NULL REFERENCES trials (id)"
+            connection.execute(f"CREATE TABLE {table} ({owner}, {_declare(columns)})")
+            connection.execute(f"CREATE INDEX {table}_by_trial ON {table} (trial_id)")
+            continue
+        for name in [name for name in columns if name not in present]:
+            connection.execute(f"ALTER TABLE {table} ADD {_declare({name: columns[name]})}")
+
+
+def _stored_columns(connection: sqlite3.Connection, table: str) -> set[str]:
+    return {name for _, name, *_ in connection.execute(f"PRAGMA table_info({table})")}
 
 
 def _declare(columns: dict[str, Column]) -> str:

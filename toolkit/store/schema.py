@@ -107,6 +107,10 @@ TRIALS = _columns(
     ("run_id", "text", "shared by the rows of one sweep"),
     ("case_key", "text", "content hash of the case"),
     ("trial_key", "text", "content hash of the case, backend, precision, mode and threads"),
+    ("tool", "text", "what made the row: sweep, scan, explain or repair"),
+    ("target", "text", "what names the case on the command line; empty for a `Case` object"),
+    ("settings", "json", "the sweep's `timeout`, `timing_budget`, `rtol` and `atol`"),
+    ("resume_key", "text", "hash of all that must be unchanged for `resume` to reuse the row"),
 )
 
 DETAILS = {
@@ -138,6 +142,29 @@ DETAILS = {
         ("pair", "int", "the pair of blocks, in order"),
         ("baseline_ms", "float", "median call of the eager fp32 block"),
         ("latency_ms", "float", "median call of the trial's block"),
+    ),
+    "residuals": _columns(
+        ("shape", "text", "the input shapes"),
+        ("tensor", "text", "the first output, or the tensor with the largest excess"),
+        ("dims", "json", "that tensor's shape"),
+        ("worst_index", "json", "the index of its largest absolute error"),
+        ("histogram", "json", "absolute errors: `exact`, `nonfinite`, `log10_edges` and `counts`"),
+        ("profiles", "json", "for each axis, the largest absolute error in equal stretches of it"),
+        ("plane", "json", "the same over two `axes` at once, as `values`; null is NaN or Inf"),
+    ),
+    "blame": _columns(
+        ("module", "text", "its name in the user's model"),
+        ("type", "text", "its class"),
+        ("calls", "int", "how often it ran"),
+        ("cause", "float", "the output's error with only this module in the precision"),
+        ("error", "float", "the error of its own code, on the inputs that it really got"),
+        ("accumulated", "float", "the error of its output, with all that it inherited"),
+        ("nonfinite", "int", "the NaN and Inf entries that it introduced"),
+        ("responsible", "bool", "it is to blame, and none of its children is"),
+        ("status", "text", "its verdict when compiled alone"),
+        ("event", "text", "overflow, underflow or nan, if one starts here"),
+        ("op", "text", "the op at which that starts"),
+        ("source", "text", "that op's file, line and code"),
     ),
 }
 
