@@ -85,4 +85,13 @@ SUITES: Suites = {
             "bias": True,
         },
     },
+    "large": {
+        "depthwise-8x64x32x56x56": {
+            "shape": (8, 64, 32, 56, 56),
+            "filters": 64,
+            "groups": 64,
+            "kernel": 3,
+            "padding": 1,
+        },
+    },
 }

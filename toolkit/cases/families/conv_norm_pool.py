@@ -16,4 +16,8 @@ def build(distribution: str = "normal", *, shape: Shape = (4, 2, 6, 6)) -> Case:
     return Case(model, (sample(distribution, shape),))
 
 
-SUITES: Suites = {"quick": {"4x2x6x6": {}}, "core": {"4x2x6x6": {}}}
+SUITES: Suites = {
+    "quick": {"4x2x6x6": {}},
+    "core": {"4x2x6x6": {}},
+    "large": {"64x2x512x512": {"shape": (64, 2, 512, 512)}},
+}

@@ -85,4 +85,8 @@ SUITES: Suites = {
         "broadcast": {**_TOKENS, "addend_shape": (4, 32), "axis": 0, "begin_norm_axis": 1},
         "statistics": {"shape": (8, 4, 6, 5), "n": 8, "in_num_col_dims": 2, "return_stats": True},
     },
+    "large": {
+        "65536x256": {"shape": (65536, 256), "n": 256},
+        "16384x768": {"shape": (16384, 768), "n": 768},
+    },
 }

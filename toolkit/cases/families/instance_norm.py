@@ -53,4 +53,8 @@ SUITES: Suites = {
         "small-variance": {"distribution": "small-variance"},
         "statistics": {"return_stats": True},
     },
+    "large": {
+        "2x32x128x128x128": {"shape": (2, 32, 128, 128, 128)},
+        "16x64x256x256": {"shape": (16, 64, 256, 256)},
+    },
 }

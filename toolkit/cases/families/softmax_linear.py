@@ -37,4 +37,5 @@ SUITES: Suites = {
         "h4-list-true": {**_SHARP, "layer": 2},
         "h4-list-false": {**_SHARP, "layer": 2, "bool_value": False},
     },
+    "large": {"h4096": {"hidden": 4096, "batch": 16384}},
 }
