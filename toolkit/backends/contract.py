@@ -1,8 +1,9 @@
 """The backend contract: a program in, a callable and the evidence of what it runs out."""
 
+import contextlib
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -43,6 +44,17 @@ class Program:
             # The second copy is no leaf, so a model may change it in place.
             copies.append(sized.detach().requires_grad_(tensor.requires_grad).clone())
         return copies, spec
+
+    @contextlib.contextmanager
+    def buffers_restored(self) -> Iterator[None]:
+        """Undo what the calls made inside, to compile or warm up, do to the module's buffers."""
+        kept = [(buffer, buffer.detach().clone()) for buffer in self.module.buffers()]
+        try:
+            yield
+        finally:
+            for buffer, before in kept:
+                if not torch.equal(buffer, before):
+                    buffer.detach().copy_(before)
 
 
 @dataclass(frozen=True)

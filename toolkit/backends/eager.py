@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program
+from toolkit.backends.cuda_graphs import graph_problem, graphed
 from toolkit.tracing import Trace
 
 
@@ -14,11 +15,16 @@ class Eager(Backend):
     name = "eager"
     differentiable = True
 
+    cuda_graphs: bool = False
+
     def probe(self, device: torch.device) -> Probe:
-        return Probe(f"torch {torch.__version__}")
+        return Probe(
+            f"torch {torch.__version__}", graph_problem(device) if self.cuda_graphs else ""
+        )
 
     def compile(self, program: Program) -> Compiled:
-        return Compiled(program.module, _inspect, covers=lambda shapes: True)
+        compiled = Compiled(program.module, _inspect, covers=lambda shapes: True)
+        return graphed(compiled, program) if self.cuda_graphs else compiled
 
 
 def _inspect(rerun: Callable[[], object]) -> Evidence:
