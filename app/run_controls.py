@@ -1,0 +1,86 @@
+"""A form control for each parameter of a family or option of a backend, chosen by its type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import streamlit as st
+
+from toolkit.jobs.offer import Parameter, spell
+
+Texts = dict[str, list[str]]
+
+
+def kept(key: str) -> dict[str, Any]:
+    """Arguments that make a control keep its value while the user looks at another page."""
+    return {"key": f"form-{key}", "persist_state": "session"}
+
+
+def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns: int) -> Texts:
+    """What is entered for each parameter: one value, or with `several` any number of them."""
+    texts = {}
+    for start in range(0, len(parameters), columns):
+        line = zip(st.columns(columns), parameters[start : start + columns], strict=False)
+        for column, parameter in line:
+            with column:
+                control = _several if several else _one
+                texts[parameter.name] = control(f"{owner}-{parameter.name}", parameter)
+    return texts
+
+
+def _one(key: str, parameter: Parameter) -> list[str]:
+    name, default, keep = parameter.name, parameter.default, kept(key)
+    value: Any
+    if parameter.kinds == ("bool",):
+        value = st.segmented_control(
+            name, ["false", "true"], default=spell(default), required=True, **keep
+        )
+    elif parameter.closed or ("text" in parameter.kinds and len(parameter.examples) > 1):
+        options = _examples(parameter)
+        value = st.selectbox(
+            name,
+            options,
+            options.index(spell(default)) if spell(default) in options else None,
+            format_func=_shown,
+            accept_new_options=not parameter.closed,
+            help=None if parameter.closed else f"Choose, or type {parameter.takes}.",
+            **keep,
+        )
+    elif parameter.kinds == ("int",):
+        value = st.number_input(name, value=default, step=1, **keep)
+    elif parameter.kinds == ("float",):
+        value = st.number_input(name, value=default, step=abs(default) or 0.1, format="%g", **keep)
+    else:
+        usual = "" if default is None else spell(default)
+        hint = f"Type {parameter.takes}."
+        value = st.text_input(name, usual, placeholder=_shown(spell(default)), help=hint, **keep)
+        value = value.strip() or None
+    return [] if value is None else [str(value)]
+
+
+def _several(key: str, parameter: Parameter) -> list[str]:
+    # A grid starts from the one case that the user has been editing.
+    single = st.session_state.get(kept(key)["key"])
+    first = spell(parameter.default) if single in (None, "") else str(single)
+    keep = kept(f"{key}-several")
+    if parameter.kinds == ("bool",):
+        return st.segmented_control(
+            parameter.name, ["false", "true"], selection_mode="multi", default=[first], **keep
+        )
+    return st.multiselect(
+        parameter.name,
+        list(dict.fromkeys([first, *_examples(parameter)])),
+        [first] if first not in ("", "none") else [],
+        format_func=_shown,
+        placeholder=_shown(spell(parameter.default)),
+        accept_new_options=not parameter.closed,
+        help=None if parameter.closed else f"To add a value, type {parameter.takes}, then Enter.",
+        **keep,
+    )
+
+
+def _examples(parameter: Parameter) -> list[str]:
+    return [spell(value) for value in parameter.examples]
+
+
+def _shown(text: str) -> str:
+    return text or "(empty)"

@@ -1,0 +1,75 @@
+"""Run: describe a sweep, start it in the background, and watch it."""
+
+import run_form
+import run_results
+import run_status
+import source
+import streamlit as st
+
+from toolkit.analysis.wording import counted, visible
+from toolkit.errors import UsageError
+from toolkit.jobs.offer import Offer, offer
+from toolkit.jobs.request import Request, count_cases
+from toolkit.jobs.sweeps import QUICK, SWEEPS, start_sweep
+
+store, local = source.store_path(), run_status.visitor_is_local()
+
+
+def start(request: Request) -> None:
+    try:
+        start_sweep(request, store, local=local)
+    except UsageError as error:
+        with notice:
+            run_status.complain("The sweep was not started.", str(error))
+    else:
+        st.rerun()
+
+
+def summary(form: run_form.Form, known: Offer) -> tuple[str, bool]:
+    """The trial count, or what stands in its way, and whether the sweep can start."""
+    if form.problems:
+        return "Mend the entry marked below to start.", False
+    counts = {
+        "case": count_cases(form.targets, known),
+        "backend": len(form.backends),
+        "precision": len(form.precisions),
+    }
+    if missing := [f"a {noun}" for noun, count in counts.items() if not count]:
+        return f"Choose {' and '.join(missing)} to start.", False
+    trials = counted(counts["case"] * counts["backend"] * counts["precision"], "trial")
+    factors = " \N{MULTIPLICATION SIGN} ".join(counted(n, noun) for noun, n in counts.items())
+    return f"**{trials}**: {factors}", True
+
+
+bar = st.container(horizontal=True, vertical_alignment="center")
+notice = st.container()
+starter, count = bar.container(width="content"), bar.container(width="stretch")
+if bar.button(
+    "Run the quick suite",
+    disabled=SWEEPS.busy,
+    help="A small case of each family, under the backends and precisions that this machine runs.",
+):
+    start(QUICK)
+with st.container():
+    if SWEEPS.job:
+        run_results.show(SWEEPS.job)
+
+try:
+    with st.spinner("Finding out what this machine can run..."):
+        known = offer()
+except UsageError as error:
+    run_status.complain("The form cannot be shown.", str(error))
+    st.stop()
+
+form = run_form.show(known, local)
+text, ready = summary(form, known)
+request = Request(tuple(form.targets), tuple(form.backends), tuple(form.precisions), form.settings)
+count.markdown(text)
+if ready:
+    with st.expander("The same sweep in a terminal"):
+        st.code(visible(request.command(store)), language="bash", wrap_lines=True)
+go = starter.button(
+    "Start", type="primary", icon=":material/play_arrow:", disabled=SWEEPS.busy or not ready
+)
+if go and ready:
+    start(request)

@@ -1,0 +1,74 @@
+"""`opgauge explain` for a stored row, in the background."""
+
+import hashlib
+import importlib.util
+import json
+import shlex
+from pathlib import Path
+
+from toolkit.analysis.wording import Row, backend_label
+from toolkit.errors import UsageError
+from toolkit.jobs.access import is_built_in, require_harmless
+from toolkit.jobs.job import Job, Slot
+
+
+class Explanation(Job):
+    def __init__(self, row: Row, store: Path) -> None:
+        self.trial_key = row["trial_key"]
+        super().__init__("toolkit", *_arguments(row, store))
+
+
+EXPLANATIONS: Slot[Explanation] = Slot("explanation")
+
+
+def command(row: Row, store: Path) -> str:
+    return shlex.join(["opgauge", *_arguments(row, store)])
+
+
+def case_source(row: Row) -> str | None:
+    """The code that would run, or None for a built-in case."""
+    if is_built_in(row["target"]):
+        return None
+    path = Path(row["target"])
+    try:
+        if not (path.is_absolute() and path.is_file()):
+            raise OSError("no such file")
+        source = importlib.util.decode_source(path.read_bytes())
+    except (OSError, ValueError, SyntaxError) as error:
+        raise UsageError(
+            f"Cannot read the case file {path} ({error}): run opgauge explain on your copy of it."
+        ) from error
+    if hashlib.sha256(source.encode()).hexdigest()[:16] != _recorded_digest(row):
+        raise UsageError(
+            f"{path} is not the file that this trial ran: sweep it again, then explain the new row."
+        )
+    return source
+
+
+def require_explainable(row: Row, *, local: bool) -> None:
+    """A row may come from anyone's store, so it gets no more trust than the visitor."""
+    if not row["target"]:
+        raise UsageError(
+            "This row does not say how to make its case again: in Python, call "
+            f"tk.explain(case, precision={row['precision']!r})."
+        )
+    if not local:
+        require_harmless([row["target"]], [backend_label(row)])
+    case_source(row)
+
+
+def start_explanation(row: Row, store: Path, *, local: bool) -> Explanation:
+    require_explainable(row, local=local)
+    return EXPLANATIONS.start(lambda: Explanation(row, store))
+
+
+def _arguments(row: Row, store: Path) -> list[str]:
+    options = ["-p", row["precision"], "-b", backend_label(row), "--store", str(store)]
+    return ["explain", row["target"], *options]
+
+
+def _recorded_digest(row: Row) -> object:
+    try:
+        return json.loads(row["params"])["sha256"]
+    except (ValueError, TypeError, KeyError):
+        return None

@@ -1,0 +1,96 @@
+"""A sweep as a form describes it: its targets, its trial count and its command line."""
+
+import itertools
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from toolkit.errors import UsageError
+from toolkit.jobs.offer import Offer, Parameter, spell
+from toolkit.specs import parse_spec
+
+MOST_COMBINATIONS = 1000
+
+
+@dataclass(frozen=True)
+class Request:
+    targets: tuple[str, ...]
+    backends: tuple[str, ...] | None = None
+    precisions: tuple[str, ...] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of `sweep`, where they differ from its defaults."""
+
+    def command(self, store: Path) -> str:
+        """The same sweep, for a terminal."""
+        words = ["opgauge", "sweep", *self.targets]
+        for backend in self.backends or ():
+            words += ["-b", backend]
+        if self.precisions:
+            words += ["-p", ",".join(self.precisions)]
+        for name, value in (self.settings | {"store": store}).items():
+            words += [f"--{name.replace('_', '-')}", str(value)]
+        return shlex.join(words)
+
+
+def combinations(
+    name: str, parameters: Sequence[Parameter], texts: Mapping[str, Sequence[str]]
+) -> list[str]:
+    """A `name:key=value` for each combination of the texts. With none, a parameter is as usual."""
+    axes = []
+    for parameter in parameters:
+        try:
+            values = dict.fromkeys(map(parameter.read, texts.get(parameter.name, ())))
+        except UsageError as error:
+            raise UsageError(f"{name}: {error}") from None
+        # The usual value is spelled out only beside others, to tell the names apart.
+        if list(values) not in ([], [parameter.default]):
+            axes.append([f"{parameter.name}={spell(value)}" for value in values])
+    if (count := math.prod(map(len, axes))) > MOST_COMBINATIONS:
+        raise UsageError(
+            f"{name} has {count} combinations and this page takes {MOST_COMBINATIONS}: "
+            "remove some values, or use tk.grid."
+        )
+    return [":".join([name, *pairs]) for pairs in itertools.product(*axes)]
+
+
+def case_file(text: str) -> str:
+    """The target for a typed path."""
+    try:
+        path = Path(text.strip()).expanduser().absolute()
+        found = path.is_file()
+    except (OSError, RuntimeError, ValueError):
+        path, found = Path(text), False
+    if not found:
+        raise UsageError(f"There is no case file at {path}: check the path.")
+    if path.suffix != ".py":
+        raise UsageError(f"{path} is no .py file: name one that has Model and get_inputs().")
+    return str(path)
+
+
+def count_cases(targets: Sequence[str], offer: Offer) -> int:
+    """As the sweep will count them: a case that is named in two ways runs once."""
+    return len({case for target in targets for case in _cases(target, offer)})
+
+
+def _cases(target: str, offer: Offer) -> list[str]:
+    if target in offer.suites:
+        chosen = [(n, p) for n, f in offer.families.items() for p in f.suites[target].values()]
+        return [_identity(name, params, offer) for name, params in chosen]
+    name = target.replace("/", ":").partition(":")[0]
+    if (family := offer.families.get(name)) is None:
+        return [target]
+    if target == name:
+        return [_identity(name, params, offer) for params in family.suites["core"].values()]
+    if target.startswith(f"{name}/"):
+        named = {label: p for suite in family.suites.values() for label, p in suite.items()}
+        return [_identity(name, named[target.partition("/")[2]], offer)]
+    texts = parse_spec(target)[1]
+    params = {p.name: p.read(texts[p.name]) for p in family.parameters if p.name in texts}
+    return [_identity(name, params, offer)]
+
+
+def _identity(name: str, params: Mapping[str, Any], offer: Offer) -> str:
+    return repr([name, *(params.get(p.name, p.default) for p in offer.families[name].parameters)])

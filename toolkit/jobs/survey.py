@@ -1,0 +1,109 @@
+"""`python -m toolkit.jobs.survey`: write this machine's pickled `Offer` to stdout."""
+
+import dataclasses
+import importlib
+import inspect
+import pickle
+import re
+import sys
+import types
+import typing
+from typing import Any
+
+import torch
+
+from toolkit.backends.contract import Backend, option_defaults
+from toolkit.backends.registry import backend_names, find_backend
+from toolkit.cases import catalog, families
+from toolkit.cases.distributions import DISTRIBUTIONS
+from toolkit.cli.streams import stdout_to_stderr
+from toolkit.errors import UsageError
+from toolkit.jobs.offer import BackendOffer, Device, Family, Offer, Parameter, kind_of
+from toolkit.runner import machine
+from toolkit.runner.sweeping import sweep
+from toolkit.store.schema import MODES
+
+_KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text", type(None): "none"}
+
+
+def survey() -> Offer:
+    modules = {n: importlib.import_module(f"{families.__name__}.{n}") for n in catalog.FAMILIES}
+    devices = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
+    arguments = inspect.signature(sweep).parameters.items()
+    return Offer(
+        {name: describe_family(module) for name, module in modules.items()},
+        catalog.SUITES,
+        {name: _device(torch.device(name)) for name in devices},
+        {name: p.default for name, p in arguments if kind_of(p.default) in ("int", "float")},
+    )
+
+
+def describe_family(module: types.ModuleType) -> Family:
+    named = [params for suite in module.SUITES.values() for params in suite.values()]
+    parameters = []
+    for name, argument in inspect.signature(module.build, eval_str=True).parameters.items():
+        default = argument.default
+        seen = [default, *(params[name] for params in named if name in params)]
+        listed = DISTRIBUTIONS if name == "distribution" else _literals(argument.annotation)
+        examples = tuple(dict.fromkeys(listed or seen))
+        kinds = _kinds(argument.annotation) | set(map(kind_of, [default, *listed]))
+        ordered = tuple(kind for kind in _KINDS.values() if kind in kinds)
+        parameters.append(Parameter(name, ordered, default, examples, closed=bool(listed)))
+    # Every family takes the distribution first; a form is better begun with its own parameters.
+    parameters.sort(key=lambda parameter: parameter.name == "distribution")
+    summary = (inspect.getdoc(module) or "").partition("\n")[0]
+    return Family(summary, tuple(parameters), module.SUITES)
+
+
+def _literals(annotation: Any) -> tuple[Any, ...]:
+    return typing.get_args(annotation) if typing.get_origin(annotation) is typing.Literal else ()
+
+
+def _kinds(annotation: Any) -> set[str]:
+    origin = typing.get_origin(annotation) or annotation
+    if origin in (types.UnionType, typing.Union):
+        return {kind for member in typing.get_args(annotation) for kind in _kinds(member)}
+    return {_KINDS[origin]} if origin in _KINDS else set()
+
+
+def _device(device: torch.device) -> Device:
+    return Device(
+        machine.machine_name(device),
+        {name: _backend(name, device) for name in backend_names()},
+        {mode: machine.default_backends(device, mode) for mode in MODES},
+        {mode: machine.default_precisions(device, mode) for mode in MODES},
+    )
+
+
+def _backend(name: str, device: torch.device) -> BackendOffer:
+    try:
+        backend = find_backend(name)
+    except UsageError as error:
+        return BackendOffer(problem=str(error))
+    options = []
+    for option, default in option_defaults(type(backend)).items():
+        kind = kind_of(default)
+        if kind == "none":  # The default does not say what else it takes.
+            options.append(Parameter(option, tuple(_KINDS.values()), None))
+        elif kind != "other":
+            listed = _choices(backend, option) if kind == "text" else ()
+            options.append(Parameter(option, (kind,), default, listed or (default,), bool(listed)))
+    probe = machine.probe(backend, device)
+    return BackendOffer(tuple(options), backend.differentiable, probe.problem, probe.builds_only)
+
+
+def _choices(backend: Any, option: str) -> tuple[str, ...]:
+    """A backend declares no choices, but lists them when it refuses a value."""
+    assert isinstance(backend, Backend) and dataclasses.is_dataclass(backend)
+    try:
+        dataclasses.replace(backend, **{option: "?"})
+    except Exception as error:
+        if listing := re.search(r"choose from (.+)\.$", str(error)):
+            return tuple(listing[1].split(", "))
+    return ()
+
+
+if __name__ == "__main__":
+    with stdout_to_stderr():
+        found = survey()
+    sys.stdout.buffer.write(pickle.dumps(found))
