@@ -28,7 +28,8 @@ def test_a_row_is_drawn_at_its_speedup_and_error_with_its_interval():
     assert (trace.x, trace.y) == ((2,), (1e-3,))
     assert trace.error_x.arrayminus + trace.error_x.array == pytest.approx((0.1, 0.05))
     assert figure.layout.xaxis.type == figure.layout.yaxis.type == "log"
-    (baseline,) = figure.layout.shapes
+    baseline, slower = figure.layout.shapes
+    assert (slower.x0, slower.x1) == pytest.approx((10 ** figure.layout.xaxis.range[0], 1))
     assert baseline.x0 == baseline.x1 == 1
     assert figure.layout.xaxis.range[0] < 0 < math.log10(2.05) < figure.layout.xaxis.range[1]
 

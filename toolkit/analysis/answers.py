@@ -6,9 +6,9 @@ import pandas as pd
 
 from toolkit.analysis.groups import titles
 from toolkit.analysis.ranking import ranked
-from toolkit.analysis.wording import Row, choice_label, marks, tally
+from toolkit.analysis.wording import Row, choice_label, marks, records, tally
 
-_BASELINE = "eager fp32"
+BASELINE = "eager fp32"
 _CAVEATS = {
     "weak": "weak check: a wrong answer would have passed too",
     "inconclusive": "inconclusive timing",
@@ -32,12 +32,13 @@ def answers(rows: pd.DataFrame, budget: float | None = None) -> list[Answer]:
     if budget is not None:
         candidates = candidates[candidates["error"] <= budget]
     ranks: dict[int, list[Row]] = {}
-    for row in candidates.to_dict("records"):
+    for row in records(candidates):
         ranks.setdefault(row["group"], []).append(row)
+    excuses = _excuses(rows[~rows["group"].isin(ranks)], budget)
     return [
         Answer(title, ranks[group][0], _ties(ranks[group]) + _doubts(ranks[group]))
         if group in ranks
-        else Answer(title, None, [_why_none(rows[rows["group"] == group], budget)])
+        else Answer(title, None, [tally(excuses[group])])
         for group, title in titles(rows).items()
     ]
 
@@ -48,14 +49,14 @@ def _ties(ranking: list[Row]) -> list[str]:
         return ["no speed-up to rank by, so ranked by latency"]
     # Eager fp32 is 1 by definition. Its own row shows only how noisy the machine was.
     low, high = winner["speedup_low"], winner["speedup_high"]
-    if _is_baseline(winner):
+    if is_baseline(winner):
         low = high = 1.0
-    rivals = [_BASELINE] if low <= 1 <= high and not _is_baseline(winner) else []
-    runner_up = next((row for row in others if not _is_baseline(row)), None)
+    rivals = [BASELINE] if low <= 1 <= high and not is_baseline(winner) else []
+    runner_up = next((row for row in others if not is_baseline(row)), None)
     if runner_up and runner_up["speedup_high"] >= low:
         rivals.append(choice_label(runner_up))
     found = [f"tied with {' and '.join(rivals)}"] if rivals else []
-    return [*found, f"slower than {_BASELINE}"] if high < 1 else found
+    return [*found, f"slower than {BASELINE}"] if high < 1 else found
 
 
 def _doubts(ranking: list[Row]) -> list[str]:
@@ -68,11 +69,17 @@ def _doubts(ranking: list[Row]) -> list[str]:
     return found
 
 
-def _is_baseline(row: Row) -> bool:
-    return choice_label(row) == _BASELINE
+def is_baseline(row: Row) -> bool:
+    return choice_label(row) == BASELINE
 
 
-def _why_none(rows: pd.DataFrame, budget: float | None) -> str:
+def _excuses(rows: pd.DataFrame, budget: float | None) -> dict[int, list[str]]:
+    """For each group, why each of its rows is no answer."""
     excluded = "not timed" if budget is None else "over the error budget"
     reasons = rows["emulated"].map({True: "emulated", False: excluded})
-    return tally(rows["status"].where(rows["status"] != "ok", reasons))
+    reasons = reasons.mask(rows["speedup"].isna() & rows["latency_ms"].isna(), "not timed")
+    found: dict[int, list[str]] = {}
+    words = rows["status"].where(rows["status"] != "ok", reasons)
+    for group, word in zip(rows["group"], words, strict=True):
+        found.setdefault(group, []).append(word)
+    return found

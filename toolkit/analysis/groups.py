@@ -10,7 +10,10 @@ from toolkit.errors import UsageError
 from toolkit.store.schema import TRIALS
 
 # A speed-up means something only beside others that were measured under the same conditions.
-_CONDITIONS = ["distribution", "mode", "machine", "device", "threads"]
+PLACE = ["machine", "device", "threads"]
+CONDITIONS = ["distribution", "mode", *PLACE]
+TITLE = "case_title"
+"""A column that a part of a larger table may carry, so that its cases keep their titles."""
 _CASE_WITHOUT_KEY = ["case", "family", "params", "seed"]
 _CHOICE = ["backend", "options", "precision"]
 
@@ -27,8 +30,14 @@ def complete(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
     for name in needed:
         if name not in df and len(df):
             raise UsageError(f"The frame has no column {name!r}: keep it from sweep or load.")
-    rows = df.reset_index(drop=True).reindex(columns=list(TRIALS))
-    return pd.DataFrame({name: _typed(rows[name], c.kind) for name, c in TRIALS.items()})
+    return typed(df.reindex(columns=[*TRIALS, *[TITLE] * (TITLE in df)]))
+
+
+def typed(df: pd.DataFrame) -> pd.DataFrame:
+    """Like `complete`, without adding columns."""
+    kinds = {name: column.kind for name, column in TRIALS.items()} | {TITLE: "text"}
+    rows = df.reset_index(drop=True)
+    return pd.DataFrame({name: _typed(rows[name], kinds[name]) for name in rows if name in kinds})
 
 
 def current(rows: pd.DataFrame) -> pd.DataFrame:
@@ -36,19 +45,40 @@ def current(rows: pd.DataFrame) -> pd.DataFrame:
 
     The newest counts whatever its status: an old success does not outlive a new failure.
     """
-    keyless = rows[_CASE_WITHOUT_KEY].where(rows["case_key"] == "")
-    identity = pd.concat([rows[["case_key", *_CONDITIONS]], keyless], axis=1)
-    numbers = identity.groupby(list(identity), dropna=False, sort=False).ngroup()
-    rows = rows.assign(group=numbers)
-    by_age = rows.sort_values("created_at", kind="stable", na_position="first")
-    repeated = by_age.duplicated(["group", "trial_key", *_CHOICE], keep="last")
+    return newest(numbered(rows))
+
+
+def numbered(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows with a number for each `group` of comparable ones, and one for each `trial`."""
+    keyless = rows["case_key"] == ""
+    names = [rows[name].where(keyless) for name in _CASE_WITHOUT_KEY if name in rows]
+    group = _numbers(
+        [rows[name] for name in ("case_key", *CONDITIONS)] + names * int(keyless.any())
+    )
+    trial = _numbers([group, *(rows[name] for name in ("trial_key", *_CHOICE))])
     # Rows that say neither which trial they are nor when they ran are not known to be repeats.
-    dated = by_age["created_at"].notna() & (by_age["backend"] != "") & (by_age["precision"] != "")
-    return by_age[~(repeated & (dated | (by_age["trial_key"] != "")))].sort_index()
+    dated = rows["created_at"].notna() & (rows["backend"] != "") & (rows["precision"] != "")
+    unique = pd.Series(range(len(rows), 2 * len(rows)), rows.index)
+    return rows.assign(group=group, trial=trial.where(dated | (rows["trial_key"] != ""), unique))
+
+
+def newest(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of `numbered` rows, the one that counts for each trial."""
+    by_age = rows[["trial", "created_at", "status", "tool", "latency_ms"]]
+    by_age = by_age.sort_values("created_at", kind="stable", na_position="first")
+    untimed = ~by_age["tool"].isin(["", "sweep"]) & by_age["latency_ms"].isna()
+    if untimed.any():
+        # `explain` repeats a trial without timing it. That is news only if the verdict changed.
+        measured = by_age["status"].where(~untimed).groupby(by_age["trial"]).transform("last")
+        news = (by_age["status"] != measured) & ~by_age["trial"].duplicated(keep="last")
+        by_age = by_age[~untimed | news]
+    return rows.loc[by_age.index[~by_age["trial"].duplicated(keep="last")].sort_values()]
 
 
 def titles(rows: pd.DataFrame) -> dict[int, str]:
     """For each group of `current` rows, the case's name and whatever tells it from the others."""
+    if TITLE in rows:
+        return dict(sorted(zip(rows["group"], rows[TITLE], strict=True)))
     cases = rows.drop_duplicates("group", keep="last").set_index("group").sort_index()
     names = cases["case"]
     parts = [cases["mode"].where(cases["mode"] != "forward", "")]
@@ -70,10 +100,18 @@ def titles(rows: pd.DataFrame) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
+def _numbers(columns: list[pd.Series]) -> pd.Series:
+    return columns[0].groupby(columns, dropna=False, sort=False).ngroup()
+
+
 def _typed(values: pd.Series, kind: str) -> pd.Series:
     if kind in ("text", "json"):
+        if values.dtype == "str":
+            return values.fillna("")
         return values.astype(object).where(values.notna(), "").astype(str)
     if kind == "time":
+        if isinstance(values.dtype, pd.DatetimeTZDtype):
+            return values.dt.tz_convert("UTC")
         return pd.to_datetime(values, utc=True, errors="coerce", format="ISO8601")
     try:
         if kind != "bool":

@@ -3,6 +3,7 @@
 import json
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -25,6 +26,22 @@ MARKS = {mark: TRIALS[column].meaning for mark, column in _FLAGS.items()} | {
     _OFF_TOLERANCE: "an entry missed the sweep's rtol and atol"
 }
 """What to know before trusting a row's numbers."""
+
+
+def records(rows: pd.DataFrame) -> list[Row]:
+    """As `to_dict("records")`, which takes several times as long."""
+    columns = [rows[name].tolist() for name in rows]
+    names = list(rows.columns)
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def json_value(text: str, kind: type) -> Any:
+    """What a JSON column holds, or an empty `kind` if it holds something else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, TypeError):
+        return kind()
+    return value if isinstance(value, kind) else kind()
 
 
 def marks(row: Row) -> list[str]:
@@ -74,13 +91,19 @@ def counted(count: int, noun: str) -> str:
 
 def tally(words: Iterable[str]) -> str:
     """Such as `12 ok, 3 built`, commonest first."""
-    counts = pd.Series(list(words), dtype=object).value_counts()
-    return ", ".join(f"{count} {visible(str(word))}" for word, count in counts.items())
+    counts = Counter(words.tolist() if isinstance(words, pd.Series) else words).most_common()
+    return ", ".join(f"{count} {visible(str(word))}" for word, count in counts)
 
 
 def error_text(error: float) -> str:
     """Two digits: other inputs from the same distribution would change the third."""
     return "" if math.isnan(error) else "0" if error == 0 else f"{error:.1e}"
+
+
+def excess_text(excess: float) -> str:
+    if not 0 <= excess < 1000:
+        return error_text(excess)
+    return f"{float(f'{excess:.2g}'):g}" if excess >= 0.01 or not excess else "<0.01"
 
 
 def latency_text(row: Row) -> str:

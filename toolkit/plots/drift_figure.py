@@ -9,7 +9,7 @@ from toolkit.analysis.wording import Row, choice_label, error_text
 from toolkit.plots import encoding
 from toolkit.plots.encoding import Trace, plain
 from toolkit.plots.panels import Panel, figure
-from toolkit.plots.points import DRIFTS, drift_points
+from toolkit.plots.points import DRIFTS, by, drift_points
 from toolkit.plots.scales import Scale, error_scale
 
 _MOST_STEP_TICKS = 8
@@ -26,9 +26,7 @@ def drift(steps: pd.DataFrame) -> go.Figure:
     colours = encoding.colours(points.rows)
     panels = []
     for title, rows in points.panels.items():
-        trials: dict[int, list[Row]] = {}
-        for row in rows:
-            trials.setdefault(row["trial"], []).append(row)
+        trials = by(rows, "trial")
         errors = error_scale(row[name] for row in rows for name in DRIFTS)
         last = rows[-1]["step"]
         x_axis = {
@@ -39,7 +37,7 @@ def drift(steps: pd.DataFrame) -> go.Figure:
             lines = [_line(trial, name, errors, colours) for trial in trials.values()]
             heading = f"{title}: {name.removesuffix('_error')}"
             panels.append(Panel(heading, lines, "step", x_axis, errors))
-    return figure(panels, len(DRIFTS), encoding.legend(points.rows), points.note)
+    return figure(panels, len(DRIFTS), encoding.legend(points.rows), points.note, panel_height=230)
 
 
 def _line(rows: list[Row], name: str, errors: Scale, colours: dict[str, str]) -> Trace:

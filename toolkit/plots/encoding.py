@@ -1,18 +1,21 @@
 """The look that all figures share: a colour for each backend, a shape for each precision."""
 
 import html
-import itertools
+import math
 import textwrap
-from collections.abc import Iterable
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from toolkit.analysis import wording
 from toolkit.analysis.wording import Row, visible
 from toolkit.precisions import PRECISIONS
+from toolkit.store.schema import FAILURES
 
 Trace = dict[str, Any]
 
-# Okabe and Ito's palette, then Paul Tol's muted one: both stay distinct under colour blindness.
-# The usual backends keep their colours from figure to figure.
+# Okabe and Ito's palette, which stays distinct under colour blindness. The spare colours are
+# neither so dark nor so pale as to vanish in one of the themes.
 _USUAL = {
     "eager": "#0072B2",
     "inductor": "#E69F00",
@@ -20,10 +23,12 @@ _USUAL = {
     "tensorrt": "#CC79A7",
     "fused": "#56B4E9",
 }
-_SPARE = ("#882255", "#999933", "#332288", "#44AA99", "#AA4499", "#DDCC77")
+_SPARE = ("#AA4499", "#999933", "#785EF0", "#44AA99", "#CC6677", "#A6761D")
 FAILED = "#D55E00"
 NEUTRAL = "#7F8691"  # Legible on white and on black.
+GOOD, DOUBTFUL, SLOWER = "#2B8FCB", "#F0E442", "#E69F00"
 
+CROSS = {"symbol": "x-thin", "size": 9, "color": FAILED, "line": {"color": FAILED, "width": 2}}
 _SHAPES = ["cross", "circle", "star", "square", "diamond"]
 _SHAPES += [f"triangle-{direction}" for direction in ("up", "down", "left", "right")]
 _SYMBOLS = dict(zip(PRECISIONS, _SHAPES, strict=True))
@@ -39,9 +44,76 @@ def size(precision: str) -> int:
 
 
 def colours(rows: Iterable[Row]) -> dict[str, str]:
-    spare = itertools.cycle(_SPARE)
-    labels = sorted({row["label"] for row in rows})
-    return {label: _USUAL.get(label) or next(spare) for label in labels}
+    """By label. A label keeps its colour from figure to figure, unless another has taken it."""
+    found: dict[str, str] = {}
+    for label in sorted({row["label"] for row in rows}):
+        first = zlib.crc32(label.encode()) % len(_SPARE)
+        spare = _SPARE[first:] + _SPARE[:first]
+        free = (colour for colour in spare if colour not in found.values())
+        found[label] = _USUAL.get(label) or next(free, spare[0])
+    return found
+
+
+def status_colour(status: str) -> str:
+    if status in FAILURES:
+        return FAILED
+    return {"ok": GOOD, "ill_conditioned": DOUBTFUL}.get(status, NEUTRAL)
+
+
+def tint(colour: str, opacity: float) -> str:
+    """A see-through colour, on which the text of a light or a dark theme stays legible."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity:.3g})"
+
+
+def markers(rows: list[Row], colour: str) -> Trace:
+    """The marks of `trusted` or doubtful rows, which a click can trace to their trials."""
+    shapes = [symbol(row["precision"]) + ("" if row["trusted"] else "-open") for row in rows]
+    marker = {
+        "symbol": [
+            s if r["status"] == "ok" else "x-thin" for s, r in zip(shapes, rows, strict=True)
+        ],
+        "size": [size(row["precision"]) for row in rows],
+        "color": colour,
+        "line": {"color": [colour if r["status"] == "ok" else FAILED for r in rows], "width": 1.5},
+    }
+    return {"mode": "markers", "marker": marker, "legendgroup": rows[0]["label"]}
+
+
+def hovers(rows: list[Row], *more: Callable[[Row], str]) -> Trace:
+    """What pointing at each row shows, and the `customdata` that names its trial."""
+    return {
+        "hovertext": [_hover(row, [line(row) for line in more]) for row in rows],
+        "hoverinfo": "text",
+        "customdata": [[row["run_id"], row["trial_key"]] for row in rows],
+    }
+
+
+def _hover(row: Row, more: list[str]) -> str:
+    speedup, interval = wording.speedup_text(row), wording.interval_text(row)
+    latency, error = wording.latency_text(row), wording.error_text(row["error"])
+    lines = [
+        row["title"],
+        *more,
+        ", ".join([row["status"], *wording.marks(row)]),
+        speedup and f"speed-up {speedup}" + (interval and f" ({interval})"),
+        latency and f"latency {latency} ms",
+        error and f"error {error}",
+        row["message"],
+    ]
+    body = "<br>".join(plain(line, 60, lines=6) for line in lines if line)
+    return f"<b>{plain(wording.choice_label(row), 60, lines=2)}</b><br>{body}"
+
+
+def intervals(rows: list[Row], colour: str, name: str = "speedup") -> Trace:
+    """Error bars from the columns `name_low` and `name_high`."""
+
+    def reach(end: str) -> list[float | None]:
+        distances = (abs(row[f"{name}_{end}"] - row[name]) for row in rows)
+        return [distance if math.isfinite(distance) else None for distance in distances]
+
+    ends = {"array": reach("high"), "arrayminus": reach("low")}
+    return ends | {"color": colour, "thickness": 1, "width": 0}
 
 
 def legend(rows: list[Row]) -> list[Trace]:
@@ -60,16 +132,28 @@ def legend(rows: list[Row]) -> list[Trace]:
     ]
 
 
+def doubts(rows: list[Row]) -> list[Trace]:
+    """Entries for the hollow marks and the crosses, where there are any."""
+    keys = []
+    if any(row["status"] == "ok" and not row["trusted"] for row in rows):
+        hollow = {"symbol": "circle-open", "size": 9, "color": NEUTRAL}
+        keys.append(key("hollow: emulated, weak or inconclusive", marker=hollow))
+    if any(row["status"] != "ok" for row in rows):
+        keys.append(key("not ok", marker=CROSS, legendgroup="not ok"))
+    return keys
+
+
 def key(name: str, mode: str = "markers", **style: Any) -> Trace:
     """A legend entry that draws nothing."""
-    return {"x": [None], "y": [None], "name": plain(name), "mode": mode, **style}
+    return {"x": [None], "y": [None], "name": plain(name, 40, lines=2), "mode": mode, **style}
 
 
 def plain(text: str, width: int | None = None, lines: int | None = None) -> str:
     """Text that Plotly shows as it is, instead of reading HTML or TeX in it."""
     text = visible(text)
-    parts = textwrap.wrap(text, width) if width else [text]
+    parts = textwrap.wrap(text, width) if width and len(text) > width else [text]
     if width and lines and len(parts) > lines:
         # Generated names differ at the end, so the middle goes.
-        parts = [*parts[: lines - 1], "..." + text[3 - width :]]
+        start = text[: width // 2] if lines == 1 else ""
+        parts = [*parts[: lines - 1], f"{start}...{text[3 + len(start) - width :]}"]
     return "<br>".join(html.escape(part, quote=False).replace("$", "&#36;") for part in parts)

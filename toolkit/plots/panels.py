@@ -6,17 +6,19 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from toolkit.plots.encoding import NEUTRAL, Trace, plain
+from toolkit.plots.encoding import FAILED, NEUTRAL, Trace, plain, tint
 from toolkit.plots.scales import Scale
 
-# In pixels. The gap holds one row's ticks and axis title and the next row's two lines of title.
-_HEIGHTS = {1: 380, 2: 230}
+# In pixels. The gap holds one row's ticks and axis title; the next row's titles add to it.
+_HEIGHTS = {1: 380, 2: 205}
 _SMALLEST_HEIGHT = 180
-_GAP, _TOP, _BOTTOM, _NOTE_LINE = 96, 104, 52, 17
-_COLUMN_GAP = 0.035
-_CHARACTERS_ACROSS = 120
-_FRAME = {"gridcolor": "rgba(127,134,145,0.18)", "showgrid": True, "zeroline": False}
-_FRAME |= {"showline": True, "linecolor": "rgba(127,134,145,0.5)", "tickfont": {"size": 11}}
+_GAP, _BOTTOM, _LINE = 66, 48, 16
+_LEGEND = 34
+# Of the width. The wider gap holds the ticks and the name of a panel's own vertical axis.
+_COLUMN_GAPS = {True: 0.035, False: 0.085}
+_CHARACTERS_ACROSS, _NAME_CHARACTERS, _CHARACTER_PX = 100, 48, 6
+FRAME = {"gridcolor": "rgba(127,134,145,0.18)", "showgrid": True, "zeroline": False}
+FRAME |= {"showline": True, "linecolor": "rgba(127,134,145,0.5)", "tickfont": {"size": 11}}
 
 
 @dataclass(frozen=True)
@@ -25,77 +27,143 @@ class Panel:
     traces: list[Trace]
     x_name: str
     x_axis: dict[str, Any]
-    errors: Scale
-    """The vertical scale, which the panels of one row share."""
+    y_scale: Scale
     rules: list[float] = field(default_factory=list)
     """Where to draw dashed vertical lines."""
+    y_name: str = "error against float64"
+    subtitle: str = ""
+    shapes: list[Trace] = field(default_factory=list)
+    """Plotly shapes and annotations, placed as if this were the figure's only panel."""
+    labels: list[Trace] = field(default_factory=list)
 
 
-def figure(panels: list[Panel], columns: int, legend: list[Trace], note: str) -> go.Figure:
-    """The panels in rows of `columns`, with the note underneath."""
+def figure(
+    panels: list[Panel],
+    columns: int,
+    legend: list[Trace],
+    note: str,
+    share_y: bool = True,
+    panel_height: int | None = None,
+) -> go.Figure:
+    """The panels in rows of `columns`, with the note underneath.
+
+    With `share_y` the panels of a row have one scale. Without, a title may span its row.
+    """
     if not panels:
-        return _empty(note)
+        return empty(note)
     rows = math.ceil(len(panels) / columns)
-    panel_height = _HEIGHTS.get(rows, _SMALLEST_HEIGHT)
-    height = rows * (panel_height + _GAP) - _GAP
-    width = (1 + _COLUMN_GAP) / columns - _COLUMN_GAP
+    spanning = not any(panel.title for n, panel in enumerate(panels) if n % columns)
+    headings = [_heading(p, _CHARACTERS_ACROSS // (1 if spanning else columns)) for p in panels]
+    heading = _LINE * max(text.count("<br>") + 1 for text in headings)
+    panel_height = panel_height or _HEIGHTS.get(rows, _SMALLEST_HEIGHT)
+    pitch = panel_height + _GAP + heading
+    height = (rows - 1) * pitch + panel_height
+    gap = _COLUMN_GAPS[share_y]
+    width = (1 + gap) / columns - gap
     traces = list(legend)
     layout: dict[str, Any] = {"annotations": [], "shapes": []}
     for index, panel in enumerate(panels):
         row, column = divmod(index, columns)
-        left, top = column * (width + _COLUMN_GAP), 1 - row * (panel_height + _GAP) / height
+        left, top = column * (width + gap), 1 - row * pitch / height
         n = str(index + 1) if index else ""
         x, y = f"x{n}", f"y{n}"
         across, up = [left, min(1, left + width)], [max(0, top - panel_height / height), top]
-        layout[f"xaxis{n}"] = _FRAME | panel.x_axis | {"anchor": y, "domain": across}
-        layout[f"yaxis{n}"] = _FRAME | panel.errors.axis() | {"anchor": x, "domain": up}
-        if column:
+        layout[f"xaxis{n}"] = FRAME | panel.x_axis | {"anchor": y, "domain": across}
+        layout[f"yaxis{n}"] = FRAME | panel.y_scale.axis() | {"anchor": x, "domain": up}
+        if column and share_y:
             leader = f"y{index - column + 1}" if row else "y"
             layout[f"yaxis{n}"] |= {"showticklabels": False, "matches": leader}
         else:
-            layout[f"yaxis{n}"]["title"] = _axis_name("error against float64")
-        layout[f"xaxis{n}"]["title"] = _axis_name(panel.x_name)
-        title = plain(panel.title, _CHARACTERS_ACROSS // columns, lines=2)
-        layout["annotations"].append(_text(f"<b>{title}</b>", left, top, "bottom", yshift=2))
-        layout["shapes"] += [_rule(position, x, y) for position in panel.rules]
+            layout[f"yaxis{n}"]["title"] = axis_name(panel.y_name)
+        layout[f"xaxis{n}"]["title"] = axis_name(panel.x_name)
+        layout["annotations"].append(text_at(headings[index], left, top, "bottom", yshift=2))
+        layout["annotations"] += [_moved(label, n) for label in panel.labels]
+        layout["shapes"] += [_moved(s, n) for s in [*map(rule, panel.rules), *panel.shapes]]
         traces += [trace | {"xaxis": x, "yaxis": y, "showlegend": False} for trace in panel.traces]
+    return framed(traces, layout, height, heading + 12, note)
+
+
+def framed(
+    traces: list[Trace], layout: dict[str, Any], height: int, top: int, note: str, left: int = 56
+) -> go.Figure:
+    """A figure with `height` pixels of charts, `top` for their titles, and the legend above."""
     bottom = _BOTTOM
     if note:
         text = plain(note, _CHARACTERS_ACROSS)
-        layout["annotations"].append(_text(text, 0, 0, "top", yshift=-_BOTTOM))
-        bottom += _NOTE_LINE * (text.count("<br>") + 2)
+        notes = [*layout.get("annotations", []), text_at(text, 0, 0, "top", yshift=-_BOTTOM)]
+        layout = layout | {"annotations": notes}
+        bottom += _LINE * (text.count("<br>") + 1) + 8
+    # A legend that wraps takes its second line from the charts.
+    above = top + _LEGEND * any(trace.get("showlegend", True) for trace in traces)
+    legend = {"orientation": "h", "x": 0, "y": 1 + top / height, "yanchor": "bottom"}
     return go.Figure(
         [{"type": "scatter", **trace} for trace in traces],
-        layout
-        | {
+        {
             "template": "plotly_white",
-            "height": _TOP + height + bottom,
-            "margin": {"t": _TOP, "b": bottom, "l": 64, "r": 12},
-            "legend": {"orientation": "h", "x": 0, "y": 1 + 40 / height, "yanchor": "bottom"},
+            "height": above + height + bottom,
+            "margin": {"t": above, "b": bottom, "l": left, "r": 12},
+            "legend": legend | {"font": {"size": 11}, "tracegroupgap": 0},
             "hovermode": "closest",
             "hoverlabel": {"align": "left"},
-        },
+        }
+        | layout,
     )
 
 
-def _empty(note: str) -> go.Figure:
+def empty(note: str) -> go.Figure:
     hidden = {"visible": False}
-    text = _text(plain(f"Nothing to draw. {note}".strip(), _CHARACTERS_ACROSS), 0, 0.5, "middle")
+    text = text_at(plain(f"Nothing to draw. {note}".strip(), _CHARACTERS_ACROSS), 0, 0.5, "middle")
     layout = {"template": "plotly_white", "height": 200, "xaxis": hidden, "yaxis": hidden}
     return go.Figure(layout=layout | {"annotations": [text]})
 
 
-def _axis_name(text: str) -> dict[str, Any]:
+def _heading(panel: Panel, characters: int) -> str:
+    title = f"<b>{plain(panel.title, characters, lines=2)}</b>"
+    return title + (panel.subtitle and f"<br>{plain(panel.subtitle, characters, lines=2)}")
+
+
+def _moved(item: Trace, n: str) -> Trace:
+    return item | {ref: item[ref][0] + n + item[ref][1:] for ref in ("xref", "yref")}
+
+
+def axis_name(text: str) -> dict[str, Any]:
     return {"text": text, "font": {"size": 11}, "standoff": 4}
 
 
-def _text(text: str, x: float, y: float, anchor: str, yshift: int = 0) -> dict[str, Any]:
+def text_at(text: str, x: float, y: float, anchor: str, yshift: int = 0) -> dict[str, Any]:
     place = {"x": x, "y": y, "xref": "paper", "yref": "paper", "yshift": yshift}
     style = {"xanchor": "left", "yanchor": anchor, "align": "left", "font": {"size": 12}}
     return {"text": text, "showarrow": False, **place, **style}
 
 
-def _rule(position: float, x: str, y: str) -> dict[str, Any]:
-    ends = {"x0": position, "x1": position, "y0": 0, "y1": 1, "xref": x, "yref": f"{y} domain"}
+def rule(position: float, axis: str = "x") -> Trace:
+    """A dashed line across a panel."""
     line = {"color": NEUTRAL, "width": 1, "dash": "dash"}
-    return {"type": "line", "layer": "below", "line": line, **ends}
+    return {"type": "line", "layer": "below", "line": line, **_span(axis, position, position)}
+
+
+def band(start: float, end: float, fill: str, axis: str = "x") -> Trace:
+    """A shaded stretch of one axis."""
+    style = {"type": "rect", "layer": "below", "line": {"width": 0}, "fillcolor": fill}
+    return style | _span(axis, start, end)
+
+
+def slower(scale: Scale, axis: str = "x") -> Trace:
+    """The speed-ups below 1, shaded so that a loss shows as readily as a win."""
+    return band(scale.low, 1, tint(FAILED, 0.07), axis)
+
+
+def _span(axis: str, start: float, end: float) -> Trace:
+    other = "y" if axis == "x" else "x"
+    ends = {f"{axis}0": start, f"{axis}1": end, f"{other}0": 0, f"{other}1": 1}
+    return ends | {f"{axis}ref": axis, f"{other}ref": f"{other} domain"}
+
+
+def listed(names: list[str]) -> tuple[dict[str, Any], int]:
+    """A vertical axis with a line for each name from the top down, and the margin that it needs."""
+    axis = {
+        "tickvals": list(range(len(names))),
+        "ticktext": [plain(name, _NAME_CHARACTERS, lines=1) for name in names],
+        "range": [len(names) - 0.5, -0.5],
+    }
+    return axis, 16 + _CHARACTER_PX * min(_NAME_CHARACTERS, max(map(len, names)))

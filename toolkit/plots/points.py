@@ -1,13 +1,16 @@
 """What the figures show, worked out apart from drawing it."""
 
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
-from toolkit.analysis.groups import complete, current, titles
+from toolkit.analysis.groups import TITLE, complete, current, titles
 from toolkit.analysis.ranking import ranked, unbeaten
-from toolkit.analysis.wording import Row, backend_label, counted, tally, visible
+from toolkit.analysis.wording import Row, backend_label, counted, records, tally, visible
 from toolkit.errors import UsageError
 from toolkit.store.schema import DETAILS
 
@@ -29,26 +32,43 @@ class Points:
         return [row for rows in self.panels.values() for row in rows]
 
 
-def tradeoff_points(df: pd.DataFrame) -> Points:
-    """Rows, fastest first, that also say whether they are `trusted` and `on_frontier`."""
-    rows = current(complete(df, ["status", "error", "speedup"]))
-    names, superseded = titles(rows), len(df) - len(rows)
+def described(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
+    """The `current` rows, each with its case's `title`, its `label` and whether it is `trusted`."""
+    rows = current(complete(df, needed))
+    choices = records(rows[["backend", "options"]])
+    return rows.assign(
+        title=rows["group"].map(titles(rows)),
+        label=[backend_label(choice) for choice in choices],
+        trusted=(rows["status"] == "ok") & ~rows[_DOUBTS].any(axis=1),
+    )
+
+
+def last_cases(rows: pd.DataFrame, most: int) -> tuple[pd.DataFrame, list[str]]:
+    """The rows of the last cases, and a reason for each of the other rows."""
+    kept = rows["group"].isin(sorted(set(rows["group"]))[-most:])
+    return rows[kept], [f"of cases before the last {most}"] * int((~kept).sum())
+
+
+def by(rows: Iterable[Row], *columns: str) -> dict[Any, list[Row]]:
+    """The rows that share a value of one column, or a tuple of values of several."""
+    found: dict[Any, list[Row]] = {}
+    value_of = operator.itemgetter(*columns)
+    for row in rows:
+        found.setdefault(value_of(row), []).append(row)
+    return found
+
+
+def tradeoff_points(rows: pd.DataFrame, total: int) -> Points:
+    """Of `described` rows those that have a place, fastest first, and if it is `on_frontier`."""
     drawable = rows["speedup"].between(0, math.inf, "neither")
     drawable &= rows["error"].between(0, math.inf, "left")
     reasons = list(rows.loc[~drawable, "status"].replace("ok", "without a speed-up or an error"))
-    reasons += ["superseded by a newer run"] * superseded
-    rows = rows[drawable]
-    groups = sorted(set(rows["group"]))[-MOST_PANELS:]
-    beyond = ~rows["group"].isin(groups)
-    reasons += [f"of cases before the last {MOST_PANELS}"] * int(beyond.sum())
-    rows = rows[~beyond]
-    rows = rows.assign(trusted=(rows["status"] == "ok") & ~rows[_DOUBTS].any(axis=1))
+    reasons += ["superseded by a newer run"] * (total - len(rows))
+    rows, beyond = last_cases(rows[drawable], MOST_PANELS)
     on_frontier = rows.index.isin(unbeaten(ranked(rows[rows["trusted"]])).index)
-    rows = rows.assign(on_frontier=on_frontier).sort_values("speedup", ascending=False)
-    panels: dict[str, list[Row]] = {names[group]: [] for group in groups}
-    for row in rows.to_dict("records"):
-        panels[names[row["group"]]].append(row | {"label": backend_label(row)})
-    return Points(panels, _note(reasons, len(df), "row"))
+    rows = rows.assign(on_frontier=on_frontier)
+    rows = rows.sort_values(["group", "speedup"], ascending=[True, False])
+    return Points(by(records(rows), "title"), note(reasons + beyond, total, "row"))
 
 
 def drift_points(steps: pd.DataFrame) -> Points:
@@ -56,9 +76,13 @@ def drift_points(steps: pd.DataFrame) -> Points:
     if isinstance(steps, pd.DataFrame) and len(steps) and not {"step", *DRIFTS} <= set(steps):
         raise UsageError('drift needs the steps of a train sweep: pass load(store, "steps").')
     context = complete(steps)
-    records = steps.reset_index(drop=True).reindex(columns=["step", *DRIFTS]).astype("float64")
+    errors_by_step = (
+        steps.reset_index(drop=True).reindex(columns=["step", *DRIFTS]).astype("float64")
+    )
     identity = ["trial_key", "case", "distribution", "backend", "options", "precision"]
-    rows = context[[*identity, "run_id"]].join(records)
+    if TITLE in context:
+        context = context.assign(case=context[TITLE], distribution="")
+    rows = context[[*identity, "run_id"]].join(errors_by_step)
     rows["trial"] = rows.groupby(identity, sort=False).ngroup()
     rows = rows[rows["run_id"] == rows.groupby("trial")["run_id"].transform("last")]
     several = rows.groupby("case")["distribution"].transform("nunique") > 1
@@ -73,10 +97,10 @@ def drift_points(steps: pd.DataFrame) -> Points:
             reasons += ["not finite"] * errors.count(math.inf)
         else:
             reasons += [f"of cases before the last {len(shown)}"] * len(errors)
-    return Points(panels, _note(reasons, int(rows[list(DRIFTS)].count().sum()), "error"))
+    return Points(panels, note(reasons, int(rows[list(DRIFTS)].count().sum()), "error"))
 
 
-def _note(reasons: list[str], total: int, noun: str) -> str:
+def note(reasons: list[str], total: int, noun: str) -> str:
     if not reasons:
         return ""
     return f"{len(reasons)} of {counted(total, noun)} not drawn: {tally(reasons)}."

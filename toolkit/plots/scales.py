@@ -44,8 +44,14 @@ def error_scale(errors: Iterable[float]) -> Scale:
 
 
 def speedup_scale(speedups: Iterable[float]) -> Scale:
-    # Never so narrow that a few percent would look like a large win.
-    values = [0.8, 1.25, *(value for value in speedups if 0 < value < math.inf)]
+    return log_scale([0.8, 1.25, *speedups], "x")
+
+
+def log_scale(numbers: Iterable[float], unit: str = "") -> Scale:
+    values = [number for number in numbers if 0 < number < math.inf] or [1]
+    # Never so narrow that a few percent would look like a large difference.
+    middle = math.sqrt(min(values)) * math.sqrt(max(values))
+    values += [0.8 * middle, 1.25 * middle]
     margin = (max(values) / min(values)) ** 0.08
     low, high = min(values) / margin, max(values) * margin
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
@@ -53,4 +59,13 @@ def speedup_scale(speedups: Iterable[float]) -> Scale:
         ticks = [t for power in powers for rung in ladder if low <= (t := rung * 10**power) <= high]
         if len(ticks) <= _MOST_TICKS:
             break
-    return Scale(low, high, {tick: f"{tick:g}x" for tick in ticks})
+    ticks = ticks[:: math.ceil(len(ticks) / _MOST_TICKS) or 1]
+    return Scale(low, high, {tick: short(tick) + unit for tick in ticks})
+
+
+def short(number: float) -> str:
+    """Such as 0.02, 300 or 15k."""
+    for size, letter in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            return f"{number / size:.3g}{letter}"
+    return f"{number:.3g}"

@@ -1,0 +1,104 @@
+"""Which cases differ in one parameter alone, so that a line through them means something."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from toolkit.analysis.groups import CONDITIONS
+from toolkit.analysis.wording import Row, json_value, records, visible
+from toolkit.specs import format_value
+
+# A family's inputs and ranges follow from its parameters.
+_DERIVED = ("inputs", "dynamic")
+_COLUMNS = ("threads", "distribution", "seed")
+_OWN_MODELS = ("", "custom", "file")
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclass(frozen=True)
+class Value:
+    label: str
+    size: float | None
+    """A number itself, or a shape's count of elements; None for anything else."""
+
+
+@dataclass(frozen=True)
+class Series:
+    title: str
+    values: dict[int, Value]
+    """The parameter's value in each group of rows."""
+
+
+def swept(rows: pd.DataFrame) -> dict[str, list[Series]]:
+    """Of `current` rows, each parameter that was swept, with the cases that differ in it alone."""
+    cases = records(rows.sort_values("created_at").drop_duplicates("group", keep="last"))
+    kinds: dict[tuple[str, ...], list[tuple[int, dict[str, Value]]]] = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case["group"]):
+        name, settings = _settings(case)
+        fixed = [str(case[column]) for column in CONDITIONS if column not in _COLUMNS]
+        kinds[name, *fixed, *settings].append((case["group"], settings))
+    found: dict[str, list[Series]] = defaultdict(list)
+    places = {kind[2:4] for kind in kinds}
+    for (name, mode, machine, device, *_), members in kinds.items():
+        context = [mode] * (mode != "forward") + [machine, device] * (len(places) > 1)
+        for parameter, series in _series(name, context, members):
+            found[parameter].append(series)
+    return dict(found)
+
+
+def value_of(value: Any) -> Value:
+    if isinstance(value, dict):  # The shapes of several inputs.
+        parts = [value_of(part) for part in value.values()]
+        sizes = [part.size for part in parts if part.size is not None]
+        total = sum(sizes) if len(sizes) == len(parts) else None
+        return Value(", ".join(part.label for part in parts), total)
+    if isinstance(value, list) and all(type(size) is int for size in value):
+        return Value(format_value(value), math.prod(value))
+    is_number = type(value) in (int, float) and math.isfinite(value)
+    label = "none" if value is None or value == "" else visible(format_value(value))
+    return Value(label, value if is_number else None)
+
+
+def shape_value(text: str) -> Value:
+    """The value of a detail record's `shape`, such as `4x10x16, 4x16`."""
+    shapes = re.findall(r"\d+(?:x\d+)*", text)
+    size = sum(math.prod(map(int, shape.split("x"))) for shape in shapes)
+    return Value(visible(text), size or None)
+
+
+def _settings(case: Row) -> tuple[str, dict[str, Value]]:
+    """What the case is a variant of, and all that makes it this variant."""
+    params = json_value(case["params"], dict)
+    columns = {name: None if pd.isna(case[name]) else case[name] for name in _COLUMNS}
+    if case["family"] in _OWN_MODELS:
+        # Only its name says which model it is. Sizes in the name belong to the variant.
+        sizes = set(_NUMBER.findall(str(params.get("inputs"))))
+        name = re.sub(r" #\d+$", "", case["case"])
+        name = _NUMBER.sub(lambda match: "*" if match[0] in sizes else match[0], name)
+        params.pop("dynamic", None)
+    else:
+        name, params = case["family"], {k: v for k, v in params.items() if k not in _DERIVED}
+    return name, {key: value_of(value) for key, value in sorted((params | columns).items())}
+
+
+def _series(
+    name: str, context: list[str], members: list[tuple[int, dict[str, Value]]]
+) -> Iterator[tuple[str, Series]]:
+    varied = [key for key in members[0][1] if len({own[key].label for _, own in members}) > 1]
+    for parameter in varied:
+        others = [key for key in varied if key != parameter]
+        # Of cases that differ in nothing that is recorded, such as an edited model, the last.
+        lines: dict[tuple[str, ...], dict[Value, int]] = defaultdict(dict)
+        for group, own in members:
+            lines[tuple(own[key].label for key in others)][own[parameter]] = group
+        lines = {rest: line for rest, line in lines.items() if len(line) > 1}
+        telling = [n for n in range(len(others)) if len({rest[n] for rest in lines}) > 1]
+        for rest, line in lines.items():
+            detail = ", ".join([*context, *(f"{others[n]}={rest[n]}" for n in telling)])
+            title = visible((name or "unnamed") + (detail and f" ({detail})"))
+            yield parameter, Series(title, {group: value for value, group in line.items()})

@@ -1,0 +1,164 @@
+"""Every trial at a glance: cases down, backends and precisions across."""
+
+import math
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from toolkit.analysis import wording
+from toolkit.analysis.wording import Row, records
+from toolkit.errors import unknown
+from toolkit.plots import encoding
+from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, Trace, plain, status_colour, tint
+from toolkit.plots.panels import empty, framed, listed, text_at
+from toolkit.plots.points import by, described, last_cases, note
+from toolkit.precisions import PRECISIONS
+
+VALUES = {"status": "status", "speedup": "speed-up", "excess": "excess"}
+MOST_CASES = 100
+# More columns than this leave no room for a cell's text, so further backends go underneath.
+_MOST_COLUMNS = 14
+_ROW_PX, _HEADER_PX = 24, 58
+_SHORT = {"inaccurate": "wrong", "nonfinite": "NaN/Inf", "ill_conditioned": "ill-cond."}
+_SHORT |= {"unsupported": "unsupp.", "unavailable": "unavail."}
+_FULL_SPEEDUP, _FULL_EXCESS = 8, 64
+_LEGENDS = {
+    "status": {},
+    "speedup": {"faster": tint(GOOD, 0.6), "slower": tint(encoding.SLOWER, 0.6)},
+    "excess": {"ok; deeper is more excess": tint(GOOD, 0.45)},
+}
+Choice = tuple[str, str]
+
+
+def matrix(df: pd.DataFrame, value: str = "status") -> go.Figure:
+    """A heat map of each trial's `status`, `speedup` or `excess`, with the value in its cell.
+
+    A trial that is not `ok` shows its status whatever the value: a wrong answer has no speed-up
+    worth reading. An asterisk marks an emulated, weakly checked or inconclusive one.
+    """
+    if value not in VALUES:
+        raise unknown("value", value, VALUES)
+    shown, reasons = last_cases(described(df, ["status", value]), MOST_CASES)
+    rows = records(shown.sort_values("group", kind="stable"))
+    if not rows:
+        return empty("")
+    titles, bands = list(by(rows, "title")), _bands(rows)
+    body = _ROW_PX * len(titles)
+    height = len(bands) * (body + _HEADER_PX) - _HEADER_PX
+    y_axis, left = listed(titles)
+    layout: dict[str, Any] = {"annotations": []}
+    traces = _legend(rows, value)
+    for index, choices in enumerate(bands):
+        n, top = str(index + 1) if index else "", 1 - index * (body + _HEADER_PX) / height
+        width = len(choices) / max(8, *map(len, bands))
+        layout[f"xaxis{n}"] = _axis([plain(p, 10, 1) for _, p in choices], f"y{n}", [0, width])
+        layout[f"xaxis{n}"] |= {"side": "top", "tickangle": 0}
+        layout[f"yaxis{n}"] = _axis([], f"x{n}", [max(0, top - body / height), top]) | y_axis
+        layout["annotations"] += _backend_names(choices, width, top)
+        cells = _cells(rows, titles, choices, value)
+        traces += [cell | {"xaxis": f"x{n}", "yaxis": f"y{n}"} for cell in cells]
+    doubtful = any(row["status"] == "ok" and not row["trusted"] for row in rows)
+    notes = ["* emulated, weak or inconclusive." * doubtful, note(reasons, len(df), "row")]
+    return framed(traces, layout, height, _HEADER_PX - 12, " ".join(filter(None, notes)), left)
+
+
+def _bands(rows: list[Row]) -> list[list[Choice]]:
+    order = {name: place for place, name in enumerate(PRECISIONS)}
+    bands: list[list[Choice]] = [[]]
+    for label, own in sorted(by(rows, "label").items()):
+        precisions = sorted(by(own, "precision"), key=lambda name: order.get(name, len(order)))
+        if bands[-1] and len(bands[-1]) + len(precisions) > _MOST_COLUMNS:
+            bands.append([])
+        bands[-1] += [(label, precision) for precision in precisions]
+    return bands
+
+
+def _axis(names: list[str], anchor: str, domain: list[float]) -> dict[str, Any]:
+    ticks = {"tickvals": list(range(len(names))), "ticktext": names, "tickfont": {"size": 11}}
+    bare = {"showgrid": False, "zeroline": False, "fixedrange": True, "ticks": ""}
+    return ticks | bare | {"range": [-0.5, len(names) - 0.5], "anchor": anchor, "domain": domain}
+
+
+def _backend_names(choices: list[Choice], width: float, top: float) -> list[Trace]:
+    labels = [label for label, _ in choices]
+    found = []
+    for label in dict.fromkeys(labels):
+        count = labels.count(label)
+        middle = width * (labels.index(label) + count / 2) / len(labels)
+        name = text_at(f"<b>{plain(label, 9 * count, lines=1)}</b>", middle, top, "bottom", 20)
+        found.append(name | {"xanchor": "center", "hovertext": plain(label)})
+    return found
+
+
+def _cells(rows: list[Row], titles: list[str], choices: list[Choice], value: str) -> list[Trace]:
+    across = {choice: place for place, choice in enumerate(choices)}
+    down = {title: place for place, title in enumerate(titles)}
+    rows = [row for row in rows if (row["label"], row["precision"]) in across]
+    x = [across[row["label"], row["precision"]] for row in rows]
+    y = [down[row["title"]] for row in rows]
+    texts, fills = zip(*(_look(row, value) for row in rows), strict=True)
+    # One heat map holds both the ramp and the statuses, so each colour is a step of its scale.
+    steps = {fill: step for step, fill in enumerate(dict.fromkeys(fills))}
+    z: list[list[float | None]] = [[None] * len(choices) for _ in titles]
+    for column, line, fill in zip(x, y, fills, strict=True):
+        z[line][column] = steps[fill] + 0.5
+    scale = [[(step + end) / len(steps), fill] for fill, step in steps.items() for end in (0, 1)]
+    heat = {"type": "heatmap", "z": z, "zmin": 0, "zmax": len(steps), "colorscale": scale}
+    heat |= {"xgap": 2, "ygap": 2, "showscale": False, "hoverinfo": "skip", "showlegend": False}
+    # A heat map's cells cannot be clicked, but unseen markers on them can.
+    unseen = {"symbol": "square", "size": _ROW_PX - 4, "color": tint(NEUTRAL, 0)}
+    words = {"x": x, "y": y, "text": texts, "mode": "markers+text", "marker": unseen}
+    words |= {"textfont": {"size": 11}, "showlegend": False}
+    edges = [n - 0.5 for n in range(1, len(choices)) if choices[n][0] != choices[n - 1][0]]
+    lines = {
+        "x": [place for edge in edges for place in (edge, edge, None)],
+        "y": [-0.5, len(titles) - 0.5, None] * len(edges),
+        "mode": "lines",
+        "line": {"color": NEUTRAL, "width": 1.5},
+    }
+    hovers = encoding.hovers(rows, _excess)
+    return [heat, lines | {"hoverinfo": "skip", "showlegend": False}, words | hovers]
+
+
+def _look(row: Row, value: str) -> tuple[str, str]:
+    """A cell's text and colour."""
+    status, number = row["status"], row[value]
+    if status != "ok":
+        shows_excess = value == "excess" and status == "inaccurate" and not math.isnan(number)
+        word = wording.excess_text(number) if shows_excess else _SHORT.get(status, status)
+        return plain(word, 10, lines=1), _status_fill(status)
+    doubt = "" if row["trusted"] else "*"
+    if value == "status":
+        return f"ok{doubt}", _status_fill(status)
+    if not 0 <= number < math.inf or (value == "speedup" and not number):
+        return "untimed" if value == "speedup" else "ok", tint(NEUTRAL, 0.06)
+    if value == "excess":
+        return plain(wording.excess_text(number)) + doubt, _ramp(GOOD, 1 + number, _FULL_EXCESS)
+    colour = GOOD if number > 1 else encoding.SLOWER
+    tied = row["speedup_low"] <= 1 <= row["speedup_high"]
+    ratio = 1 if tied else max(number, 1 / number)
+    return wording.speedup_text(row) + doubt, _ramp(colour, ratio, _FULL_SPEEDUP)
+
+
+def _ramp(colour: str, ratio: float, full: float) -> str:
+    depth = math.sqrt(min(1, math.log(ratio) / math.log(full)))
+    return tint(colour, round(0.7 * depth, 2)) if depth else tint(NEUTRAL, 0.06)
+
+
+def _status_fill(status: str) -> str:
+    colour = status_colour(status)
+    return tint(colour, {FAILED: 0.85, NEUTRAL: 0.18}.get(colour, 0.4))
+
+
+def _excess(row: Row) -> str:
+    return "" if math.isnan(row["excess"]) else f"excess {wording.excess_text(row['excess'])}"
+
+
+def _legend(rows: list[Row], value: str) -> list[Trace]:
+    statuses = [status for status in by(rows, "status") if status != "ok" or value == "status"]
+    fills = _LEGENDS[value] | {status: _status_fill(status) for status in statuses}
+    return [
+        encoding.key(name, marker={"symbol": "square", "size": 14, "color": fill})
+        for name, fill in fills.items()
+    ]
