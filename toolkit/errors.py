@@ -13,13 +13,19 @@ class UsageError(ValueError):
     """A wrong call. The message is one sentence with the cause and the remedy."""
 
 
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.5) -> str:
+    """The known name that this one most likely misspells, or "" if none is near."""
+    by_lower = {choice.lower(): choice for choice in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[close[0]] if close else ""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, suggesting the nearest one."""
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
     listing = ", ".join(choices)
-    if nearest:
-        return UsageError(f"Unknown {kind} {name!r}: did you mean {nearest[0]!r} (of {listing})?")
+    if likely := nearest(name, choices):
+        return UsageError(f"Unknown {kind} {name!r}: did you mean {likely!r} (of {listing})?")
     remedy = f"choose from {listing}" if choices else "there are none, so leave it out"
     return UsageError(f"Unknown {kind} {name!r}: {remedy}.")
 

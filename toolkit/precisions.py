@@ -1,5 +1,6 @@
 """The nine precisions. Dtypes are given by name, so that this file needs no torch."""
 
+import re
 from dataclasses import dataclass
 
 from toolkit.errors import unknown
@@ -55,11 +56,26 @@ FP32 = PRECISIONS["fp32"]
 FP64 = PRECISIONS["fp64"]
 
 
-def find_precision(name: str) -> Precision:
-    if not isinstance(name, str) or name not in PRECISIONS:
-        spelled_out = {p.storage: p.name for p in reversed(PRECISIONS.values()) if not p.tf32}
-        error = unknown("precision", name, PRECISIONS)
-        if short := spelled_out.get(str(name).removeprefix("torch.")):
-            error.args = (f"Unknown precision {name!r}: did you mean {short!r}?",)
-        raise error
-    return PRECISIONS[name]
+_SPELLINGS = {
+    "fp64": ("float64", "f64", "double"),
+    "fp32": ("float32", "f32", "float", "single"),
+    "tf32": ("tfloat32", "tensorfloat32"),
+    "fp16": ("float16", "f16", "half"),
+    "bf16": ("bfloat16",),
+}
+_RECIPES = {"": "", "amp": "amp-", "o1": "amp-", "autocast": "amp-", "o2": "o2-"}
+_BY_SPELLING = {
+    prefix + spelling: PRECISIONS[recipe + short]
+    for short, others in _SPELLINGS.items()
+    for spelling in (short, *others)
+    for prefix, recipe in _RECIPES.items()
+    if recipe + short in PRECISIONS
+}
+
+
+def find_precision(name: object) -> Precision:
+    """The precision under any usual spelling: `fp16`, `FP16`, `half`, or `torch.float16` itself."""
+    spelling = re.sub(r"torch\.|[\s_-]", "", str(name).lower())
+    if spelling not in _BY_SPELLING:
+        raise unknown("precision", name, PRECISIONS)
+    return _BY_SPELLING[spelling]

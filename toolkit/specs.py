@@ -2,13 +2,21 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from toolkit.errors import UsageError
 
-_SHAPE = re.compile(r"\d+(x\d+)+")
+_BY = re.compile(r"\s*[xX*\u00d7]\s*")
+_SHAPE = re.compile(rf"\d+({_BY.pattern}\d+)+")
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+def split_names(texts: Iterable[str]) -> list[str]:
+    """The names in texts such as `eager, inductor`."""
+    # A comma before a number belongs to an option's value, as in `tiled:block=8,8`.
+    parts = (part.strip() for text in texts for part in re.split(r",(?!\s*[-\d])", text))
+    return [part for part in parts if part]
 
 
 def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
@@ -22,18 +30,18 @@ def parse_spec(spec: str) -> tuple[str, dict[str, str]]:
         if key in options:
             raise UsageError(f"{spec!r} sets {key!r} twice: keep one of the values.")
         options[key] = value
-    return name, options
+    return name.strip(), options
 
 
 def parse_value(text: str) -> Any:
     """Read `3`, `1e-5`, `true`, `1,2,2` or `4x10x16`; anything else stays text."""
-    if _SHAPE.fullmatch(text):
-        return tuple(int(size) for size in text.split("x"))
+    if _SHAPE.fullmatch(text.strip()):
+        return tuple(int(size) for size in _BY.split(text))
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
         value = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text
     return tuple(value) if isinstance(value, list) else value
 

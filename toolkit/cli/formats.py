@@ -7,21 +7,19 @@ from typing import Any
 
 import pandas as pd
 
-from toolkit.analysis.wording import visible
 from toolkit.cli.details import details_report
 from toolkit.cli.options import Format
 from toolkit.cli.report import trials_report
 from toolkit.cli.streams import write
 from toolkit.store.database import table_columns
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
+from toolkit.store.exchange import csv_bytes
 
 
 def show(rows: pd.DataFrame, layout: Format, table: str = "trials") -> None:
     if layout is Format.json:
         text = _json(rows, table)
     elif layout is Format.csv:
-        text = _csv(rows, table)
+        text = csv_bytes(rows).decode()
     else:
         text = trials_report(rows) if table == "trials" else details_report(rows, table)
     write(sys.stdout, text)
@@ -46,15 +44,3 @@ def _strict(value: Any) -> Any:
     if pd.isna(value) or (isinstance(value, float) and math.isinf(value)):
         return None
     return value.isoformat() if isinstance(value, pd.Timestamp) else value
-
-
-def _csv(rows: pd.DataFrame, table: str) -> str:
-    texts = [name for name, column in table_columns(table).items() if column.kind == "text"]
-    safe = rows.assign(**{name: rows[name].map(_inert) for name in texts})
-    return safe.to_csv(index=False, lineterminator="\n")
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    text = visible(text)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

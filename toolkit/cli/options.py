@@ -19,3 +19,6 @@ StoreOption = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="The SQLite file of results; by default your own."),
 ]
+RunOption = Annotated[
+    str | None, typer.Option(metavar="ID", help="Only one sweep: `last`, or its run_id.")
+]

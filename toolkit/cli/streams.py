@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from toolkit.analysis.wording import visible
+from toolkit.texts import visible
 
 CHECK_FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
 

@@ -1,5 +1,16 @@
-"""Results on disk, and as DataFrames. Nothing here imports torch."""
+"""Results on disk, and as DataFrames. Nothing here imports torch, and pandas only on demand."""
 
-from toolkit.store.frames import load
+from typing import TYPE_CHECKING, Any
 
 __all__ = ["load"]
+
+if TYPE_CHECKING:
+    from toolkit.store.frames import load
+
+
+def __getattr__(name: str) -> Any:
+    if name == "load":
+        from toolkit.store.frames import load
+
+        return load
+    raise AttributeError(f"module 'toolkit.store' has no attribute {name!r}")

@@ -1,0 +1,144 @@
+"""A file of results from anywhere, read and checked before any of it enters a store."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from toolkit.errors import UsageError, nearest
+from toolkit.precisions import PRECISIONS, find_precision
+from toolkit.store import parquet, tables
+from toolkit.store.connection import NotAStore
+from toolkit.store.schema import DETAILS, MODES, STATUSES, TRIALS
+from toolkit.store.sheets import complaint, read_sheet
+
+# Old files lack these, and no verdict or ranking depends on them.
+_DISPENSABLE = {"artifact", "tool", "target", "settings", "resume_key"}
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",
+    b"\x1f\x8b": "compressed: unpack it first",
+    b"\x80": "a pickle, which could run code and is never loaded: export the rows as Parquet",
+    b"<": "a web page: export the rows as Parquet or CSV",
+}
+
+
+@dataclass(frozen=True)
+class Intake:
+    bundles: list[pa.Table]
+    notes: list[str]
+    """What the user should know about the file's columns."""
+
+
+def read_results(path: Path) -> Intake:
+    """A store, a Parquet export, or CSV or JSON rows, known by content and not by name."""
+    if not path.is_file():
+        what = (
+            "is a folder: name the files in it" if path.is_dir() else "is not there: check the path"
+        )
+        raise UsageError(f"{path} {what}.")
+    if path.stat().st_size:  # SQLite takes an empty file for a database.
+        try:
+            return Intake(list(_checked_all(tables.bundles(path), path)), [])
+        except NotAStore:
+            pass
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start == parquet.MAGIC:
+        notes = _column_notes(parquet.column_names(path), path)
+        return Intake(list(_checked_all(parquet.bundles(path), path)), notes)
+    for magic, what in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            raise UsageError(f"{path} is {what}.")
+    sheet = read_sheet(path)
+    notes = _column_notes(list(sheet.columns), path)
+    bundle = parquet.conformed(sheet.typed(), tables.BUNDLE.names, path)
+    return Intake([_checked(bundle, path, sheet.places.__getitem__)], notes)
+
+
+def _column_notes(names: list[str], path: Path) -> list[str]:
+    absent = [name for name in TRIALS if name not in names]
+    extra = [name for name in names if name not in tables.BUNDLE.names]
+    for name in extra:
+        if meant := nearest(name, absent, cutoff=0.85):
+            raise UsageError(f"{path} has an unknown column {name!r}: did you mean {meant!r}?")
+    lacking = [name for name in absent if name not in _DISPENSABLE]
+    return [
+        f"{path}: {what}: {', '.join(listed)}."
+        for what, listed in (("unknown columns are left out", extra), ("no values for", lacking))
+        if listed
+    ]
+
+
+def _checked_all(bundles: Iterable[pa.Table], path: Path) -> Iterator[pa.Table]:
+    first = 1
+    for bundle in bundles:
+        yield _checked(bundle, path, lambda index, first=first: f"row {first + index}")  # type: ignore[misc]
+        first += len(bundle)
+
+
+def _checked(bundle: pa.Table, path: Path, place: Callable[[int], str]) -> pa.Table:
+    """The bundle with its words in their usual spelling, unless a reader would trip over it."""
+
+    def mapped(name: str, array: pa.Array, check: Callable[[Any], Any], row: Any) -> pa.Array:
+        values, results = array.to_pylist(), {}
+        for value in dict.fromkeys(values):
+            try:
+                results[value] = check(value)
+            except ValueError as error:
+                where = place(row(values.index(value)))
+                raise complaint(path, where, name, value or "", str(error)) from None
+        return pa.array([results[value] for value in values], array.type)
+
+    for name, check in _CHECKS.items():
+        column = mapped(name, bundle[name].combine_chunks(), check, int)
+        bundle = bundle.set_column(bundle.schema.get_field_index(name), name, column)
+    for table, columns in DETAILS.items():
+        lists = bundle[table].combine_chunks()
+        for name in [name for name, column in columns.items() if column.kind == "json"]:
+            owners = lists.value_parent_indices().to_pylist()
+            mapped(f"{table}.{name}", lists.flatten().field(name), _json, owners.__getitem__)
+    return bundle
+
+
+def _given(text: str | None) -> str:
+    if not text:
+        raise ValueError("is empty, and every trial has one: fill it in, or remove the row")
+    return text
+
+
+def _one_of(words: Iterable[str]) -> Callable[[str | None], str]:
+    def check(text: str | None) -> str:
+        if (word := _given(text).lower()) not in words:
+            raise ValueError(f"is unknown: write one of {', '.join(words)}")
+        return word
+
+    return check
+
+
+def _precision(text: str | None) -> str:
+    try:
+        return find_precision(text).name
+    except UsageError:
+        return _one_of(PRECISIONS)(text)
+
+
+def _json(text: str | None, kind: type = object) -> str | None:
+    try:
+        if not text or isinstance(json.loads(text), kind | None):
+            return text or None
+    except (ValueError, RecursionError):
+        pass
+    raise ValueError("is not the JSON that opgauge wrote: restore it from the original file")
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("run_id", "trial_key", "backend"), _given),
+    "precision": _precision,
+    "status": _one_of(STATUSES),
+    "mode": _one_of(MODES),
+    **{n: lambda text: _json(text, dict) for n, column in TRIALS.items() if column.kind == "json"},
+}

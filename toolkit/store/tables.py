@@ -1,0 +1,141 @@
+"""A store's records as Arrow tables.
+
+A *bundle* is a table of trials with one more column for each detail table, which holds the list of
+each trial's records. It is the form in which results travel between stores and files.
+"""
+
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from toolkit.errors import UsageError, nearest
+from toolkit.store import database
+from toolkit.store.connection import damaged, transaction
+from toolkit.store.schema import DETAILS, TRIALS, Column
+
+ARROW_TYPES = {
+    "text": pa.large_string(),
+    "json": pa.large_string(),
+    "time": pa.timestamp("us", "UTC"),
+    "int": pa.int64(),
+    "float": pa.float64(),
+    "bool": pa.bool_(),
+}
+_STORED_TYPES = ARROW_TYPES | {"time": pa.large_string(), "bool": pa.int64()}
+# Few enough Python objects at a time to stay in the processor's cache.
+_ROWS_PER_FETCH = 512
+TRIALS_PER_BUNDLE = 4096
+_REQUIRED = ("case", "backend", "precision", "mode", "status", "run_id", "trial_key")
+
+
+def fields(columns: Mapping[str, Column], types: Mapping[str, Any] = ARROW_TYPES) -> list[pa.Field]:
+    return [pa.field(name, types[column.kind]) for name, column in columns.items()]
+
+
+BUNDLE = pa.schema(
+    fields(TRIALS)
+    + [pa.field(name, pa.list_(pa.struct(fields(columns)))) for name, columns in DETAILS.items()]
+)
+
+
+def read(path: Path, table: str, names: Sequence[str], where: Mapping[str, str]) -> pa.Table:
+    """A table's records in the order written, of the trials whose columns equal `where`."""
+    columns = {name: database.table_columns(table)[name] for name in names}
+    equal = " AND ".join(f"{name} = :{name}" for name in where)
+    # The inner query reads only the index of runs and keys, whichever of the two is given.
+    condition = f"trials.id IN (SELECT id FROM trials WHERE {equal})" if where else "1"
+    with transaction(path, write=False) as connection:
+        database.version(connection, path)
+        return _select(connection, path, table, columns, condition, where)
+
+
+def bundles(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
+    """Every trial with its details, some thousands at a time."""
+    condition = "(:run IS NULL OR run_id = :run)"
+    with transaction(path, write=False) as connection:
+        if not database.version(connection, path):
+            return
+        query = f"SELECT id FROM trials WHERE {condition} ORDER BY id"
+        ids = [trial_id for (trial_id,) in connection.execute(query, {"run": run_id})]
+    # A sweep can write between two of these transactions, and never changes a row that it wrote.
+    for start in range(0, len(ids), TRIALS_PER_BUNDLE):
+        chunk = ids[start : start + TRIALS_PER_BUNDLE]
+        among = f"{condition} AND trials.id BETWEEN {chunk[0]} AND {chunk[-1]}"
+        with transaction(path, write=False) as connection:
+            bundle = _select(connection, path, "trials", TRIALS, among, {"run": run_id})
+            for table, own in DETAILS.items():
+                columns = {"trial_id": Column("int", "its trial"), **own}
+                records = _select(connection, path, table, columns, among, {"run": run_id})
+                bundle = bundle.append_column(BUNDLE.field(table), _grouped(records, chunk))
+        yield bundle
+
+
+def require_trial_columns(names: Sequence[str], path: Path) -> None:
+    """Refuse a file whose columns cannot say which trials its rows are."""
+    if not (missing := [name for name in _REQUIRED if name not in names]):
+        return
+    for table, own in DETAILS.items():
+        if own.keys() <= set(names) and "mode" in missing:
+            raise UsageError(
+                f"{path} holds `{table}` records without their trials: export as Parquet, which "
+                "holds both."
+            )
+    remedy = "name a file that `opgauge export` wrote"
+    if misspelt := nearest(missing[0], set(names) - TRIALS.keys(), cutoff=0.75):
+        remedy = f"rename the column {misspelt!r} to {missing[0]!r}"
+    raise UsageError(f"{path} has no column {', '.join(missing)}: {remedy}.")
+
+
+def _select(
+    connection: sqlite3.Connection,
+    path: Path,
+    table: str,
+    columns: Mapping[str, Column],
+    condition: str,
+    values: Mapping[str, Any],
+) -> pa.Table:
+    schema = pa.schema(fields(columns))
+    if not (present := database.stored_columns(connection, table)):
+        return schema.empty_table()
+    # An older format is read as it is, so that a read-only file opens too.
+    places = {name: f'{table}."{name}"' for name in present}
+    source, order = "trials", "trials.id"
+    if table != "trials":
+        inherited = database.stored_columns(connection, "trials") - DETAILS[table].keys()
+        places |= {name: f'trials."{name}"' for name in inherited}
+        source = f"trials CROSS JOIN {table} ON trials.id = trial_id"
+        order = f"trials.id, {table}.rowid"
+    listing = ", ".join(places.get(name, "NULL") for name in columns)
+    query = f"SELECT {listing} FROM {source} WHERE {condition} ORDER BY {order}"
+    cursor, stored = connection.execute(query, values), pa.struct(fields(columns, _STORED_TYPES))
+    try:
+        chunks = []
+        while rows := cursor.fetchmany(_ROWS_PER_FETCH):
+            chunks.append(pa.array(rows, stored))
+        arrays = pa.chunked_array(chunks, stored).flatten()
+        return pa.table(
+            [_cast(a, f.type) for a, f in zip(arrays, schema, strict=True)], schema=schema
+        )
+    except (ValueError, TypeError) as error:
+        raise damaged(path, f"{table} holds a value of the wrong type: {error}") from error
+
+
+def _cast(array: pa.ChunkedArray, wanted: pa.DataType) -> Any:
+    try:
+        return array.combine_chunks().cast(wanted)
+    except pa.ArrowInvalid:  # Arrow insists on a time zone; a time without one is UTC.
+        times = pd.to_datetime(array.to_pylist(), utc=True, format="ISO8601")
+        return pa.array(times.as_unit("us"), wanted)
+
+
+def _grouped(records: pa.Table, ids: list[int]) -> pa.Array:
+    """The records, which are in the order of `ids`, as one list for each of them."""
+    starts = np.searchsorted(records["trial_id"].to_numpy(), ids)
+    own = records.drop_columns("trial_id")
+    values = pa.StructArray.from_arrays([c.combine_chunks() for c in own.columns], own.column_names)
+    return pa.ListArray.from_arrays(pa.array([*starts, len(records)], pa.int32()), values)
