@@ -1,0 +1,177 @@
+"""Two sets of results, trial by trial, as before and after an upgrade."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from toolkit.analysis import comparison_speed as speeds
+from toolkit.analysis.comparison_pairs import Pair, Results, pairs
+from toolkit.analysis.groups import complete, current, titles
+from toolkit.analysis.wording import Row
+from toolkit.errors import require_count
+from toolkit.precisions import PRECISIONS
+from toolkit.store.schema import FAILURES, TRIALS, Column, Record
+
+# Another order of summation alone moves a rounding error by up to about this factor.
+ERROR_FACTOR = 2.0
+# How much of an answer a status is. Refusals rank 1 and the other failures 0.
+_USE = {"ok": 3, "built": 2, "ill_conditioned": 2, "fallback": 2}
+_REFUSALS = ("unsupported", "unavailable")
+_IDENTITY = ("case", "backend", "options", "precision", "mode")
+_PLACE = ("distribution", "threads", "device", "trial_key")
+
+
+def _sides(name: str) -> dict[str, Column]:
+    return {f"{name}_{side}": TRIALS[name] for side in ("old", "new")}
+
+
+COMPARISON = {
+    **{name: TRIALS[name] for name in _IDENTITY},
+    "regression": Column("bool", "it fails `opgauge compare --check`"),
+    "status_change": Column("text", "same, better, worse, changed, added or missing"),
+    "accuracy": Column("text", "better, worse, same or undecided; empty without two errors"),
+    "speed": Column("text", "faster, slower, same or undecided; empty where it was not timed"),
+    "baseline_moved": Column("bool", "eager fp32 itself changed by more than 10%"),
+    "versions": Column("text", "those that differ, such as `torch 2.12.0 -> 2.13.0`"),
+    "note": Column("text", "anything else to know about the verdicts"),
+    **_sides("status"),
+    **_sides("error"),
+    **_sides("speedup"),
+    "speed_ratio": Column("float", "the new speed-up over the old; under 1 is slower"),
+    "speed_ratio_low": Column("float", "lower end of its 99.9% interval between runs"),
+    "speed_ratio_high": Column("float", "upper end of that interval"),
+    "baseline_ratio": Column("float", "the new latency of eager fp32 over the old"),
+    **_sides("latency_ms"),
+    **_sides("machine"),
+    **_sides("run_id"),
+    **{name: TRIALS[name] for name in _PLACE},
+    "title": Column("text", "the case's name, with whatever tells it from its namesakes"),
+}
+
+
+def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
+    """What changed from `old` to `new`: one row for each trial that either has.
+
+        changes = compare("before.db", "after.db")
+        changes[changes["regression"]][["case", "backend", "status_change", "accuracy", "speed"]]
+
+    Each side is a DataFrame, or the path of a store or an export. Trials join on `trial_key`. Of
+    repeated trials the newest counts; `repeats=5` pools the speed-ups of the newest five, which
+    decides smaller changes on a noisy machine.
+    """
+    require_count("repeats", repeats)
+    found = pairs(old, new, repeats)
+    scatter = speeds.unsteadiness(pair for pair in found if pair.old and pair.new)
+    records = [
+        _facts(pair) | _verdicts(pair, scatter) | {"title": title}
+        for pair, title in zip(found, _titles(found), strict=True)
+    ]
+    return pd.DataFrame(
+        {name: _typed([r.get(name) for r in records], c.kind) for name, c in COMPARISON.items()}
+    )
+
+
+def compared(changes: pd.DataFrame) -> "pd.Series[bool]":
+    """Which rows of a comparison hold evidence: both sides have the trial, and one tried it."""
+    untried = changes["status_old"].isin(_REFUSALS) & changes["status_new"].isin(_REFUSALS)
+    return ~(untried | changes["status_change"].isin(["added", "missing"]))
+
+
+def _facts(pair: Pair) -> Record:
+    newest = (pair.new or pair.old)[-1]
+    record = {name: newest[name] for name in (*_IDENTITY, *_PLACE)}
+    for side, runs in (("old", pair.old), ("new", pair.new)):
+        if runs:
+            names = ("status", "error", "machine", "run_id")
+            record |= {f"{name}_{side}": runs[-1][name] for name in names}
+            record |= {f"{n}_{side}": speeds.typical(runs, n) for n in ("speedup", "latency_ms")}
+    return record
+
+
+def _verdicts(pair: Pair, scatter: float) -> Record:
+    if not (pair.old and pair.new):
+        return {"status_change": "added" if pair.new else "missing"}
+    old, new = pair.old[-1], pair.new[-1]
+    status, accuracy = _status_change(old["status"], new["status"]), _accuracy(old, new)
+    speed, baseline = speeds.judge_speed(pair, scatter), speeds.baseline_change(pair)
+    moved = abs(baseline) > speeds.BASELINE_MOVE
+    both_ok = old["status"] == new["status"] == "ok"
+    # Becoming right may cost time, so speed counts only between two right answers.
+    costlier = both_ok and (speed.verdict == "slower" or (new["emulated"] and not old["emulated"]))
+    notes = [new["message"] if status in ("worse", "changed") else "", _emulation(old, new)]
+    versions = pair.changed_versions.items()
+    return {
+        "regression": "worse" in (status, accuracy) or costlier,
+        "status_change": status,
+        "accuracy": accuracy,
+        "speed": speed.verdict,
+        "speed_ratio": math.exp(speed.change),
+        "speed_ratio_low": math.exp(speed.change - speed.margin),
+        "speed_ratio_high": math.exp(speed.change + speed.margin),
+        "baseline_ratio": math.exp(baseline),
+        "baseline_moved": moved,
+        "versions": "; ".join(f"{name} {before} -> {after}" for name, (before, after) in versions),
+        "note": " ".join(filter(None, [*notes, speed.note])),
+    }
+
+
+def _status_change(old: str, new: str) -> str:
+    if old == new:
+        return "same"
+    before, after = (_USE.get(status, int(status in _REFUSALS)) for status in (old, new))
+    if after < before or (new in FAILURES and old not in FAILURES):
+        return "worse"
+    # A failure that is now refused, or no longer installed, was not fixed.
+    return "better" if after > before and new in _USE else "changed"
+
+
+def _accuracy(old: Row, new: Row) -> str:
+    if math.isnan(old["error"]) or math.isnan(new["error"]):
+        return ""
+    if old["error"] == new["error"]:
+        return "same"
+    statuses = {old["status"], new["status"]}
+    # An emulated row has the error of a wider type, and an ill-conditioned one has only noise.
+    if "ill_conditioned" in statuses or (statuses == {"ok"} and old["emulated"] != new["emulated"]):
+        return "undecided"
+    low, high = sorted((old, new), key=lambda row: row["error"])
+    # Under the floor an error is luck: exactly zero in one run, and a rounding in the next.
+    if high["error"] <= max(ERROR_FACTOR * low["error"], _floor(high)):
+        return "same"
+    return "worse" if high is new else "better"
+
+
+def _floor(row: Row) -> float:
+    """The error that rounding explains. That of a failed row is beyond it already."""
+    precision = PRECISIONS.get(row["precision"])
+    rounding = precision.unit_roundoff if precision else 0.0
+    if row["error"] == math.inf or row["status"] != "ok":
+        return 0.0
+    return row["floor"] if row["floor"] > 0 else rounding
+
+
+def _emulation(old: Row, new: Row) -> str:
+    if math.isnan(old["error"]) or math.isnan(new["error"]):
+        return ""
+    return {
+        (False, False): "",
+        (False, True): "It now computes in another precision than asked.",
+        (True, False): "It no longer computes in another precision than asked.",
+        (True, True): "Both sides compute in another precision than asked.",
+    }[old["emulated"], new["emulated"]]
+
+
+def _titles(found: list[Pair]) -> list[str]:
+    rows = complete(pd.DataFrame([(pair.new or pair.old)[-1] for pair in found]))
+    rows = current(rows.assign(trial_key=rows.index.astype(str)))
+    names = titles(rows)
+    return [names[group] for group in rows["group"]]
+
+
+def _typed(values: list[Any], kind: str) -> "pd.Series[Any]":
+    if kind in ("text", "json"):
+        return pd.Series([value or "" for value in values], dtype=str)
+    if kind == "bool":
+        return pd.Series([bool(value) for value in values], dtype=bool)
+    return pd.Series(values, dtype="Int64" if kind == "int" else "float64")

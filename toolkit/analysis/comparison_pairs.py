@@ -1,0 +1,112 @@
+"""Which rows of two sets of results are the same trial."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from toolkit.analysis.groups import complete
+from toolkit.analysis.wording import Row
+from toolkit.errors import UsageError
+from toolkit.store import load
+
+Results = pd.DataFrame | str | os.PathLike[str]
+Runs = list[Row]
+"""The rows of one trial in one place, oldest first."""
+
+# A key leaves out where the trial ran. Rows of one place pair first, then the nearest that remain.
+_LIKENESSES: tuple[Callable[[Row], Hashable], ...] = (
+    lambda row: (row["trial_key"], row["device"], row["machine"]),
+    lambda row: (row["trial_key"], row["device"].partition(":")[0]),
+    lambda row: row["trial_key"],
+)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One trial's runs on each side. A side that lacks the trial has none."""
+
+    old: Runs
+    new: Runs
+
+    @property
+    def same_machine(self) -> bool:
+        return self.old[-1]["machine"] == self.new[-1]["machine"]
+
+    @property
+    def changed_versions(self) -> dict[str, tuple[str, str]]:
+        old, new = _versions(self.old[-1]), _versions(self.new[-1])
+        both = {name: (old.get(name, "none"), new.get(name, "none")) for name in old | new}
+        return {name: pair for name, pair in both.items() if pair[0] != pair[1]}
+
+
+def pairs(old: Results, new: Results, repeats: int) -> list[Pair]:
+    """In the order of `new`, then the trials that only `old` has."""
+    before, after = _trials(_rows("old", old)), _trials(_rows("new", new))
+    partners: dict[int, Runs] = {}
+    for likeness in _LIKENESSES:
+        waiting: dict[Hashable, list[Runs]] = {}
+        for runs in before:
+            waiting.setdefault(likeness(runs[-1]), []).append(runs)
+        for index, runs in reversed(list(enumerate(after))):
+            if index not in partners and (candidates := waiting.get(likeness(runs[-1]))):
+                partners[index] = candidates.pop()
+        before = [runs for group in waiting.values() for runs in group]
+    found = [(partners.get(index, []), runs) for index, runs in enumerate(after)]
+    found += [(runs, []) for runs in before]
+    return [Pair(_newest(a, repeats), _newest(_not_in(a, b), repeats)) for a, b in found]
+
+
+def _rows(side: str, results: Results) -> pd.DataFrame:
+    if isinstance(results, str | os.PathLike):
+        results = load(results)
+    elif not isinstance(results, pd.DataFrame):
+        raise UsageError(
+            f"{side} must be a DataFrame or the path of a store or an export, not a "
+            f"{type(results).__name__}."
+        )
+    rows = complete(results, ["trial_key", "status"])
+    if rows.empty:
+        raise UsageError(f"The {side} results hold no trial: run a sweep into them first.")
+    if (rows["trial_key"] == "").any():
+        raise UsageError(f"Some {side} rows have no trial_key: keep it from sweep or load.")
+    return rows
+
+
+def _trials(rows: pd.DataFrame) -> list[Runs]:
+    """Ordered by their newest rows."""
+    trials: dict[Hashable, Runs] = {}
+    by_age = rows.sort_values("created_at", kind="stable", na_position="first")
+    for row in by_age.to_dict("records"):
+        place = _LIKENESSES[0](row)
+        trials[place] = [*trials.pop(place, []), row]
+    return list(trials.values())
+
+
+def _not_in(old: Runs, new: Runs) -> Runs:
+    """A store that began as a copy of the old one holds its rows too, which are no new evidence."""
+    shared = {row["run_id"] for row in old} - {""}
+    return [row for row in new if row["run_id"] not in shared] or new
+
+
+def _newest(runs: Runs, count: int) -> Runs:
+    """The newest row decides the status. Earlier ones count only as repeats of it."""
+    if not runs:
+        return []
+    alike = [row for row in runs if all(row[n] == runs[-1][n] for n in ("status", "versions"))]
+    # `scan` and `explain` store untimed rows, which do not outdate a sweep's timing.
+    timed = [row for row in alike if not math.isnan(row["latency_ms"])]
+    # A row that was imported twice is still one measurement.
+    distinct = {row["run_id"] or id(row): row for row in timed or alike}
+    return list(distinct.values())[-count:]
+
+
+def _versions(row: Row) -> dict[str, str]:
+    try:
+        versions = json.loads(row["versions"])
+    except ValueError:
+        return {}
+    return {name: str(text) for name, text in versions.items()} if type(versions) is dict else {}

@@ -1,0 +1,82 @@
+"""How a comparison reads, the same in the terminal, the chart and the dashboard."""
+
+import math
+
+import pandas as pd
+
+from toolkit.analysis.comparison import compared
+from toolkit.analysis.wording import Row, counted, tally, visible
+
+
+def summary(changes: pd.DataFrame) -> list[str]:
+    """The sentences to read before the rows."""
+    shared = changes[compared(changes)]
+    left_out = changes.loc[~compared(changes), "status_change"]
+    left_out = left_out.map({"added": "only in the new", "missing": "only in the old"})
+    lines = [
+        f"{counted(len(shared), 'trial')} compared: "
+        f"{counted(int(changes['regression'].sum()), 'regression')}."
+    ]
+    if shared.empty:
+        lines = ["Nothing was compared: no trial ran on both sides."]
+    if len(left_out):
+        lines.append(f"Not compared: {tally(left_out.fillna('ran on neither side'))}.")
+    for name, column in (("Status", "status_change"), ("Accuracy", "accuracy"), ("Speed", "speed")):
+        if verdicts := tally(filter(None, shared[column])):
+            lines.append(f"{name}: {verdicts}.")
+    versions = dict.fromkeys(part for text in shared["versions"] for part in text.split("; "))
+    if len(shared):
+        lines.append(f"Versions: {'; '.join(filter(None, versions)) or 'the same'}.")
+    places = shared[["machine_old", "machine_new"]].drop_duplicates().itertuples(index=False)
+    lines += [f"Machine: {old} -> {new}." for old, new in places if old != new]
+    return [visible(line) for line in (*lines, *_doubts(shared))]
+
+
+def status_text(row: Row) -> str:
+    if row["status_change"] in ("added", "missing"):
+        return str(row["status_change"])
+    old, new = row["status_old"], row["status_new"]
+    return str(new) if old == new else f"{old} -> {new}"
+
+
+def accuracy_text(row: Row) -> str:
+    """Such as `worse 30x`."""
+    low, high = sorted((row["error_old"], row["error_new"]))
+    if row["accuracy"] not in ("better", "worse") or not 0 < low < high < math.inf:
+        return str(row["accuracy"])
+    factor = float(f"{high / low:.2g}")
+    return f"{row['accuracy']} {factor:g}x"
+
+
+def speed_text(row: Row) -> str:
+    """Such as `slower 0.87x (0.80-0.94)`, with the interval rounded outwards."""
+    ratio, low, high = (row[f"speed_ratio{end}"] for end in ("", "_low", "_high"))
+    if math.isnan(ratio):
+        return str(row["speed"])
+    decimals = max(2, 1 - math.floor(math.log10(ratio)))
+    text, scale = f"{row['speed']} {ratio:.{decimals}f}x", 10**decimals
+    if math.isnan(low):
+        return text
+    low, high = math.floor(low * scale) / scale, math.ceil(high * scale) / scale
+    return f"{text} ({low:.{decimals}f}-{high:.{decimals}f})"
+
+
+def baseline_text(row: Row) -> str:
+    return f"baseline {row['baseline_ratio'] - 1:+.0%}" if row["baseline_moved"] else ""
+
+
+def _doubts(shared: pd.DataFrame) -> list[str]:
+    lines = []
+    if len(moved := shared.loc[shared["baseline_moved"], "baseline_ratio"] - 1):
+        span = " to ".join(dict.fromkeys(f"{end:+.0%}" for end in (moved.min(), moved.max())))
+        lines.append(
+            f"The baseline moved in {counted(len(moved), 'trial')}: eager fp32's own time changed "
+            f"by {span}. That is the machine or torch, and a speed-up hides what slows both sides."
+        )
+    wide = (shared["speed"] == "undecided") & (shared["speed_ratio_high"] > 1)
+    if count := int((wide & (shared["speed_ratio_low"] < 1)).sum()):
+        lines.append(
+            f"Noise leaves {counted(count, 'speed')} undecided: sweep several times on each side "
+            "and compare with repeats, or use a quieter machine."
+        )
+    return lines

@@ -1,0 +1,82 @@
+"""A comparison on standard output, and what a gate holds against it."""
+
+import json
+import sys
+
+import pandas as pd
+
+from toolkit.analysis import comparison_wording as wording
+from toolkit.analysis.comparison import compared
+from toolkit.analysis.wording import Row, backend_label, counted
+from toolkit.cli.formats import _strict
+from toolkit.cli.options import Format
+from toolkit.cli.page import Columns, Page
+from toolkit.cli.streams import write
+from toolkit.store.exchange import csv_bytes
+
+_HEADER = ("backend", "precision", "status", "accuracy", "speed: new over old", "notes")
+_WIDEST_COLUMN = 30
+
+
+def show_comparison(changes: pd.DataFrame, layout: Format) -> None:
+    if layout is Format.json:
+        rows = changes.to_dict("records")
+        records = (row | {"options": json.loads(row["options"] or "null")} for row in rows)
+        text = "[\n" + ",\n".join(json.dumps(_strict(record)) for record in records) + "\n]\n"
+    elif layout is Format.csv:
+        text = csv_bytes(changes).decode()
+    else:
+        text = _table(changes)
+    write(sys.stdout, text)
+
+
+def objections(changes: pd.DataFrame, strict: bool) -> list[str]:
+    """Why the check fails; empty if it passes."""
+    if not compared(changes).any():
+        return ["no trial ran on both sides, so run the same sweep for each"]
+    counts = {"regression": changes["regression"]}
+    if strict:
+        counts |= {
+            "missing trial": changes["status_change"] == "missing",
+            "undecided speed": changes["speed"] == "undecided",
+            "slower baseline": changes["baseline_moved"] & (changes["baseline_ratio"] > 1),
+        }
+    return [counted(int(hits.sum()), noun) for noun, hits in counts.items() if hits.any()]
+
+
+def _table(changes: pd.DataFrame) -> str:
+    page, rows = Page(), changes.to_dict("records")
+    notes = dict.fromkeys(filter(None, changes["note"]))
+    footnotes = {note: f"[{number}]" for number, note in enumerate(notes, start=1)}
+    cases: dict[str, list[Row]] = {}
+    for row in rows:
+        cases.setdefault(row["title"], []).append(row)
+    columns = Columns([_HEADER, *(_cells(row, footnotes) for row in rows)], widest=_WIDEST_COLUMN)
+    for number, (title, trials) in enumerate(cases.items()):
+        page.line(title, "bold")
+        if not number:
+            page.row(_HEADER, columns, "dim")
+        for row in trials:
+            page.row(_cells(row, footnotes), columns, "red" if row["regression"] else "")
+    if footnotes:
+        page.line()
+    for note, number in footnotes.items():
+        page.hanging(f"{number}  ", note)
+    page.line()
+    headline, *others = wording.summary(changes)
+    page.line(headline, "bold")
+    for line in others:
+        page.line(line)
+    return page.text()
+
+
+def _cells(row: Row, footnotes: dict[str, str]) -> tuple[str, ...]:
+    notes = ["REGRESSION" * row["regression"], wording.baseline_text(row)]
+    return (
+        backend_label(row),
+        row["precision"],
+        wording.status_text(row),
+        wording.accuracy_text(row),
+        wording.speed_text(row),
+        " ".join(filter(None, [*notes, footnotes.get(row["note"], "")])),
+    )

@@ -1,0 +1,159 @@
+"""What changed between two sets of results: a line for each trial."""
+
+import math
+from dataclasses import replace
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from toolkit.analysis import comparison_wording as wording
+from toolkit.analysis.comparison import COMPARISON, compared
+from toolkit.analysis.wording import Row, choice_label, counted, error_text
+from toolkit.errors import UsageError
+from toolkit.plots import encoding, panels
+from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, SLOWER, Trace, plain
+from toolkit.plots.scales import Scale, error_scale, speedup_scale
+
+MOST_LINES = 60
+_LINE_PX = 24
+_LOOKS = {
+    "worse or slower": {"symbol": "diamond", "size": 11, "color": FAILED},
+    "better or faster": {"symbol": "square", "size": 9, "color": GOOD},
+    "same": {"symbol": "circle", "size": 8, "color": NEUTRAL},
+    "undecided": {"symbol": "circle-open", "size": 9, "color": NEUTRAL},
+}
+_BASELINE = {"symbol": "line-ns-open", "size": 13, "color": SLOWER, "line": {"width": 2}}
+
+
+def comparison(df: pd.DataFrame) -> go.Figure:
+    """The change in speed with its interval, and the old and new error. Regressions come first.
+
+        comparison(compare("before.db", "after.db"))
+
+    A status that changed is in the line's label. Trials that were not compared are counted below.
+    """
+    if not isinstance(df, pd.DataFrame) or not set(COMPARISON) <= set(df):
+        raise UsageError("comparison needs what compare returns: pass compare(old, new).")
+    shared = df[compared(df)]
+    rows = sorted(shared.to_dict("records"), key=_interest)[:MOST_LINES]
+    hidden = {"not compared": len(df) - len(shared), "that changed least": len(shared) - len(rows)}
+    reasons = ", ".join(f"{count} {reason}" for reason, count in hidden.items() if count)
+    note = reasons and f"{len(df) - len(rows)} of {counted(len(df), 'trial')} not drawn: {reasons}."
+    if not rows:
+        return panels.empty(note)
+    rows = [{**row, "line": line} for line, row in enumerate(rows)]
+    errors = _errors([row[name] for row in rows for name in ("error_old", "error_new")])
+    ends = [row[f"speed_ratio{end}"] for row in rows for end in ("", "_low", "_high")]
+    speeds = speedup_scale(ends + [1 / r["baseline_ratio"] for r in rows if r["baseline_moved"]])
+    lines, margin = panels.listed([f"{row['title']}, {choice_label(row)}" for row in rows])
+    lines["ticktext"] = list(map(_label, lines["ticktext"], rows))
+    layout = {
+        "yaxis": panels.FRAME | lines | {"automargin": True},
+        "xaxis": _axis(speeds, "speed-up, new over old", 0, 0.55),
+        "xaxis2": _axis(errors, "error, old to new", 0.6, 1),
+        "shapes": [panels.slower(speeds), panels.rule(1)],
+    }
+    traces = [*_legend(rows), *_speed_traces(rows), *_error_traces(rows, errors)]
+    return panels.framed(traces, layout, _LINE_PX * len(rows), 8, note, margin)
+
+
+def _interest(row: Row) -> tuple[bool, bool]:
+    verdicts = {row["status_change"], row["accuracy"], row["speed"]}
+    return not row["regression"], verdicts <= {"", "same", "undecided"}
+
+
+def _errors(values: list[float]) -> Scale:
+    """The usual scale, with a place of its own for an infinite error."""
+    scale = error_scale(values)
+    if math.inf not in values:
+        return scale
+    step = (scale.high / scale.low) ** (1 / len(scale.ticks))
+    place = scale.high * step
+    return replace(scale, high=place * step**0.4, ticks=scale.ticks | {place: "inf"})
+
+
+def _look(verdict: str) -> str:
+    return next(name for name in _LOOKS if verdict in name.split())
+
+
+def _speed_traces(rows: list[Row]) -> list[Trace]:
+    traces = []
+    for name, marker in _LOOKS.items():
+        drawn = [r for r in rows if r["speed_ratio"] > 0 and _look(r["speed"]) == name]
+        interval = encoding.intervals(drawn, str(marker["color"]), "speed_ratio")
+        places = [row["speed_ratio"] for row in drawn]
+        traces.append(_markers(drawn, places, name, marker) | {"error_x": interval})
+    moved = [row for row in rows if row["baseline_moved"]]
+    traces.append(_markers(moved, [1 / r["baseline_ratio"] for r in moved], "baseline", _BASELINE))
+    return [trace for trace in traces if trace["x"]]
+
+
+def _error_traces(rows: list[Row], errors: Scale) -> list[Trace]:
+    def place(error: float) -> float:
+        return errors.place(error) if error < math.inf else max(errors.ticks)
+
+    traces = []
+    for name, marker in _LOOKS.items():
+        drawn = [row for row in rows if row["accuracy"] and _look(row["accuracy"]) == name]
+        tails = {
+            "x": [x for r in drawn for x in (place(r["error_old"]), place(r["error_new"]), None)],
+            "y": [y for row in drawn for y in (row["line"], row["line"], None)],
+            "mode": "lines",
+            "line": {"color": marker["color"], "width": 1.5},
+            "legendgroup": name,
+            "showlegend": False,
+            "hoverinfo": "skip",
+        }
+        traces += [tails, _markers(drawn, [place(r["error_new"]) for r in drawn], name, marker)]
+    return [trace | {"xaxis": "x2"} for trace in traces if trace["x"]]
+
+
+def _markers(rows: list[Row], places: list[float], name: str, marker: Trace) -> Trace:
+    return {
+        "x": places,
+        "y": [row["line"] for row in rows],
+        "mode": "markers",
+        "name": name,
+        "legendgroup": name,
+        "showlegend": False,
+        "marker": marker,
+        "hovertext": [_hover(row) for row in rows],
+        "customdata": [[row["run_id_new"], row["trial_key"]] for row in rows],
+        "hoverinfo": "text",
+    }
+
+
+def _label(text: str, row: Row) -> str:
+    if row["status_change"] != "same" or row["status_new"] != "ok":
+        text += f": {plain(wording.status_text(row))}"
+    return f'<b><span style="color:{FAILED}">{text}</span></b>' if row["regression"] else text
+
+
+def _hover(row: Row) -> str:
+    errors = [error_text(row[name]) for name in ("error_old", "error_new")]
+    lines = [
+        row["title"],
+        wording.status_text(row),
+        row["accuracy"] and f"accuracy {row['accuracy']}: error {' to '.join(errors)}",
+        row["speed"] and f"speed {wording.speed_text(row)}",
+        wording.baseline_text(row),
+        row["versions"],
+        row["note"],
+    ]
+    body = "<br>".join(plain(line, 60, lines=6) for line in lines if line)
+    return f"<b>{plain(choice_label(row))}</b><br>{body}"
+
+
+def _axis(scale: Scale, name: str, left: float, right: float) -> Trace:
+    place = {"title": panels.axis_name(name), "domain": [left, right], "anchor": "y"}
+    return panels.FRAME | scale.axis() | place
+
+
+def _legend(rows: list[Row]) -> list[Trace]:
+    used = {_look(row[name]) for row in rows for name in ("speed", "accuracy") if row[name]}
+    keys = [encoding.key(n, marker=look, legendgroup=n) for n, look in _LOOKS.items() if n in used]
+    if any(row["baseline_moved"] for row in rows):
+        keys.append(
+            encoding.key("eager fp32's own speed", marker=_BASELINE, legendgroup="baseline")
+        )
+    return keys
