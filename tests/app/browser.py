@@ -1,0 +1,26 @@
+"""Real Chromium, for the tests that need to see a page."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+# Every wait is for a condition, so this only bounds a failure on a very slow machine.
+PATIENCE_S = 600
+
+
+@contextlib.contextmanager
+def chromium():
+    playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
+    with playwright.sync_playwright() as driver:
+        path = shutil.which("chromium") or shutil.which("chromium-browser")
+        if not path and not Path(driver.chromium.executable_path).exists():
+            pytest.skip("needs chromium on PATH, or `playwright install chromium`")
+        browser = driver.chromium.launch(executable_path=path)
+        page = browser.new_page(viewport={"width": 1440, "height": 1000})
+        page.context.set_default_timeout(PATIENCE_S * 1000)
+        try:
+            yield page
+        finally:
+            browser.close()

@@ -1,0 +1,165 @@
+"""One HTML file that holds the answers, the figures and the failures, and needs no network."""
+
+import math
+from collections.abc import Iterator
+
+import pandas as pd
+
+import toolkit
+from toolkit.analysis import wording
+from toolkit.analysis.answers import answers
+from toolkit.analysis.groups import PLACE, TITLE, complete, current, titles
+from toolkit.analysis.parameters import swept
+from toolkit.analysis.payback import break_even
+from toolkit.analysis.wording import Row, counted, records
+from toolkit.plots import matrix, payback, roofline, scaling, tradeoff
+from toolkit.plots.report_markup import chart, document, element, folded, table, text
+from toolkit.store.schema import FAILURES, STATUSES
+
+BUDGETS = (1e-2, 1e-3, 1e-5)
+# A browser takes seconds to lay out more rows than this.
+MOST_ROWS = 5000
+_MOST_PARAMETERS = 4
+_METHOD = (
+    "Error is the relative L2 distance from the same case in float64. A speed-up is against eager "
+    "fp32, timed in turns with it, and comes with its 95% interval. Only ok trials that computed "
+    "in the precision asked for are recommended."
+)
+
+
+def html_report(df: pd.DataFrame) -> str:
+    """A page for `df`, with a section of its own for each machine, device and thread count.
+
+    Path("report.html").write_text(html_report(load("runs.db")), encoding="utf-8")
+    """
+    everything = complete(df, ["status"])
+    rows = current(everything)
+    parts = [text("h1", "opgauge report")]
+    if rows.empty:
+        return document([*parts, text("p", "There are no trials. Try: opgauge sweep quick")])
+    older = len(everything) - len(rows)
+    replaced = f" Only the newest run of each counts, which leaves out {counted(older, 'row')}."
+    parts += [text("p", _census(rows) + replaced * bool(older)), text("p", _METHOD, "note")]
+    places = [own for _, own in rows.groupby(PLACE, dropna=False, sort=False)]
+    if len(places) > 1:
+        links = (
+            element("li", text("a", f"{_place(own)}: {_census(own)}", href=f"#place-{number}"))
+            for number, own in enumerate(places)
+        )
+        parts.append(element("ul", *links))
+    for number, own in enumerate(places):
+        named = own.assign(**{TITLE: own["group"].map(titles(own))})
+        parts.append(element("section", *_section(named), id=f"place-{number}"))
+    terms = [{"term": t, "meaning": m} for t, m in (STATUSES | wording.MARKS).items()]
+    parts.append(folded("What the statuses and marks mean", table(terms)))
+    return document([*parts, text("p", f"Written by opgauge {toolkit.__version__}.", "note")])
+
+
+def _section(rows: pd.DataFrame) -> Iterator[str]:
+    yield text("h2", _place(rows))
+    yield text("p", _provenance(rows), "note")
+    yield text("h3", "Fastest choice")
+    yield from _listing(_answers(rows))
+    failed, passed = rows["status"].isin(FAILURES), rows["status"] == "ok"
+    yield text("h3", "Failed trials")
+    yield from _problems(rows[failed]) if failed.any() else [text("p", "None failed.")]
+    if len(others := rows[~failed & ~passed]):
+        summary = f"Other trials that are not ok: {wording.tally(others['status'])}"
+        yield folded(summary, *_problems(others))
+    yield from _figures(rows)
+    trials = [_trial(row) for row in records(rows.sort_values("group", kind="stable")[-MOST_ROWS:])]
+    yield folded("Every trial", *_listing(trials, len(rows)))
+
+
+def _figures(rows: pd.DataFrame) -> Iterator[str]:
+    timed = rows[(rows["speedup"] > 0) & (rows["error"] < math.inf)]
+    if len(timed):
+        yield text("h3", "Error against speed-up")
+        yield text("p", "Lower right is best. Point at a marker for its numbers.", "note")
+        yield chart(tradeoff(rows))
+    yield text("h3", "Speed-up and status of each trial")
+    yield chart(matrix(rows, "speedup"))
+    parameters = list(swept(timed))
+    for parameter in parameters[:_MOST_PARAMETERS]:
+        yield text("h3", f"Scaling with {parameter}")
+        yield chart(scaling(rows, parameter))
+    if rest := parameters[_MOST_PARAMETERS:]:
+        yield text("p", f"The dashboard also shows scaling with {', '.join(rest)}.", "note")
+    if len(break_even(rows)):
+        yield text("h3", "Calls until compiling has paid for itself")
+        yield chart(payback(rows))
+    if ((timed["flops"] > 0) & (timed["peak_gflops"] > 0)).any():
+        yield text("h3", "Roofline")
+        yield chart(roofline(rows))
+
+
+def _answers(rows: pd.DataFrame) -> list[dict[str, str]]:
+    """For each case the fastest choice, then each other one that a tighter budget calls for."""
+    found = []
+    budgets = [None, *BUDGETS]
+    for choices in zip(*(answers(rows, budget) for budget in budgets), strict=True):
+        for index, (budget, answer) in enumerate(zip(budgets, choices, strict=True)):
+            row, before = answer.row, choices[index - 1].row
+            if index and (row and row["trial"]) == (before and before["trial"]):
+                continue
+            cells = {
+                "case": "" if index else answer.title,
+                "error budget": "any" if budget is None else f"{budget:.0e}",
+                "choice": wording.choice_label(row) if row else "none",
+            }
+            found.append(cells | _numbers(row) | {"caveats": "; ".join(answer.caveats)})
+    return found
+
+
+def _problems(rows: pd.DataFrame) -> list[str]:
+    cells = [
+        _identity(row) | {"error": wording.error_text(row["error"]), "message": row["message"]}
+        for row in records(rows.sort_values("group", kind="stable")[-MOST_ROWS:])
+    ]
+    return _listing(cells, len(rows))
+
+
+def _trial(row: Row) -> dict[str, str]:
+    return _identity(row) | _numbers(row) | {"marks": ", ".join(wording.marks(row))}
+
+
+def _identity(row: Row) -> dict[str, str]:
+    return {"case": row[TITLE], "choice": wording.choice_label(row), "status": row["status"]}
+
+
+def _numbers(row: Row | None) -> dict[str, str]:
+    writers = {
+        "speed-up": wording.speedup_text,
+        "95% interval": wording.interval_text,
+        "latency (ms)": wording.latency_text,
+        "error": lambda row: wording.error_text(row["error"]),
+    }
+    return {name: write(row) if row else "" for name, write in writers.items()}
+
+
+def _listing(cells: list[dict[str, str]], total: int | None = None) -> list[str]:
+    total = total or len(cells)
+    rest = f"These are the last {MOST_ROWS} of {total} rows: export a CSV file for all of them."
+    return [table(cells[-MOST_ROWS:]), *[text("p", rest, "note")] * (total > MOST_ROWS)]
+
+
+def _place(rows: pd.DataFrame) -> str:
+    return wording.conditions(rows)[0].strip(", ") or "An unnamed machine"
+
+
+def _census(rows: pd.DataFrame) -> str:
+    cases, trials = counted(rows["group"].nunique(), "case"), counted(len(rows), "trial")
+    return f"{cases}, {trials}: {wording.tally(rows['status'])}."
+
+
+def _provenance(rows: pd.DataFrame) -> str:
+    days = rows["created_at"].dropna().agg(["min", "max"]).dropna()
+    when = " to ".join(dict.fromkeys(f"{day:%Y-%m-%d}" for day in days))
+    used: dict[str, dict[str, None]] = {}
+    for versions in rows["versions"].unique():
+        for name, version in wording.json_value(versions, dict).items():
+            used.setdefault(name, {})[str(version)] = None
+    used.pop("backend", None)
+    libraries = ", ".join(f"{name} {' and '.join(found)}" for name, found in used.items())
+    words = " ".join(filter(None, [when, libraries and f"with {libraries}"]))
+    return words and f"Measured {words}."
