@@ -31,6 +31,12 @@ _SETTINGS: dict[str, tuple[str, Any, Any]] = {
     "lr": ("Learning rate", 1e-9, 0.01),
 }
 _TRAINING = ("steps", "lr")
+# A caption would read Markdown in a plug-in's message, so plain text is made to look like one.
+_SMALL_NOTES = """<style>
+.st-key-backends [data-testid=stText] {padding-left: 1.5rem; opacity: 0.75}
+.st-key-backends [data-testid=stText] * {font-size: 0.8rem; line-height: 1.3}
+[class*=st-key-backend-] {min-height: 2.5rem}
+</style>"""
 
 
 @dataclass
@@ -54,10 +60,12 @@ class Form:
 def show(known: Offer, local: bool) -> Form:
     form = Form()
     what, how = st.columns([3, 2], gap="large")
-    with what:
+    st.html(_SMALL_NOTES)
+    # Directly in a column, a row of pills would scroll instead of wrapping.
+    with what.container():
         st.markdown("##### Cases")
         _cases(form, known, local)
-    with how:
+    with how.container():
         st.markdown("##### Backends and precisions")
         _choices(form, known, local)
     return form
@@ -127,7 +135,7 @@ def _choices(form: Form, known: Offer, local: bool) -> None:
     )
     form.settings |= {} if place == usual else {"device": place}
     form.settings |= {} if mode == MODES[0] else {"mode": mode}
-    with st.container(border=True, gap="xsmall"):
+    with st.container(border=True, gap="xxsmall", key="backends"):
         for name, backend in device.backends.items():
             ticked = name in device.default_backends[MODES[0]]
             with form.checking():
@@ -149,7 +157,6 @@ def _choices(form: Form, known: Offer, local: bool) -> None:
             default, shown = known.settings[name], "%g" if isinstance(step, float) else "%d"
             value = column.number_input(label, least, None, default, step, shown, **kept(name))
             form.settings |= {} if value == default else {name: value}
-    st.text(visible(f"On {device.machine}"))
 
 
 def _backend(

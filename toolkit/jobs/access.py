@@ -15,7 +15,7 @@ from toolkit.specs import parse_spec
 
 # No slash, and a dot only inside a number, so that it can neither be a path nor end like one.
 _VALUE = r"(?:[\w,+ -]|\.(?=\d))*"
-_BUILT_IN = re.compile(rf"(\w+)(?:/(?:[\w-]|\.(?=\d))+)?(?::\w+={_VALUE})*", re.ASCII)
+_BUILT_IN = re.compile(rf"(\w+)(?:/(?:[\w-]|\.(?=\d))+)?(?::\w+={_VALUE})*(?:@[a-z-]+)?", re.ASCII)
 _PROXY_HEADERS = {"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
 _REMEDY = "start the dashboard on localhost, or use the command line"
 

@@ -2,11 +2,11 @@
 
 import hashlib
 import importlib.util
-import json
+import re
 import shlex
 from pathlib import Path
 
-from toolkit.analysis.wording import Row, backend_label
+from toolkit.analysis.wording import Row, backend_label, json_value
 from toolkit.errors import UsageError
 from toolkit.jobs.access import is_built_in, require_harmless
 from toolkit.jobs.job import Job, Slot
@@ -29,7 +29,7 @@ def case_source(row: Row) -> str | None:
     """The code that would run, or None for a built-in case."""
     if is_built_in(row["target"]):
         return None
-    path = Path(row["target"])
+    path = Path(re.sub(r"(?<=\.py)@[a-z-]+$", "", row["target"]))  # A stress's distribution.
     try:
         if not (path.is_absolute() and path.is_file()):
             raise OSError("no such file")
@@ -38,7 +38,8 @@ def case_source(row: Row) -> str | None:
         raise UsageError(
             f"Cannot read the case file {path} ({error}): run opgauge explain on your copy of it."
         ) from error
-    if hashlib.sha256(source.encode()).hexdigest()[:16] != _recorded_digest(row):
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    if digest != json_value(row["params"], dict).get("sha256"):
         raise UsageError(
             f"{path} is not the file that this trial ran: sweep it again, then explain the new row."
         )
@@ -65,10 +66,3 @@ def start_explanation(row: Row, store: Path, *, local: bool) -> Explanation:
 def _arguments(row: Row, store: Path) -> list[str]:
     options = ["-p", row["precision"], "-b", backend_label(row), "--store", str(store)]
     return ["explain", row["target"], *options]
-
-
-def _recorded_digest(row: Row) -> object:
-    try:
-        return json.loads(row["params"])["sha256"]
-    except (ValueError, TypeError, KeyError):
-        return None

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import re
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -41,10 +40,7 @@ class Parameter:
         text = text.strip()
         if not text and "none" in self.kinds:
             return None
-        if self.kinds == ("text",):
-            value: Any = text
-        else:
-            value = parse_value(re.sub(r"\s*[x\N{MULTIPLICATION SIGN}]\s*(?=\d)", "x", text))
+        value = text if self.kinds == ("text",) else parse_value(text)
         if type(value) is int and "int" not in self.kinds:
             value = (value,) if "shape" in self.kinds else float(value)
         if kind_of(value) not in self.kinds or (self.closed and value not in self.examples):
@@ -74,7 +70,6 @@ class BackendOffer:
 
 @dataclass(frozen=True)
 class Device:
-    machine: str
     backends: dict[str, BackendOffer]
     default_backends: dict[str, list[str]]
     default_precisions: dict[str, list[str]]

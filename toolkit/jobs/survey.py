@@ -20,7 +20,7 @@ from toolkit.cli.streams import stdout_to_stderr
 from toolkit.errors import UsageError
 from toolkit.jobs.offer import BackendOffer, Device, Family, Offer, Parameter, kind_of
 from toolkit.runner import machine
-from toolkit.runner.sweeping import sweep
+from toolkit.runner.options import Options
 from toolkit.store.schema import MODES
 
 _KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text", type(None): "none"}
@@ -28,13 +28,15 @@ _KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text",
 
 def survey() -> Offer:
     modules = {n: importlib.import_module(f"{families.__name__}.{n}") for n in catalog.FAMILIES}
-    devices = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
-    arguments = inspect.signature(sweep).parameters.items()
+    names = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
+    devices = {name: _device(torch.device(name)) for name in names}
+    if "cuda:1" in devices:  # A sweep then uses every GPU unless it is told otherwise.
+        devices = {"cuda": devices["cuda:0"]} | devices
     return Offer(
         {name: describe_family(module) for name, module in modules.items()},
         catalog.SUITES,
-        {name: _device(torch.device(name)) for name in devices},
-        {name: p.default for name, p in arguments if kind_of(p.default) in ("int", "float")},
+        devices,
+        dataclasses.asdict(Options()),
     )
 
 
@@ -68,7 +70,6 @@ def _kinds(annotation: Any) -> set[str]:
 
 def _device(device: torch.device) -> Device:
     return Device(
-        machine.machine_name(device),
         {name: _backend(name, device) for name in backend_names()},
         {mode: machine.default_backends(device, mode) for mode in MODES},
         {mode: machine.default_precisions(device, mode) for mode in MODES},

@@ -1,0 +1,138 @@
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+from tests.analysis.rows import ROOT
+from toolkit.errors import UsageError
+from toolkit.jobs.job import Job, Slot
+
+# Starts a child and an orphaned daemon, each in a session of its own, and reports all three pids.
+SPAWNER = """
+import os, signal, subprocess, sys, time
+from pathlib import Path
+
+sleeper = [sys.executable, "-S", "-c", "import time; time.sleep(300)"]
+child = subprocess.Popen(sleeper, start_new_session=True)
+popen = f"Popen({sleeper}, stdout=DEVNULL, start_new_session=True)"
+starter = f"from subprocess import *; print({popen}.pid)"
+daemon = int(subprocess.check_output([sys.executable, "-S", "-c", starter]))
+if "deaf" in sys.argv:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+pids = Path(__file__).with_name("pids.part")
+pids.write_text(f"{os.getpid()} {child.pid} {daemon}")
+pids.rename(pids.with_suffix(""))
+if "leave" not in sys.argv:
+    time.sleep(300)
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets orphans be adopted")
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+
+    def write(code):
+        (tmp_path / "work.py").write_text(textwrap.dedent(code))
+        return "work"
+
+    return write
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return value
+
+
+def spawned(folder):
+    until((folder / "pids").exists)
+    return [int(pid) for pid in (folder / "pids").read_text().split()]
+
+
+def living(pids):
+    found = []
+    for pid in pids:
+        try:
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                found.append(pid)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+def test_progress_output_and_arguments_come_through(module):
+    code = """
+        import sys
+        for line in ("1/4 a", "2/4 b", "a warning", "9/4 no step", "4/4 caf\\xe9"):
+            print(line, file=sys.stderr)
+        print(sys.argv[1:], "x" * 200_000)
+    """
+    job = Job(module(code), "$(echo) ; 'two words'")
+    assert job.wait(120) == "finished"
+    assert (job.progress.done, job.progress.total, job.progress.label) == (3, 4, "caf\xe9")
+    assert job.progress.seconds_left is not None
+    assert list(job.log) == ["a warning", "9/4 no step"]
+    assert job.output.decode() == f"""["$(echo) ; 'two words'"] {"x" * 200_000}\n"""
+
+
+@pytest.mark.parametrize(
+    ("code", "state", "problem"),
+    [
+        ("import sys; print('Name a case.', file=sys.stderr); sys.exit(2)", "refused", "a case."),
+        ("raise RuntimeError('boom')", "died", "exited with status 1"),
+        ("import os; os.kill(os.getpid(), 9)", "died", "SIGKILL. That usually means"),
+    ],
+)
+def test_a_failure_says_what_happened(module, code, state, problem):
+    job = Job(module(code))
+    assert job.wait(120) == state
+    assert problem in job.problem
+
+
+@on_linux
+@pytest.mark.parametrize("manner", ["willing", "deaf"])
+def test_cancelling_leaves_no_process(module, tmp_path, manner):
+    job = Job(module(SPAWNER), manner)
+    pids = spawned(tmp_path)
+    assert living(pids) == pids
+    job.cancel()
+    assert job.wait(120) == "cancelled"
+    assert not living(pids)
+    assert ("KeyboardInterrupt" in job.log) == (manner == "willing")
+
+
+@on_linux
+def test_a_finished_job_leaves_no_process(module, tmp_path):
+    assert Job(module(SPAWNER), "leave").wait(120) == "finished"
+    assert not living(spawned(tmp_path))
+
+
+@on_linux
+def test_nothing_outlives_a_killed_server(module, tmp_path):
+    code = f"from toolkit.jobs.job import Job; Job({module(SPAWNER)!r}).wait()"
+    server = subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, start_new_session=True)
+    try:
+        pids = spawned(tmp_path) + [child.pid for child in psutil.Process(server.pid).children()]
+        assert len(living(pids)) == 4
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+    until(lambda: not living(pids))
+
+
+def test_a_slot_runs_one_job_at_a_time(module):
+    slot, name = Slot("sweep"), module("import time; time.sleep(300)")
+    first = slot.start(lambda: Job(name))
+    with pytest.raises(UsageError, match="Another sweep is running"):
+        slot.start(lambda: Job(name))
+    first.cancel()
+    assert first.wait(120) == "cancelled"
+    assert slot.start(lambda: Job(module("pass"))).wait(120) == "finished"
