@@ -1,5 +1,7 @@
 """The URL, which holds all that the pages show: any view can be bookmarked, shared or reloaded."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +21,8 @@ PAGES = {
 }
 FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
 FILTERS_WHERE_VARIED = ("distribution", "threads")
-_SHARED = ("source", *FILTERS, *FILTERS_WHERE_VARIED, "budget")
+ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
+_SHARED = ("source", *ALL_FILTERS, "budget")
 
 
 def script(path: str) -> Path:
@@ -37,49 +40,71 @@ def link(path: str, label: str, **parameters: str) -> None:
 
 
 def trial_url(row: Row) -> str:
-    return "trial?" + urlencode(shared() | _naming(row["run_id"], row["trial_key"]), doseq=True)
+    return "trial?" + urlencode(_of_trial(row["run_id"], row["trial_key"]), doseq=True)
 
 
 def open_trial(run_id: str, trial_key: str) -> NoReturn:
-    st.switch_page(script("trial"), query_params=shared() | _naming(run_id, trial_key))
+    st.switch_page(script("trial"), query_params=_of_trial(run_id, trial_key))
 
 
-def _naming(run_id: str, trial_key: str) -> dict[str, list[str]]:
-    return {"trial": [trial_key], "of": [run_id]}
+def _of_trial(run_id: str, trial_key: str) -> dict[str, list[str]]:
+    # The link must outlive the first sweep, after which the recorded runs are not the default.
+    source = {"source": ["recorded"]} if st.session_state.get("source") == "recorded" else {}
+    return shared() | source | {"trial": [trial_key], "of": [run_id]}
 
 
 def one(
-    widget: Callable[..., Any], label: str, name: str, options: Sequence[str], **style: Any
+    widget: Callable[..., Any],
+    label: str,
+    name: str,
+    options: Sequence[str],
+    default: str | None = None,
+    resets: Sequence[str] = (),
+    **style: Any,
 ) -> str:
-    """A widget for one of `options`, kept in the parameter `name`. The first is the default."""
-    default = style.pop("default", options[0])
-    value = st.query_params.get(name, default)
-    _follow(name, value if value in options else default)
-    return str(widget(label, options, key=name, on_change=_write, args=(name,), **style))
+    """A widget for one of `options`, kept in the parameter `name`. A change drops `resets`."""
+    value = st.query_params.get(name)
+    follow(name, value if value in options else default or options[0])
+    return str(widget(label, options, key=name, on_change=_write, args=(name, *resets), **style))
 
 
 def several(label: str, name: str, options: Sequence[str], **style: Any) -> list[str]:
-    """Any of `options`. A value that only the URL has stays, as dropping it would widen a filter."""
+    """Any of `options`. A value that only the URL has stays: dropping it would widen a filter."""
     values = list(dict.fromkeys(filter(None, st.query_params.get_all(name))))
-    _follow(name, values)
+    follow(name, values)
     offered = list(dict.fromkeys([*options, *values]))
-    return st.multiselect(label, offered, key=name, on_change=_write, args=(name,), **style)
+    return st.multiselect(label, offered, key=name, on_change=_write, args=(name, "page"), **style)
 
 
-def clear_filters() -> None:
-    for name in (*FILTERS, *FILTERS_WHERE_VARIED):
-        st.query_params.pop(name, None)
+def page_of(count: int, size: int) -> slice:
+    """Which of `count` things to show, with a pager if they take several pages."""
+    pages, text = math.ceil(count / size), st.query_params.get("page", "")
+    if pages <= 1:
+        return slice(0, size)
+    follow("page", min(pages, max(1, int(text))) if re.fullmatch(r"[0-9]{1,9}", text) else 1)
+    number = st.pagination(pages, max_visible_pages=5, key="page", on_change=_write, args=("page",))
+    return slice((number - 1) * size, number * size)
+
+
+def drop(*names: str) -> None:
+    if any(name in st.query_params for name in names):
+        _replace({name: [] for name in names})
 
 
 # Streamlit's own `bind` would put a run's label in the URL instead of its id, and silently drop
 # values that the store no longer has.
-def _follow(name: str, value: Any) -> None:
+def follow(name: str, value: Any) -> None:
+    """Make a widget show what the URL says."""
     if st.session_state.get(name) != value:
         st.session_state[name] = value
 
 
-def _write(name: str) -> None:
-    if value := st.session_state[name]:
-        st.query_params[name] = value
-    else:
-        st.query_params.pop(name, None)
+def _write(name: str, *resets: str) -> None:
+    value = st.session_state[name]
+    _replace({other: [] for other in resets} | {name: value if type(value) is list else [value]})
+
+
+def _replace(changes: dict[str, list[Any]]) -> None:
+    """All at once, so that one press of the browser's Back button undoes it."""
+    values = {name: st.query_params.get_all(name) for name in st.query_params} | changes
+    st.query_params.from_dict({name: own for name, own in values.items() if own})

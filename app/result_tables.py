@@ -1,119 +1,164 @@
-"""The dashboard's tables, with the digits that the command line prints."""
+"""The dashboard's tables, with the digits that the command line prints, and their downloads."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import address
 import pandas as pd
 import streamlit as st
+from source import Source
 
 from toolkit.analysis import wording
-from toolkit.analysis.answers import Answer
-from toolkit.analysis.groups import titles
-from toolkit.analysis.wording import Row, visible
+from toolkit.analysis.answers import Answer, answers
+from toolkit.analysis.commands import deploy_line
+from toolkit.analysis.comparison_wording import accuracy_text, speed_text, status_text
+from toolkit.analysis.groups import TITLE, complete
+from toolkit.analysis.selection import KEY, Selection
+from toolkit.analysis.wording import Row, counted, records, visible
+from toolkit.store import exchange
+from toolkit.store.schema import STATUSES
 
+MOST_ROWS, MOST_ANSWERS = 1000, 100
 _ROW_PX, _HEADER_PX = 30, 37
-_CHARACTER_PX, _PADDING_PX, _WIDEST_PX = 7, 20, 480
-_FITTED = ["case", "choice", "caveats", "backend", "status", "marks"]
-# Styling takes seconds beyond this many rows.
-_MOST_STYLED = 5000
-_NUMBERS = ("error", "latency (ms)", "speed-up")
+_CHARACTER_PX, _PADDING_PX, _WIDEST_PX = 7, 20, 400
+_FORMATS = {"latency (ms)": "%g", "speed-up": "%gx", "error": "%.1e"}
+Cells = dict[str, Any]
 
 
-def fastest(answers: list[Answer]) -> None:
-    records = [
-        {
-            "case": answer.title,
-            "choice": wording.choice_label(row) if (row := answer.row) else "none",
-            "speed-up": wording.speedup_text(row) if row else "",
-            "95% interval": wording.interval_text(row) if row else "",
-            "error": wording.error_text(row["error"]) if row else "",
-            "latency (ms)": wording.latency_text(row) if row else "",
-            "caveats": "; ".join(answer.caveats),
-        }
-        for answer in answers
+def fastest(source: Source, selection: Selection, budget: float | None, first: int) -> None:
+    """The answers for the cases from the `first` on, and for all of them as a download."""
+
+    def of_all_cases() -> pd.DataFrame:
+        rows = pd.DataFrame(_answer_record(a) for a in answers(selection.rows, budget))
+        return rows.merge(source.read(), how="left", on=KEY)
+
+    start = first - first % MOST_ANSWERS
+    found = answers(selection.of(selection.groups[start : start + MOST_ANSWERS]), budget)
+    cells = [
+        {"case": answer.title}
+        | ({"choice": wording.choice_label(row), **_numbers(row)} if row else {"choice": "none"})
+        | {"caveats": "; ".join(answer.caveats), "deploy": deploy_line(row) if row else ""}
+        for answer in found
+        for row in [answer.row]
     ]
-    _table(records, most_rows=6.5)
+    table(cells, [answer.row for answer in found], "fastest")
+    part = f"Cases {start + 1} to {start + len(found)} of {len(selection.cases)}."
+    downloads("fastest", of_all_cases, part if len(found) < len(selection.cases) else "")
 
 
-def trials(rows: pd.DataFrame) -> None:
-    names = titles(rows)
-    records = [
-        {"case": names[row["group"]], **_measurement(row), "marks": ", ".join(wording.marks(row))}
-        | {name: visible(row[name]) for name in ("message", "kernels")}
-        for row in rows.sort_values("group", kind="stable").to_dict("records")
+def trials(source: Source, selection: Selection, rows: pd.DataFrame, name: str) -> None:
+    shown = records(complete(selection.titled(rows.head(MOST_ROWS), sort=False)))
+    cells = [
+        {"case": row[TITLE], "choice": wording.choice_label(row), "status": row["status"]}
+        | _numbers(row)
+        | {"marks": ", ".join(wording.marks(row)), "message": row["message"]}
+        for row in shown
     ]
-    picked = _table(records, 14.5, selectable=True)
-    # The filters may have shortened the table since a row was picked.
-    if picked and picked[0] < len(records):
-        record = records[picked[0]]
-        with st.container(border=True):
-            st.text(f"{record['case']}, {record['backend']} {record['precision']}")
-            for name in ("message", "kernels"):
-                st.caption(name.capitalize())
-                st.text(record[name] or "none")
-    else:
-        st.caption("Tick a row to read its message and kernels in full.")
+    table(cells, shown, name)
+    part = f"The first {len(shown)} of {counted(len(rows), 'trial')}."
+    downloads(name, functools.partial(source.in_full, rows), part * (len(shown) < len(rows)))
 
 
-def shapes(details: pd.DataFrame, rows: pd.DataFrame) -> None:
-    names = titles(rows)
-    owners = {(row["run_id"], row["trial_key"]): row for row in rows.to_dict("records")}
-    records = []
-    for detail in details.fillna({"inconclusive": False}).to_dict("records"):
-        owner = owners[detail["run_id"], detail["trial_key"]]
-        row = owner | detail
-        place = {"case": names[row["group"]], "shape": row["shape"], "point": row["point"]}
-        notes = wording.marks(row) + [f"trial: {owner['status']}"] * (owner["status"] != "ok")
-        records.append(place | _measurement(row) | {"marks": ", ".join(notes)})
-    _table(records, most_rows=14.5)
+def shapes(details: pd.DataFrame) -> None:
+    """Records of a dynamic range."""
+    rows = records(complete(details).join(details[["shape", "point"]].reset_index(drop=True)))
+    cells = [{n: row[n] for n in ("shape", "point", "status")} | _numbers(row) for row in rows]
+    table(cells, [], "shapes")
 
 
-def _measurement(row: Row) -> dict[str, str]:
-    return {
-        "backend": wording.backend_label(row),
-        "precision": row["precision"],
-        "status": row["status"],
-        "error": wording.error_text(row["error"]),
-        "latency (ms)": wording.latency_text(row),
-        "speed-up": wording.speedup_text(row),
-        "95% interval": wording.interval_text(row),
-    }
+def changes(comparison: pd.DataFrame) -> None:
+    pairs = records(comparison)
+    cells = [
+        {"case": pair["title"], "choice": wording.choice_label(pair), "status": status_text(pair)}
+        | {"accuracy": accuracy_text(pair), "speed": speed_text(pair), "note": pair["note"]}
+        for pair in pairs
+    ]
+    newest = [{**pair, "run_id": pair["run_id_new"] or pair["run_id_old"]} for pair in pairs]
+    table(cells, newest, "comparison")
 
 
-def _table(records: list[dict[str, str]], most_rows: float, selectable: bool = False) -> list[int]:
-    """Show the records, and give the positions of the picked ones.
+def glossary() -> None:
+    with st.expander("What the statuses and marks mean"):
+        terms = STATUSES | wording.MARKS
+        st.markdown("\n".join(f"- `{term}`: {meaning}" for term, meaning in terms.items()))
 
-    A half row at the bottom shows that the table scrolls.
-    """
-    frame = pd.DataFrame(records)
-    # Streamlit sizes a column from a sample of its cells, which would cut the rare long status.
-    widths = {
-        name: st.column_config.Column(width=_width([name, *frame[name]]))
-        for name in frame.columns.intersection(_FITTED)
-    }
+
+def table(
+    cells: list[Cells], rows: Sequence[Row | None], key: str, most_rows: float = 14.5
+) -> None:
+    """A line for each of `cells`. A click on one opens the trial at its place in `rows`."""
+    frame = pd.DataFrame(
+        {name: visible(value) if type(value) is str else value for name, value in line.items()}
+        for line in cells
+    )
+    columns: dict[str, Any] = {}
+    for name in frame.columns:
+        if name in _FORMATS:
+            columns[name] = st.column_config.NumberColumn(format=_FORMATS[name])
+        else:
+            # Streamlit sizes a column from a sample of its cells, which would cut a rare long one.
+            longest = max(len(str(text)) for text in [name, *frame[name].dropna()])
+            width = min(_WIDEST_PX, _PADDING_PX + _CHARACTER_PX * longest)
+            columns[name] = st.column_config.Column(width=width)
     options: dict[str, Any] = {
         "hide_index": True,
         "placeholder": "",
-        "column_config": widths,
+        "column_config": columns,
         "row_height": _ROW_PX,
+        # A half row at the bottom shows that the table scrolls.
         "height": _HEADER_PX + round(_ROW_PX * min(len(frame), most_rows)),
     }
-    if selectable:
-        options |= {"on_select": "rerun", "selection_mode": "single-row"}
-    event: Any = st.dataframe(_sortable(frame) if len(frame) <= _MOST_STYLED else frame, **options)
-    return list(event.selection.rows) if selectable else []
+    if rows:
+        options |= {"on_select": "rerun", "selection_mode": "single-row", "key": f"table_{key}"}
+    event: Any = st.dataframe(frame, **options)
+    for place in event.selection.rows if rows else []:
+        if place < len(rows) and (row := rows[place]):
+            address.open_trial(row["run_id"], row["trial_key"])
 
 
-def _width(texts: list[str]) -> int:
-    return min(_WIDEST_PX, _PADDING_PX + round(_CHARACTER_PX * max(map(len, texts))))
+def downloads(name: str, rows: Callable[[], pd.DataFrame], note: str = "") -> None:
+    """The files are made when a button is pressed."""
+    formats = {
+        "CSV": (exchange.csv_bytes, "text/csv"),
+        "Parquet": (exchange.parquet_bytes, "application/vnd.apache.parquet"),
+    }
+    with st.container(horizontal=True, vertical_alignment="center"):
+        for label, (write, mime) in formats.items():
+            st.download_button(
+                label,
+                functools.partial(_written, write, rows),
+                f"opgauge-{name}.{label.lower()}",
+                mime,
+                key=f"download_{name}_{label}",
+                on_click="ignore",
+                icon=":material/download:",
+            )
+        if note:
+            st.caption(f"{note} The files hold all of them.")
 
 
-def _sortable(frame: pd.DataFrame) -> Any:
-    """Numbers, so that a click on a header sorts them rightly, shown as the text they came from."""
-    formats: Any = {name: {_number(text): text for text in frame[name]}.get for name in _NUMBERS}
-    numbers = frame.assign(**{name: frame[name].map(_number) for name in _NUMBERS})
-    return numbers.style.format(formats, na_rep="")
+def _written(write: Callable[[pd.DataFrame], bytes], rows: Callable[[], pd.DataFrame]) -> bytes:
+    return write(rows())
 
 
-def _number(text: str) -> float:
-    return float(text.removesuffix("x")) if text else math.nan
+def _answer_record(answer: Answer) -> Cells:
+    row = answer.row
+    return {
+        "title": answer.title,
+        "choice": wording.choice_label(row) if row else "",
+        "caveats": "; ".join(answer.caveats),
+        "deploy": deploy_line(row) if row else "",
+        **{name: row[name] if row else "" for name in KEY},
+    }
+
+
+def _numbers(row: Row) -> Cells:
+    """Numbers, so that a click on a header sorts them rightly, cut to their justified digits."""
+    return {
+        "speed-up": float(wording.speedup_text(row).removesuffix("x") or math.nan),
+        "95% interval": wording.interval_text(row),
+        "error": row["error"],
+        "latency (ms)": float(wording.latency_text(row) or math.nan),
+    }

@@ -1,56 +1,137 @@
-"""The filters and the error budget."""
+"""What every result page begins with: the source, the filters, and what they leave."""
 
-from pathlib import Path
+from dataclasses import dataclass
+from typing import NoReturn
 
-import pandas as pd
+import address
+import source
 import streamlit as st
+from source import Source
 
+from toolkit.analysis import wording
+from toolkit.analysis.selection import Results, Selection
 from toolkit.analysis.wording import counted, visible
+from toolkit.errors import UsageError
 
-_FILTERS = ("case", "backend", "precision", "mode", "distribution", "machine", "threads")
-_ALWAYS_SHOWN = ("case", "backend", "precision", "mode")
-_BUDGETS = [None, *(10.0**-power for power in range(1, 8))]
+_SOURCES = {"store": "Your store", "recorded": "Recorded runs"}
+# A longer list slows every click. Other values can still be typed.
+MOST_OPTIONS = 1000
+_MOST_PLACES = 4
+_EXAMPLES = """\
+opgauge sweep core -b eager,inductor -p fp32,bf16   # every built-in op
+opgauge sweep my_model.py                           # a file with Model and get_inputs()"""
 
 
-def choose(trials: pd.DataFrame, store: Path) -> tuple[pd.DataFrame, float | None]:
-    """The trials that pass the filters, and the error budget."""
+@dataclass(frozen=True)
+class View:
+    source: Source
+    results: Results
+    filters: dict[str, list[str]]
+    """By column."""
+
+    def select(self) -> Selection:
+        """The filtered trials, under a line that sums them up. If there are none, the page ends."""
+        selection = self.results.select(self.filters)
+        rows = selection.rows
+        if rows.empty:
+            self.nothing_matches()
+        counts = f"{counted(len(selection.cases), 'case')}, {counted(len(rows), 'trial')}"
+        older = f" Newer runs replace {counted(selection.superseded, 'older row')}."
+        places = wording.conditions(selection.cases)
+        more = [f"{len(places) - _MOST_PLACES} more"] * (len(places) > _MOST_PLACES)
+        where = "; ".join(places[:_MOST_PLACES] + more) + "."
+        where += " Each is ranked by itself." * (len(places) > 1)
+        with st.container(key="summary"):
+            st.text(
+                f"{counts}: {wording.tally(rows['status'])}.{older * bool(selection.superseded)} "
+                f"Measured on {where}"
+            )
+        return selection
+
+    def nothing_matches(self) -> NoReturn:
+        st.info("No trial matches these filters. Remove one in the sidebar, or clear them all.")
+        for column, values in self.filters.items():
+            if absent := [value for value in values if value not in self.results.values(column)]:
+                name = column.removesuffix("_id")
+                st.text(visible(f"These results have no {name} {', '.join(absent)}."))
+        _clear_button("clear_all")
+        st.stop()
+
+
+def view(*more_columns: str) -> View:
+    """Draw the sidebar. If there are no results to show, say what to do and end the page."""
+    own, problem = source.own(), ""
+    try:
+        is_empty = own.results(*more_columns).rows.empty
+    except UsageError as error:
+        is_empty, problem = False, str(error)
     with st.sidebar:
-        runs = _run_labels(trials)
-        keep = pd.Series(True, index=trials.index)
-        if picked := st.multiselect(
-            "Run", list(runs), format_func=runs.__getitem__, placeholder="All", key="run"
-        ):
-            keep &= trials["run_id"].isin(picked)
-        for column in _FILTERS:
-            values = trials[column].dropna().drop_duplicates().tolist()
-            if len(values) > 1 or column in _ALWAYS_SHOWN:
-                picked = st.multiselect(
-                    column.capitalize(),
-                    values,
-                    format_func=lambda value: visible(str(value)),
-                    placeholder="All",
-                    key=column,
-                )
-                keep &= trials[column].isin(picked) if picked else True
-        budget = st.selectbox(
-            "Error budget",
-            _BUDGETS,
-            format_func=lambda value: "None" if value is None else f"{value:.0e}",
-            placeholder="None",
-            help="The most relative L2 error that the fastest choice may have.",
-            key="budget",
+        chosen = address.one(
+            st.segmented_control,
+            "Results",
+            "source",
+            list(_SOURCES),
+            default="recorded" if is_empty and source.recorded().files else "store",
+            resets=[*address.ALL_FILTERS, "page", "trial", "of", "old", "new"],
+            format_func=_SOURCES.get,
+            required=True,
+            width="stretch",
+            label_visibility="collapsed",
         )
-        st.caption("Store")
-        st.code(visible(str(store)), language=None, wrap_lines=True)
-    return trials[keep], budget
+    if problem and chosen == "store":
+        raise UsageError(problem)
+    shown = own if chosen == "store" else source.recorded()
+    results = shown.results(*more_columns)
+    if results.rows.empty:
+        _welcome()
+    if shown.is_recorded:
+        _label_recorded(results, is_empty)
+    with st.sidebar:
+        return View(shown, results, _filters(results))
 
 
-def _run_labels(trials: pd.DataFrame) -> dict[str, str]:
-    """Newest first."""
-    labels = {}
-    for run_id, rows in trials.groupby("run_id", sort=False):
-        cases = rows["case"].unique()
-        what = visible(cases[0]) if len(cases) == 1 else counted(len(cases), "case")
-        when = rows["created_at"].min().to_pydatetime().astimezone()
-        labels[str(run_id)] = f"{when:%b %d %H:%M:%S}, {what} ({run_id})"
-    return dict(reversed(labels.items()))
+def _filters(results: Results) -> dict[str, list[str]]:
+    filters: dict[str, list[str]] = {}
+    for name in address.ALL_FILTERS:
+        column = "run_id" if name == "run" else name
+        options = list(results.runs) if name == "run" else results.values(column)
+        if name == "case" and any(filters.values()):
+            options = results.rows.loc[results.matching(filters), "case"].unique().tolist()
+        if name in address.FILTERS or len(options) > 1 or name in st.query_params:
+            labels = results.runs if name == "run" else {}
+            filters[column] = address.several(
+                name.capitalize(),
+                name,
+                options[:MOST_OPTIONS] if name == "run" else options[-MOST_OPTIONS:],
+                format_func=lambda value, labels=labels: labels.get(value) or visible(value),
+                placeholder="All",
+                accept_new_options=len(options) > MOST_OPTIONS,
+                select_all=False,
+            )
+    if any(filters.values()):
+        _clear_button("clear")
+    return filters
+
+
+def _clear_button(key: str) -> None:
+    names = (*address.ALL_FILTERS, "page")
+    st.button("Clear the filters", key=key, on_click=address.drop, args=names)
+
+
+def _label_recorded(results: Results, store_is_empty: bool) -> None:
+    machines = visible("; ".join(results.values("machine")))
+    reason = "Your store is empty, so these" if store_is_empty else "These"
+    with st.container(key="recorded", horizontal=True, vertical_alignment="center"):
+        st.text(f"{reason} are runs recorded on {machines}.", width="stretch")
+        st.page_link(address.script("run"), label="Measure this machine", icon=":material/speed:")
+
+
+def _welcome() -> NoReturn:
+    with st.container(border=True):
+        st.subheader("No results yet", anchor=False)
+        st.page_link(address.script("run"), label="Start a sweep", icon=":material/play_arrow:")
+        st.markdown("Or run one in a terminal, and reload this page:")
+        st.code(_EXAMPLES, language="bash")
+        st.caption("This page reads")
+        st.code(visible(str(source.store_path())), language=None, wrap_lines=True)
+    st.stop()

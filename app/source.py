@@ -1,9 +1,17 @@
-"""Which results the dashboard shows."""
+"""Where the results come from: the user's store, or the runs recorded with opgauge."""
 
 import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from toolkit.store import database
+import pandas as pd
+import streamlit as st
+
+from toolkit.analysis.comparison import compare
+from toolkit.analysis.selection import COLUMNS, KEY, Results
+from toolkit.store import database, load
+from toolkit.store.recorded import recorded_files
 
 
 def store_path() -> Path:
@@ -11,3 +19,82 @@ def store_path() -> Path:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--store")
     return database.store_path(parser.parse_known_args()[0].store)
+
+
+@dataclass(frozen=True)
+class Source:
+    files: tuple[Path, ...]
+    is_recorded: bool = False
+
+    def results(self, *more_columns: str) -> Results:
+        """Shared by all visitors until a file changes, so no one may alter its rows."""
+        return _results(self.files, self.is_recorded, self._revisions(), more_columns)
+
+    def read(
+        self, table: str = "trials", columns: Sequence[str] | None = None, **where: str
+    ) -> pd.DataFrame:
+        frames = [_read(path, table, columns, where) for path in self.files]
+        if not frames:
+            return pd.DataFrame(columns=list(columns or database.table_columns(table)))
+        return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
+
+    def details(self, table: str, rows: pd.DataFrame) -> pd.DataFrame:
+        """The detail records of these trials, which also get the columns that they lack."""
+        records = _table(self.files, self._revisions(), table)
+        return rows.drop(columns=records.columns.difference(KEY), errors="ignore").merge(records)
+
+    def in_full(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The same trials with every column."""
+        return rows[KEY].drop_duplicates().merge(self.read())
+
+    def changes(self, old_run: str, new_run: str, filters: dict[str, list[str]]) -> pd.DataFrame:
+        return _changes(self.files, self._revisions(), (old_run, new_run), filters | {"run_id": []})
+
+    def _revisions(self) -> list[tuple[int, ...]]:
+        return [database.revision(path) for path in self.files]
+
+
+def own() -> Source:
+    # A store that is named but not there yet is where the first sweep will go.
+    path = store_path()
+    return Source((path,) if path.exists() else ())
+
+
+def recorded() -> Source:
+    return Source(tuple(recorded_files()), is_recorded=True)
+
+
+@st.cache_resource(max_entries=4, show_spinner="Reading the results...")
+def _results(
+    files: tuple[Path, ...], is_recorded: bool, revisions: object, more_columns: tuple[str, ...]
+) -> Results:
+    rows = Source(files).read(columns=[*COLUMNS, *more_columns])
+    return Results(rows, newest_run_first=not is_recorded)
+
+
+@st.cache_resource(max_entries=4, show_spinner="Reading the results...")
+def _table(files: tuple[Path, ...], revisions: object, table: str) -> pd.DataFrame:
+    return Source(files).read(table)
+
+
+@st.cache_resource(max_entries=4, show_spinner="Comparing...")
+def _changes(
+    files: tuple[Path, ...], revisions: object, runs: tuple[str, str], filters: dict[str, list[str]]
+) -> pd.DataFrame:
+    sides = (Results(Source(files).read(run_id=run)) for run in runs)
+    old, new = (side.rows[side.matching(filters)] for side in sides)
+    return compare(old, new)
+
+
+def _read(
+    path: Path, table: str, columns: Sequence[str] | None, where: dict[str, str]
+) -> pd.DataFrame:
+    if path.suffix != ".csv" or path == store_path():
+        return load(path, table, columns=columns, **where)
+    # A recorded CSV holds rows alone.
+    if table != "trials":
+        return Source(()).read(table, columns)
+    rows = pd.read_csv(path, dtype=dict.fromkeys([*KEY, "case_key"], str))
+    for name, value in where.items():
+        rows = rows[rows[name] == value]
+    return rows.reindex(columns=list(columns or database.table_columns(table)))

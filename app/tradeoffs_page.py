@@ -1,12 +1,89 @@
 """Trade-offs: error against speed-up, and the fastest choice within an error budget."""
 
-import results_page
-import source
+import contextlib
+import math
 
-from toolkit.store import load
+import address
+import charts
+import failure_list
+import result_tables
+import sidebar
+import streamlit as st
 
-path = source.store_path()
-if path.exists() and len(trials := load(path)):
-    results_page.show(trials, path)
+from toolkit import plots
+from toolkit.analysis import wording
+from toolkit.analysis.answers import Answer, answers
+from toolkit.analysis.commands import deploy_line
+
+_BUDGETS = [f"{rung}e-{power}" for power in range(8, 0, -1) for rung in (1, 3)]
+_SIZES = ("1", "4", "9")
+_SHORTEST_LIST_PX = 420
+
+
+def error_budget() -> float | None:
+    """Besides the slider's own stops, the URL may give any budget."""
+    stops, given = {float(text): text for text in _BUDGETS}, st.query_params.get("budget", "")
+    with contextlib.suppress(ValueError):
+        if 0 <= float(given) < math.inf and given.isascii():
+            stops[float(given)] = given
+    options = [*(stops[value] for value in sorted(stops)), "none"]
+    hint = "The most relative L2 error against float64 that the fastest choice may have."
+    text = address.one(st.select_slider, "Error budget", "budget", options, "none", help=hint)
+    return None if text == "none" else float(text)
+
+
+def decision(answer: Answer) -> None:
+    row, caveats = answer.row, "; ".join(answer.caveats)
+    if not row:
+        st.text(f"{answer.title}: no choice qualifies ({caveats}).")
+        st.caption("Raise the budget, remove a filter, or open a failed trial to see why.")
+        return
+    facts = [wording.speedup_text(row), f"error {wording.error_text(row['error'])}", caveats]
+    st.text(f"{answer.title}: {wording.choice_label(row)}, {', '.join(filter(None, facts))}")
+    if line := deploy_line(row):
+        st.code(line, wrap_lines=True)
+    else:
+        st.caption("`tk.inference` runs without gradients, so it cannot deploy this mode.")
+
+
+view = sidebar.view()
+selection = view.select()
+with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
+    budget = error_budget()
+    size = address.one(
+        st.segmented_control, "Cases on a page", "cases", _SIZES, "4", ["page"], required=True
+    )
+    page = address.page_of(len(selection.cases), int(size))
+groups = selection.groups[page]
+rows = selection.of(groups)
+
+figure = plots.tradeoff(rows, budget)
+chart, aside = st.columns([3, 1])
+with chart:
+    charts.show(figure, "tradeoff")
+with aside:
+    failure_list.show(selection, groups, max(_SHORTEST_LIST_PX, figure.layout.height))
+st.caption("Lower right is best. Bars are 95% intervals. Click a mark to open its trial.")
+
+st.markdown("##### Deploy the fastest choice" + " within the budget" * (budget is not None))
+found = answers(rows, budget)
+for start in range(0, len(found), 2):
+    for column, answer in zip(st.columns(2), found[start : start + 2], strict=False):
+        with column.container(border=True, height="stretch", gap="xsmall"):
+            decision(answer)
+
+names = ["Fastest choices", "Not ok", "All trials"]
+fastest, not_ok, everything = st.tabs(names, key="tables", on_change="rerun")
+if fastest.open:
+    with fastest:
+        result_tables.fastest(view.source, selection, budget, page.start)
+elif not_ok.open:
+    with not_ok:
+        if len(failed := selection.not_ok()):
+            result_tables.trials(view.source, selection, failed, "not-ok")
+        else:
+            st.caption("Every trial under these filters is ok.")
 else:
-    results_page.welcome(path)
+    with everything:
+        result_tables.trials(view.source, selection, selection.in_order(), "trials")
+result_tables.glossary()

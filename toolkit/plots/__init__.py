@@ -1,5 +1,6 @@
 """Plotly figures of results. Nothing here imports torch."""
 
+from toolkit.plots.comparison_figure import comparison
 from toolkit.plots.drift_figure import drift
 from toolkit.plots.matrix_figure import matrix
 from toolkit.plots.payback_figure import payback
@@ -10,6 +11,7 @@ from toolkit.plots.tradeoff_figure import tradeoff
 from toolkit.plots.trial_figures import outputs, samples
 
 __all__ = [
+    "comparison",
     "drift",
     "matrix",
     "outputs",

@@ -19,6 +19,7 @@ from toolkit.plots.points import by, described, note
 from toolkit.plots.scales import Scale, error_scale, log_scale, speedup_scale
 
 MOST_SERIES = 12
+COLUMNS = ("latency_ms", "speedup", "error")
 _NAMES = {"latency_ms": "latency (ms)", "speedup": "speed-up over eager fp32"}
 _NAMES |= {name: name for name in METRICS} | {"error": "error against float64"}
 _NAMES |= {"compile_s": "compile time (s)", "peak_memory_mb": "peak memory (MiB)"}
@@ -31,7 +32,7 @@ _NEAREST_TICKS = 0.09
 def scaling(
     df: pd.DataFrame,
     x: str | None = None,
-    y: str | Sequence[str] = ("latency_ms", "speedup", "error"),
+    y: str | Sequence[str] = COLUMNS,
 ) -> go.Figure:
     """The columns `y` against the parameter `x`, a line for each backend and precision.
 

@@ -1,0 +1,59 @@
+"""Compare: two runs, trial by trial, as before and after an upgrade."""
+
+import address
+import charts
+import result_tables
+import sidebar
+import streamlit as st
+
+from toolkit import plots
+from toolkit.analysis.comparison import compared
+from toolkit.analysis.comparison_wording import summary
+
+_TRIALS_ON_A_PAGE = 30
+
+view = sidebar.view()
+results = view.results
+# The two runs are this page's own filter.
+rows = results.rows[results.matching(view.filters | {"run_id": []})]
+if rows.empty:
+    view.nothing_matches()
+present = set(rows["run_id"].unique())
+runs = [run for run in results.runs if run in present][: sidebar.MOST_OPTIONS]
+if len(runs) < 2:
+    st.info(
+        "A comparison needs two runs, and there is one under these filters. Repeat a sweep after "
+        "your change, or bring another store's runs here with `opgauge import FILE`."
+    )
+    address.link("run", "Start a sweep")
+    st.stop()
+
+left, right = st.columns(2)
+style = {"resets": ["page"], "format_func": results.runs.get}
+with right:
+    wanted = next((run for run in view.filters["run_id"] if run in runs), None)
+    new_run = address.one(st.selectbox, "New run", "new", runs, wanted, **style)
+new = rows[rows["run_id"] == new_run]
+alike = set(rows.loc[rows["trial_key"].isin(new["trial_key"]), "run_id"].unique())
+place = runs.index(new_run)
+others = [*runs[place + 1 :], *runs[:place]]
+with left:
+    nearest = next((run for run in others if run in alike), None)
+    old_run = address.one(st.selectbox, "Old run", "old", others, nearest, **style)
+if old_run not in alike:
+    st.info("These runs share no trial. Pick two sweeps of the same cases, or repeat one.")
+    address.link("run", "Start a sweep")
+    st.stop()
+
+changes = view.source.changes(old_run, new_run, view.filters)
+headline, *lines = summary(changes)
+# The headline holds only counts, so Markdown finds nothing in it.
+(st.error if changes["regression"].any() else st.info)(headline)
+st.text("\n".join(lines))
+
+ordered = changes.assign(unpaired=~compared(changes))
+ordered = ordered.sort_values(["regression", "unpaired"], ascending=[False, True], kind="stable")
+shown = ordered[address.page_of(len(ordered), _TRIALS_ON_A_PAGE)]
+charts.show(plots.comparison(shown), "comparison")
+result_tables.changes(shown)
+result_tables.downloads("comparison", changes.copy)

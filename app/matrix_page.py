@@ -1,0 +1,37 @@
+"""Matrix: every case against every backend and precision."""
+
+import functools
+
+import address
+import charts
+import result_tables
+import sidebar
+import streamlit as st
+
+from toolkit import plots
+from toolkit.plots.matrix_figure import VALUES
+
+_CASES_ON_A_PAGE = 40
+_CAPTIONS = {
+    "status": "An empty cell was not tried.",
+    "speedup": "Against eager fp32. A cell whose interval includes 1 has no colour.",
+    "excess": "The error as a multiple of what rounding explains.",
+}
+
+view = sidebar.view()
+selection = view.select()
+with st.container(horizontal=True, vertical_alignment="center"):
+    value = address.one(
+        st.segmented_control,
+        "Show",
+        "value",
+        list(VALUES),
+        format_func=lambda name: VALUES[name].capitalize(),
+        required=True,
+        label_visibility="collapsed",
+    )
+    st.caption(f"{_CAPTIONS[value]} Click a cell to open its trial.", width="stretch")
+    page = address.page_of(len(selection.cases), _CASES_ON_A_PAGE)
+charts.show(plots.matrix(selection.of(selection.groups[page]), value), "matrix")
+result_tables.downloads("trials", functools.partial(view.source.in_full, selection.rows))
+result_tables.glossary()

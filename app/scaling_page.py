@@ -1,0 +1,90 @@
+"""Scaling: parameters and dynamic shapes, the roofline, payback, and drift in training."""
+
+import functools
+from typing import NoReturn
+
+import address
+import charts
+import result_tables
+import sidebar
+import streamlit as st
+
+from toolkit import plots
+from toolkit.analysis.parameters import swept
+from toolkit.analysis.payback import break_even
+from toolkit.analysis.selection import KEY
+from toolkit.analysis.wording import visible
+from toolkit.plots.points import described
+from toolkit.plots.scaling_figure import COLUMNS, series_figure
+
+_VIEWS = {
+    "parameters": "Parameters",
+    "shapes": "Dynamic shapes",
+    "roofline": "Roofline",
+    "payback": "Payback",
+    "drift": "Training drift",
+}
+_PANEL_ROWS, _LISTED_CASES, _MOST_SEARCHED = 3, 40, 2000
+
+
+def nothing(advice: str, command: str, language: str = "bash") -> NoReturn:
+    st.info(f"{advice} Remove a filter, or sweep some:")
+    st.code(command, language=language)
+    address.link("run", "Start a sweep")
+    st.stop()
+
+
+def paged(groups: list[int], size: int) -> list[int]:
+    with bar:
+        st.space("stretch")
+        return groups[address.page_of(len(groups), size)]
+
+
+view = sidebar.view("flops", "bytes", "peak_gflops", "peak_gbps", "compile_s", "baseline_ms")
+selection = view.select()
+rows, cases = selection.rows, selection.cases
+bar = st.container(horizontal=True, vertical_alignment="bottom")
+with bar:
+    style = {"format_func": _VIEWS.get, "required": True, "label_visibility": "collapsed"}
+    shown = address.one(st.segmented_control, "Show", "view", [*_VIEWS], None, ["page"], **style)
+download = functools.partial(view.source.in_full, rows)
+
+if shown == "parameters":
+    if len(cases) > _MOST_SEARCHED:
+        st.caption(f"Among the first {_MOST_SEARCHED} cases. Filter to reach the others.")
+    if not (parameters := swept(cases.head(_MOST_SEARCHED))):
+        example = 'tk.sweep(tk.grid("softmax_linear", hidden=[64, 256, 1024], batch=256))'
+        nothing("No two of these cases differ in one parameter alone.", example, "python")
+    names = sorted(parameters, key=lambda name: -max(len(s.values) for s in parameters[name]))
+    with bar:
+        x = address.one(
+            st.selectbox, "Against", "x", names, None, ["page"], format_func=visible, width=170
+        )
+    found = [parameters[x][n] for n in paged(list(range(len(parameters[x]))), _PANEL_ROWS)]
+    own = selection.of([group for series in found for group in series.values])
+    charts.show(series_figure(described(own), found, x, COLUMNS), "parameters")
+    st.caption("A line joins cases that differ in this parameter alone. Shapes are placed by size.")
+elif shown == "shapes":
+    dynamic = cases[cases["params"].str.contains('"dynamic":', regex=False)]
+    if not (groups := paged(dynamic["group"].tolist(), _PANEL_ROWS)):
+        nothing("None of these cases has a range of shapes.", "opgauge sweep conv3d/dynamic")
+    records = view.source.details("shapes", selection.of(groups))
+    charts.show(plots.scaling(records), "shapes")
+    st.caption("One compiled model, judged and timed at points across its range of shapes.")
+    download = functools.partial(view.source.details, "shapes", rows[[*KEY, "mode", "machine"]])
+elif shown == "roofline":
+    charts.show(plots.roofline(selection.of(paged(selection.groups, _LISTED_CASES))), "roofline")
+    st.caption("Under the slope a case is limited by memory, under the flat roof by arithmetic.")
+elif shown == "payback":
+    if not (groups := paged(sorted(set(break_even(rows)["group"])), _LISTED_CASES)):
+        nothing("None of these trials was compiled and timed.", "opgauge sweep quick -b inductor")
+    charts.show(plots.payback(selection.of(groups)), "payback")
+    st.caption("The compile time, over the time that one call saves against eager fp32.")
+    download = lambda: break_even(view.source.in_full(rows))  # noqa: E731
+else:
+    if not (groups := paged(cases.loc[cases["mode"] == "train", "group"].tolist(), _PANEL_ROWS)):
+        nothing("None of these cases was trained.", "opgauge sweep conv_norm_pool --mode train")
+    charts.show(plots.drift(view.source.details("steps", selection.of(groups))), "drift")
+    st.caption("Each training step against the same step in float64.")
+    download = functools.partial(view.source.details, "steps", rows[[*KEY, "machine"]])
+result_tables.downloads(shown, download)

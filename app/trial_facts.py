@@ -1,0 +1,144 @@
+"""The parts of the Trial page that are words and numbers."""
+
+import math
+from typing import Any
+
+import charts
+import pandas as pd
+import result_tables
+import source
+import streamlit as st
+from explain_button import explain_button
+from sidebar import View
+
+from toolkit import plots
+from toolkit.analysis import wording
+from toolkit.analysis.commands import deploy_line, repeat_command, target
+from toolkit.analysis.selection import when
+from toolkit.analysis.wording import Row, json_value, visible
+from toolkit.store.schema import FAILURES, STATUSES, TRIALS
+
+_COMPILING = ("compiles", "recompiles", "graph_breaks", "fallbacks", "cache_hit", "first_call_ms")
+_COMPILING += ("device_ms", "bound", "roofline_share", "exporter", "opset", "tf32", "artifact")
+_PLACE = ("machine", "device", "threads", "mode", "distribution", "seed")
+_ORIGIN = ("created_at", "tool", "run_id", "trial_key")
+_SAME_CHOICE = ("case_key", "backend", "options", "precision")
+
+
+def has_result(row: Row) -> bool:
+    return not math.isnan(row["error"])
+
+
+def status(row: Row) -> None:
+    name = row["status"] if row["status"] in STATUSES else "unknown"
+    colour: Any = "red" if name in FAILURES else "blue" if name == "ok" else "gray"
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.badge(name.replace("_", " "), color=colour)
+        place = wording.conditions(pd.DataFrame([row]))[0]
+        st.text(visible(f"{row['case']}, {row['mode']}, on {place}"), width="stretch")
+
+
+def numbers(row: Row) -> None:
+    latency = wording.latency_text(row)
+    values = {
+        "speedup": ("Speed-up", wording.speedup_text(row) * (row["status"] == "ok")),
+        "latency_ms": ("Latency", latency and f"{latency} ms"),
+        "error": ("Error", wording.error_text(row["error"])),
+        "excess": ("Excess", wording.excess_text(row["excess"])),
+        "compile_s": ("Compile time", _text(row["compile_s"], " s")),
+        "peak_memory_mb": ("Peak memory", _text(row["peak_memory_mb"], " MiB")),
+    }
+    with st.container(horizontal=True):
+        for column, (label, text) in values.items():
+            if text:
+                st.metric(label, text, help=TRIALS[column].meaning)
+
+
+def commands(row: Row) -> None:
+    line = deploy_line(row)
+    repeat, *deploy = st.columns(2 if line else 1)
+    repeat.markdown("##### Repeat it")
+    if command := repeat_command(row):
+        repeat.code(visible(command), language="bash", wrap_lines=True)
+        if row["family"] == "file":
+            repeat.caption(
+                "It is the same trial while the file is unchanged."
+                + " Run it in the file's folder." * (not row["target"])
+            )
+    else:
+        repeat.info(
+            "No command repeats this trial, as its case was a Python object. Pass that to "
+            "`tk.sweep` again, or put the model in a case file."
+        )
+    if line:
+        deploy[0].markdown("##### Deploy it")
+        deploy[0].code(line, wrap_lines=True)
+
+
+def blame(view: View, row: Row) -> None:
+    """The newest explanation of this case and choice, or how to get one."""
+    records = _explanation(view.source, row)
+    if records is None and view.source.is_recorded:
+        records = _explanation(source.own(), row)
+    if records is None and not has_result(row):
+        return
+    st.markdown("##### Which module causes the error")
+    if records is None:
+        # An old row names a case file without its folder.
+        explain_button(row if row["family"] == "file" else {**row, "target": target(row)})
+        return
+    frame, origin = records
+    with st.container(key="origin"):
+        st.text(visible(f"The forward pass, explained on {origin}."))
+    charts.show(plots.blame(frame), "blame")
+    result_tables.downloads("blame", frame.copy)
+
+
+def _explanation(place: source.Source, row: Row) -> tuple[pd.DataFrame, str] | None:
+    results = place.results()
+    alike = results.rows[results.matching({name: [row[name]] for name in _SAME_CHOICE})]
+    for key in dict.fromkeys([row["trial_key"], *alike["trial_key"]]):
+        found = place.read("blame", trial_key=key)
+        runs = alike[(alike["trial_key"] == key) & alike["run_id"].isin(found["run_id"])]
+        if len(runs):
+            order = runs.assign(same=runs["machine"] == row["machine"])
+            run = order.sort_values(["same", "created_at"]).iloc[-1]
+            origin = f"{run['machine']}, {when(run['created_at'])}"
+            return found[found["run_id"] == run["run_id"]], origin
+    return None
+
+
+def kernels(row: Row) -> None:
+    st.markdown("##### What ran")
+    if row["kernels"]:
+        st.code(visible(row["kernels"]), language=None, wrap_lines=True)
+    else:
+        st.caption("No kernel was recorded.")
+    _facts({name: row[name] for name in _COMPILING}, "compiling")
+    st.markdown("##### The case")
+    _facts(json_value(row["params"], dict), "params")
+
+
+def environment(row: Row) -> None:
+    st.markdown("##### Environment")
+    values = {name: row[name] for name in _PLACE} | json_value(row["versions"], dict)
+    _facts(values | {name: row[name] for name in _ORIGIN}, "environment")
+
+
+def _facts(values: dict[str, Any], key: str) -> None:
+    # A flag that a backend never set reads as false, which says nothing.
+    texts = {
+        name: _text(value)
+        for name, value in values.items()
+        if name not in TRIALS or value is not False
+    }
+    if cells := [{"name": name, "value": text} for name, text in texts.items() if text]:
+        result_tables.table(cells, [], key, most_rows=len(cells))
+
+
+def _text(value: Any, unit: str = "") -> str:
+    if pd.isna(value) is True:
+        return ""
+    if isinstance(value, pd.Timestamp):
+        return f"{value:%Y-%m-%d %H:%M:%S} UTC"
+    return (f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)) + unit

@@ -1,0 +1,84 @@
+"""Which trial the Trial page shows."""
+
+import address
+import pandas as pd
+import streamlit as st
+from sidebar import MOST_OPTIONS, View
+
+from toolkit.analysis.groups import CONDITIONS, complete
+from toolkit.analysis.selection import when
+from toolkit.analysis.wording import Row, choice_label, records, visible
+from toolkit.store.schema import FAILURES
+
+
+def pick(view: View) -> Row:
+    """The whole row that the URL names, whatever the filters; by default the first failure."""
+    rows, keep = view.results.rows, view.results.matching(view.filters)
+    key, run = st.query_params.get("trial"), st.query_params.get("of")
+    named = rows[(rows["trial_key"] == key) & ((rows["run_id"] == run) | (run is None))]
+    if key and named.empty:
+        st.warning("These results do not hold the trial that the link names. Pick another.")
+    if named.empty and not keep.any():
+        view.nothing_matches()
+    if named.empty and key:
+        chosen = None
+    elif named.empty:
+        chosen = _telling(view.results.select(view.filters).rows)
+    else:
+        chosen = named.index[-1]
+        keep[chosen] = True
+    _controls(rows[keep], chosen)
+    if chosen is None:
+        st.stop()
+    where = {name: str(rows.loc[chosen, name]) for name in ("run_id", "trial_key")}
+    return records(complete(view.source.read(**where)))[-1]
+
+
+def _telling(rows: pd.DataFrame) -> int:
+    """The first failure, or else the first case's fastest trial."""
+    order = rows.assign(passed=~rows["status"].isin(FAILURES), slowness=-rows["speedup"])
+    keys = ["passed", "group", "slowness"]
+    return int(order[keys].sort_values(keys).index[0])
+
+
+def _controls(rows: pd.DataFrame, chosen: int | None) -> None:
+    case = None if chosen is None else str(rows.loc[chosen, "case"])
+    cases = rows["case"].unique()[-MOST_OPTIONS:].tolist()
+    own = rows[rows["case"] == case]
+    own = own[(own.index == chosen) | own.index.isin(own.index[-MOST_OPTIONS:])]
+    varied = [name for name in (*CONDITIONS, "seed") if own[name].nunique() > 1]
+    labels = {
+        place: _label(row, varied)
+        for place, row in zip(own.index.tolist(), records(own), strict=True)
+    }
+
+    def go(place: int) -> None:
+        st.query_params.update(trial=rows.loc[place, "trial_key"], of=rows.loc[place, "run_id"])
+
+    def go_to_case() -> None:
+        trials = rows[rows["case"] == st.session_state["picked_case"]]
+        go(_telling(trials.drop_duplicates("trial", keep="last")))
+
+    address.follow("picked_case", case)
+    address.follow("picked_trial", chosen)
+    left, right = st.columns([2, 3])
+    left.selectbox(
+        "Case",
+        cases + [case] * (case is not None and case not in cases),
+        format_func=visible,
+        key="picked_case",
+        on_change=go_to_case,
+    )
+    right.selectbox(
+        "Trial",
+        list(labels),
+        format_func=labels.__getitem__,
+        key="picked_trial",
+        on_change=lambda: go(st.session_state["picked_trial"]),
+    )
+
+
+def _label(row: Row, varied: list[str]) -> str:
+    conditions = [f"{name} {row[name]}" for name in varied]
+    words = [choice_label(row), row["status"], *conditions, when(row["created_at"])]
+    return visible(f"{', '.join(words)} ({row['run_id']}, {row['trial_key'][:6]})")

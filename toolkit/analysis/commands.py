@@ -1,0 +1,72 @@
+"""What to type to repeat a trial, and to deploy its choice."""
+
+import json
+import shlex
+from typing import Any
+
+import pandas as pd
+
+from toolkit.analysis.wording import Row, backend_label, json_value
+from toolkit.specs import format_spec
+
+_NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
+_DEFAULTS = {"mode": "forward", "seed": 0, "threads": 1, "timeout": 300, "timing_budget": 2.0}
+_RANGE_ENDS = ("min", "opt", "max")
+
+
+def target(row: Row) -> str:
+    """What names the row's case on the command line; empty if nothing does."""
+    # Rows that name their tool name their target too, if they have one.
+    if row["target"] or row["tool"] or row["family"] in ("", "custom"):
+        return str(row["target"])
+    params, distribution = json_value(row["params"], dict), row["distribution"]
+    if row["family"] == "file":
+        name = str(params.get("file", ""))
+        return name and name + f"@{distribution}" * (distribution != "given")
+    own = {key: _spelt(value) for key, value in params.items() if key not in _NOT_PARAMETERS}
+    if distribution == "small-activations":  # Only a stress has it; no family takes it.
+        return f"{format_spec(row['family'], own)}@{distribution}"
+    return format_spec(row["family"], own | {"distribution": distribution})
+
+
+def repeat_command(row: Row) -> str:
+    """The shell command that gives the row's `trial_key` again; empty without a `target`."""
+    if not (named := target(row)):
+        return ""
+    params, settings = json_value(row["params"], dict), json_value(row["settings"], dict)
+    values = {name: row[name] for name in ("mode", "seed", "threads", "device")}
+    values |= {name: params.get(name) for name in ("steps", "lr") if row["mode"] == "train"}
+    values |= {name: settings.get(name) for name in ("rtol", "atol", "timeout", "timing_budget")}
+    words = ["-b", backend_label(row), "-p", row["precision"]]
+    for name, value in values.items():
+        if pd.notna(value) is True and value not in ("", _DEFAULTS.get(name)):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    words = [*words, "--", named] if named.startswith("-") else [named, *words]
+    return shlex.join(["opgauge", "sweep", *words])
+
+
+def deploy_line(row: Row) -> str:
+    """The Python that runs `model` as the trial did; empty unless it is an `ok` forward trial."""
+    if row["status"] != "ok" or row["mode"] != "forward":
+        return ""
+    arguments = [f"backend={_quoted(backend_label(row))}", f"precision={_quoted(row['precision'])}"]
+    ranges = json_value(row["params"], dict).get("dynamic")
+    if ranges and isinstance(ranges, dict):
+        spans = (f"{_quoted(name)}: {_shape_range(span)}" for name, span in ranges.items())
+        arguments.append(f"dynamic={{{', '.join(spans)}}}")
+    return f"model = tk.inference(model, {', '.join(arguments)})"
+
+
+def _shape_range(span: Any) -> str:
+    ends = {end: span.get(end) for end in _RANGE_ENDS} if isinstance(span, dict) else {}
+    shapes = (f"{end}={tuple(sizes)!r}" for end, sizes in ends.items() if isinstance(sizes, list))
+    return f"tk.ShapeRange({', '.join(shapes)})"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text) if text.isascii() else repr(text)
+
+
+def _spelt(value: Any) -> Any:
+    """A list of one would read back as a number."""
+    return f"{value[0]}," if isinstance(value, list) and len(value) == 1 else value

@@ -1,0 +1,121 @@
+"""A large table of trials, grouped once so that filtering it and taking a page of it are cheap."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from toolkit.analysis.groups import PLACE, TITLE, newest, numbered, titles, typed
+from toolkit.analysis.wording import counted, records, visible
+from toolkit.store.schema import FAILURES
+
+KEY = ["run_id", "trial_key"]
+COLUMNS = (
+    *(*KEY, "case_key", "created_at", "tool", *PLACE),
+    *(
+        "case",
+        "family",
+        "params",
+        "distribution",
+        "seed",
+        "backend",
+        "options",
+        "precision",
+        "mode",
+    ),
+    *("status", "message", "error", "excess", "latency_ms"),
+    *("speedup", "speedup_low", "speedup_high", "inconclusive", "launch_bound"),
+    *("emulated", "weak_check", "mutates_inputs", "within_tolerance"),
+)
+"""What it takes to filter, rank and describe trials."""
+
+
+class Results:
+    """Rows that have at least `COLUMNS`. Cases are in the order in which they were first run."""
+
+    def __init__(self, df: pd.DataFrame, newest_run_first: bool = False) -> None:
+        rows = numbered(typed(df))
+        if newest_run_first:
+            ended = rows.groupby("run_id", sort=False)["created_at"].transform("max")
+            latest = ended.groupby(rows["group"]).max()
+            order = latest.rank(method="first", ascending=False, na_option="bottom")
+            rows["group"] = rows["group"].map(order.astype(int) - 1)
+        self.rows = rows
+        self._values: dict[str, list[str]] = {}
+
+    def values(self, column: str) -> list[str]:
+        """The column's distinct values as text, for a filter to offer."""
+        if column not in self._values:
+            found = self.rows[column].dropna().unique().tolist()
+            self._values[column] = [str(value) for value in found if value != ""]
+        return self._values[column]
+
+    @functools.cached_property
+    def runs(self) -> dict[str, str]:
+        """A label for each run's id, newest first."""
+        runs = self.rows.groupby("run_id", sort=False).agg(
+            began=("created_at", "min"), case=("case", "first"), cases=("group", "nunique")
+        )
+        labels = {}
+        for run in records(runs.sort_values("began", ascending=False).reset_index()):
+            what = run["case"][:40] if run["cases"] == 1 else counted(run["cases"], "case")
+            labels[run["run_id"]] = visible(f"{when(run['began'])}, {what} ({run['run_id']})")
+        return labels
+
+    def matching(self, filters: Mapping[str, Sequence[str]]) -> "pd.Series[bool]":
+        """Which rows have one of the wanted values in each column. No values means any."""
+        keep = pd.Series(True, index=self.rows.index)
+        for column, wanted in filters.items():
+            if wanted:
+                values = self.rows[column]
+                keep &= (values.astype(str) if values.dtype == "Int64" else values).isin(wanted)
+        return keep
+
+    def select(self, filters: Mapping[str, Sequence[str]]) -> "Selection":
+        keep = self.matching(filters)
+        rows = newest(self.rows if keep.all() else self.rows[keep])
+        return Selection(rows, int(keep.sum()) - len(rows))
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    rows: pd.DataFrame
+    """The newest row of each trial."""
+    superseded: int = 0
+
+    @functools.cached_property
+    def cases(self) -> pd.DataFrame:
+        """One row of each group, in order."""
+        return self.rows.drop_duplicates("group", keep="last").sort_values("group")
+
+    @property
+    def groups(self) -> list[int]:
+        return self.cases["group"].tolist()
+
+    def of(self, groups: Sequence[int]) -> pd.DataFrame:
+        """The rows of these groups, `titled`."""
+        return self.titled(self.rows[self.rows["group"].isin(groups)])
+
+    def in_order(self) -> pd.DataFrame:
+        return self.rows.sort_values("group", kind="stable")
+
+    def not_ok(self) -> pd.DataFrame:
+        """Failures first, then what was refused or only built."""
+        rows = self.rows[self.rows["status"] != "ok"]
+        order = rows.assign(excused=~rows["status"].isin(FAILURES))
+        return rows.loc[order[["excused", "group"]].sort_values(["excused", "group"]).index]
+
+    def titled(self, rows: pd.DataFrame, sort: bool = True) -> pd.DataFrame:
+        """Some of the rows, with the titles that their cases have among all the selected ones."""
+        # A title depends only on the case's namesakes, and on whether places differ.
+        cases = self.cases
+        own = cases.loc[cases["group"].isin(rows["group"]), "case"].unique()
+        names = titles(cases[cases["case"].isin(own) | ~cases.duplicated(PLACE)])
+        rows = rows.sort_values("group", kind="stable") if sort else rows
+        return rows.assign(**{TITLE: rows["group"].map(names)})
+
+
+def when(moment: pd.Timestamp) -> str:
+    """In local time."""
+    return "undated" if pd.isna(moment) else f"{moment.to_pydatetime().astimezone():%b %d %H:%M:%S}"

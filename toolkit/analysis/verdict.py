@@ -1,0 +1,68 @@
+"""A trial's outcome in plain sentences."""
+
+import math
+
+from toolkit.analysis import wording
+from toolkit.analysis.answers import BASELINE, is_baseline
+from toolkit.analysis.wording import Row, error_text, excess_text
+
+_LEAST_FAILING_EXCESS = 3
+_OUTCOMES = {
+    "nonfinite": "is wrong: it gave NaN or Inf where float64 gives numbers",
+    "ill_conditioned": "cannot be judged: rounding alone destroys this result, in any backend",
+    "fallback": "ran partly or wholly in eager PyTorch, so it has no speed-up of its own",
+    "built": "was built, but no GPU could run it, so it has no error and no timing",
+    "unsupported": "is not supported for this case",
+    "unavailable": "is not available on this machine",
+    "error": "raised an exception",
+    "crash": "crashed its worker",
+    "timeout": "ran out of time",
+}
+_DOUBTS = {
+    "emulated": "It computed in another precision, so these are not the numbers of {precision}.",
+    "weak": "The check was weak: a wrong answer would have passed too.",
+    "inconclusive": "The timing is inconclusive.",
+    "mutates": "It changes its inputs.",
+    "launch-bound": "Launching its kernels takes longer than running them.",
+    "off-tolerance": "It misses the rtol and atol that the sweep was given.",
+}
+
+
+def verdict(row: Row) -> str:
+    """Whether it is right, whether it is faster, and what to doubt."""
+    doubts = [_DOUBTS[mark].format(precision=row["precision"]) for mark in wording.marks(row)]
+    speed = [_speed(row)] * (row["status"] == "ok")
+    sentences = [f"{wording.choice_label(row)} {_accuracy(row)}.", *speed, *doubts]
+    return wording.visible(" ".join(sentences))
+
+
+def _accuracy(row: Row) -> str:
+    status, error = row["status"], row["error"]
+    its_error = "its error against float64" + f", {error_text(error)}," * math.isfinite(error)
+    if status == "ok":
+        if error == 0:
+            return "is correct: it matches float64 exactly"
+        return f"is correct: {its_error} is within what rounding explains"
+    if status == "inaccurate":
+        # A stale result is inaccurate too, whatever its excess.
+        if _LEAST_FAILING_EXCESS < row["excess"] < math.inf:
+            return (
+                f"is wrong: its error is {excess_text(row['excess'])} times what rounding explains"
+            )
+        return "is wrong: rounding does not explain its result"
+    stage = f" at the {row['stage']} stage" if row["stage"] else ""
+    is_abrupt = status in ("error", "crash", "timeout")
+    return _OUTCOMES.get(status, f"ended as {status}") + stage * is_abrupt
+
+
+def _speed(row: Row) -> str:
+    speedup, interval = wording.speedup_text(row), wording.interval_text(row)
+    if not speedup:
+        latency = wording.latency_text(row)
+        return f"A call takes {latency} ms, with no baseline." if latency else "It was not timed."
+    numbers = speedup + (interval and f", 95% interval {interval}")
+    if is_baseline(row):
+        return f"It is the baseline, and measured against itself {numbers}."
+    if row["speedup_low"] <= 1 <= row["speedup_high"]:
+        return f"Its speed cannot be told from that of {BASELINE} ({numbers})."
+    return f"It is {'faster' if row['speedup'] > 1 else 'slower'} than {BASELINE} ({numbers})."
