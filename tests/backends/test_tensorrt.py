@@ -1,21 +1,17 @@
-"""Real engines are built without a GPU. Running one needs a GPU, or the stand-in below."""
+"""Real engines, built without a GPU. test_tensorrt_running.py has the half that runs them."""
 
-import contextlib
-import ctypes
-import json
-from types import SimpleNamespace
-from unittest import mock
+import sys
 
 import pytest
 import torch
 
 import toolkit as tk
-from toolkit.backends import Evidence, Unsupported
+from tests.backends.fake_cuda import FakeCuda
+from toolkit.backends import tensorrt_library
 from toolkit.backends.registry import find_backend
-from toolkit.backends.tensorrt_engine import Engine, shared_logger
 from toolkit.cases.targets import resolve
 
-trt = pytest.importorskip("tensorrt_rtx")
+pytest.importorskip("tensorrt_rtx")
 QUICK = [case.name for case in resolve("quick")]
 
 
@@ -52,84 +48,48 @@ def test_what_it_cannot_build_is_unsupported(trial):
     assert "Det" in row["message"]
 
 
-def test_a_hopper_gpu_is_told_which_package_runs_there():
-    with (
-        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
-        mock.patch("toolkit.backends.tensorrt._package", return_value="tensorrt_rtx"),
-    ):
-        probe = find_backend("tensorrt").probe(torch.device("cuda:0"))
-    assert "9.0: pip install tensorrt" in probe.builds_only
+def test_an_axis_that_tracing_fixed_stays_out_of_the_profile(trial):
+    def function(x):
+        return x * 2 if x.shape[1] == 6 else x
+
+    case = tk.Case(function, torch.rand(4, 6), dynamic={"x": tk.ShapeRange((2, 3), (4, 6), (8, 9))})
+    row = trial(case, "tensorrt").row
+    assert row["status"] == "built", row["message"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "runs"),
+    [
+        ((7, 5), False),
+        ((8, 6), True),
+        ((8, 7), False),
+        ((9, 0), False),
+        ((10, 0), False),
+        ((12, 0), True),
+    ],
+)
+def test_a_gpu_that_rtx_refuses_is_told_which_package_runs_there(monkeypatch, capability, runs):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    probe = find_backend("tensorrt").probe(torch.device("cuda:0"))
+    assert not probe.problem
+    assert probe.builds_only.endswith("{}.{}: pip install tensorrt.".format(*capability)) != runs
+
+
+def test_a_tensorrt_that_does_not_load_leaves_the_gpu_to_rtx(monkeypatch, tmp_path):
+    (tmp_path / "tensorrt.py").write_text("raise OSError('libnvinfer.so.10: no such file')")
+    monkeypatch.delitem(sys.modules, "tensorrt", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    probe = find_backend("tensorrt").probe(torch.device("cuda:0"))
+    assert (probe.version.split()[0], probe.problem, probe.builds_only) == ("tensorrt_rtx", "", "")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_real_failure_to_load_reports_tensorrts_own_words(trial):
-    path = trial("conv3d/small", "tensorrt").row["artifact"]
-    with (
-        mock.patch("torch.cuda.device"),
-        pytest.raises(RuntimeError, match=r"load the engine.*Cuda"),
-    ):
-        Engine(trt, path, torch.device("cpu"))
-
-
-@pytest.fixture
-def stand_in(tmp_path):
-    """An engine that copies its input, held to the method names of the real classes."""
-    context, engine = mock.Mock(spec=trt.IExecutionContext), mock.Mock(spec=trt.ICudaEngine)
-    shapes, addresses = {}, {}
-    context.set_input_shape.side_effect = lambda name, shape: shapes.update({name: shape}) or True
-    context.get_tensor_shape.side_effect = lambda name: shapes["input_1"]
-    context.set_tensor_address.side_effect = lambda name, at: addresses.update({name: at}) or True
-    context.execute_async_v3.side_effect = lambda stream: bool(
-        ctypes.memmove(addresses["output_0"], addresses["input_1"], 24)
-    )
-    engine.num_io_tensors = 2
-    engine.get_tensor_name.side_effect = ["output_0", "input_1"].__getitem__
-    engine.get_tensor_dtype.return_value = trt.DataType.FLOAT
-    engine.get_tensor_location.return_value = trt.TensorLocation.DEVICE
-    engine.get_tensor_mode.side_effect = lambda name: getattr(trt.TensorIOMode, name[:-2].upper())
-    engine.create_execution_context.return_value = context
-    inspector = engine.create_engine_inspector.return_value = mock.Mock(spec=trt.EngineInspector)
-    inspector.get_engine_information.return_value = json.dumps({"Layers": [{"Name": "copy"}]})
-    runtime = mock.Mock(spec=trt.Runtime)
-    runtime.deserialize_cuda_engine.return_value = engine
-    (tmp_path / "plan").write_bytes(b"plan")
-    with (
-        mock.patch.object(trt, "Runtime", return_value=runtime),
-        mock.patch("torch.cuda.device", lambda device: contextlib.nullcontext()),
-        mock.patch("torch.cuda.current_stream", return_value=SimpleNamespace(cuda_stream=7)),
-    ):
-        yield Engine(trt, tmp_path / "plan", torch.device("cpu")), context
-
-
-def test_it_binds_dense_buffers_by_name_on_torchs_stream(stand_in):
-    engine, context = stand_in
-    x = torch.arange(6.0).view(2, 3).T
-    (y,) = engine.run([torch.zeros(1), x])
-    assert torch.equal(y, x)
-    context.execute_async_v3.assert_called_once_with(7)
-    assert engine.describe(Evidence()).kernels == {"copy": 1}
-
-
-@pytest.mark.parametrize("call", ["set_input_shape", "set_tensor_address", "execute_async_v3"])
-def test_a_call_that_returns_false_raises_with_the_logged_cause(stand_in, call):
-    engine, context = stand_in
-    logger = shared_logger(trt)
-    getattr(context, call).side_effect = lambda *_: bool(logger.log(trt.ILogger.ERROR, "no room"))
-    with pytest.raises(RuntimeError, match="no room"):
-        engine.run([torch.zeros(1), torch.zeros(2, 3)])
-
-
-def test_an_output_of_unknown_size_is_refused(stand_in):
-    engine, context = stand_in
-    context.get_tensor_shape.side_effect = lambda name: (-1, 3)
-    with pytest.raises(Unsupported, match="depends on the data"):
-        engine.run([torch.zeros(1), torch.zeros(2, 3)])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("target", [*QUICK, "conv3d/dynamic"])
-def test_engines_run_accurately_on_a_gpu(trial, target):
-    probe = find_backend("tensorrt").probe(torch.device("cuda:0"))
-    if probe.problem or probe.builds_only:
-        pytest.skip(probe.problem or probe.builds_only)
-    assert trial(target, "tensorrt", device="cuda:0").row["status"] == "ok"
+def test_the_real_runtime_without_a_driver_gives_built_and_the_remedy(trial, monkeypatch):
+    FakeCuda().install(monkeypatch)
+    monkeypatch.setattr(tensorrt_library, "_why_it_cannot_run", lambda trt, device: "")
+    row = trial("conv3d/small", "tensorrt").row
+    assert row["status"] == "built"
+    assert "driver is too old" in row["message"]
+    assert "tensorrt-rtx-cu12" in row["message"]

@@ -1,15 +1,17 @@
 """TensorRT, from either of NVIDIA's builds: `tensorrt` (10 and 11) or `tensorrt-rtx`."""
 
-import importlib
-import importlib.util
+import contextlib
+import os
 import re
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from toolkit.backends.cache import cached
+from toolkit.arithmetic import TF32_OVERRIDE
+from toolkit.backends.cache import Entry, cached
 from toolkit.backends.contract import (
     Backend,
     Compiled,
@@ -20,12 +22,23 @@ from toolkit.backends.contract import (
     compile_something_small,
 )
 from toolkit.backends.onnx_export import EXPORTER, OPSET, OnnxModel, input_name, to_onnx
-from toolkit.backends.tensorrt_engine import Engine, checked, shared_logger
+from toolkit.backends.tensorrt_engine import Engine
+from toolkit.backends.tensorrt_library import (
+    Refused,
+    checked,
+    create,
+    find_library,
+    logged_errors,
+    shared_logger,
+)
 from toolkit.cases.fingerprint import fingerprint
-from toolkit.errors import UsageError, require_count
+from toolkit.cases.shapes import Shape
+from toolkit.errors import UsageError, require_count, summarise
 
 _FILE = "model.engine"
-_RTX = "tensorrt_rtx"
+_BUILD = "build the engine"
+_REPLACE = "replace that op, or use inductor"
+_NO_KERNEL = re.compile("not supported|unsupported|find any implementation|workspace", re.I)
 _UNITS = {"kib": 2**10, "mib": 2**20, "gib": 2**30, "kb": 10**3, "mb": 10**6, "gb": 10**9}
 
 
@@ -49,101 +62,136 @@ class TensorRT(Backend):
             raise UsageError(f"engine_dir must be a folder, and {self.engine_dir} is a file.")
 
     def probe(self, device: torch.device) -> Probe:
-        if not (package := _package(device)):
-            return Probe(
-                problem="TensorRT is not installed: pip install tensorrt (any recent NVIDIA GPU) "
-                "or tensorrt-rtx (RTX GPUs; builds engines without a GPU)."
-            )
-        try:
-            version = f"{package} {importlib.import_module(package).__version__}"
-        except (ImportError, OSError) as error:
-            return Probe(problem=f"{package} does not load ({error}): install it again.")
-        if package != _RTX and not torch.cuda.is_available():
-            return Probe(version, "tensorrt needs a GPU even to build: pip install tensorrt-rtx.")
-        return Probe(version, builds_only=_why_it_cannot_run(package, device))
+        return find_library(device)[1]
 
     def warm_up(self, device: torch.device) -> None:
         import onnxscript.function_libs.torch_lib.ops  # noqa: F401  A cached warm-up skips this.
 
-        compile_something_small(replace(self, engine_dir=""), device)
+        compile_something_small(replace(self, engine_dir="", reload=True), device)
 
     def compile(self, program: Program) -> Compiled:
+        trt, probe = find_library(program.device)
+        if probe.problem:
+            raise Unsupported(probe.problem)
         if program.precision.storage == "float64":
             raise Unsupported("TensorRT has no float64 type: use fp32.")
-        package = _package(program.device)
-        trt = importlib.import_module(package)
         model = to_onnx(program, self.opset)
-        on_gpu = torch.cuda.is_available()
-        gpu = torch.cuda.get_device_name(program.device.index) if on_gpu else None
-        tf32 = program.precision.tf32
-        key = fingerprint((model.key, package, trt.__version__, gpu, tf32, self.workspace))[:32]
-        entry = cached(
-            f"tensorrt-{key}",
-            lambda folder: self._build(trt, model, tf32, folder / _FILE),
-            spent=model.seconds,
-            root=Path(self.engine_dir).expanduser().absolute() if self.engine_dir else None,
-            rebuild=not self.reload,
-        )
+        torch.cuda.empty_cache()  # TensorRT cannot use the memory that torch keeps in reserve.
+        entry = self._plan(trt, model, program, rebuild=not self.reload)
+        start, engine, refusal = time.perf_counter(), None, probe.builds_only
+        try:
+            engine = None if refusal else _load(trt, entry, program)
+        except Refused as error:
+            refusal = str(error)
+        except RuntimeError:
+            if not entry.hit:
+                raise
+            entry = self._plan(trt, model, program, rebuild=True)  # The saved one may be damaged.
+            start, engine = time.perf_counter(), _load(trt, entry, program)
         evidence = Evidence(
-            compile_s=entry.seconds,
+            note=refusal,
+            # tensorrt-rtx makes the GPU's own kernels while it loads an engine.
+            compile_s=entry.seconds + (time.perf_counter() - start if engine else 0.0),
             cache_hit=entry.hit,
             artifact=entry.folder / _FILE,
             exporter=EXPORTER,
             opset=self.opset,
             own_allocator=True,
         )
-        if reason := _why_it_cannot_run(package, program.device):
-            return Compiled(None, lambda rerun: replace(evidence, note=reason))
-        engine = Engine(trt, entry.folder / _FILE, program.device)
+        if engine is None:
+            return Compiled(None, lambda rerun: evidence)
         return Compiled(
             model.exported.structured(engine.run),
-            lambda rerun: engine.describe(evidence),
+            lambda rerun: _with_layers(evidence, engine),
             model.exported.covers,
         )
 
-    def _build(self, trt: Any, model: OnnxModel, tf32: bool, path: Path) -> None:
-        logger = shared_logger(trt)
-        builder = checked(trt.Builder(logger), "create a builder", logger)
-        flags = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-        network = checked(builder.create_network(flags), "create a network", logger)
-        parser = trt.OnnxParser(network, logger)
+    def _plan(self, trt: Any, model: OnnxModel, program: Program, rebuild: bool) -> Entry:
+        device = program.device if program.device.type == "cuda" else None
+        gpu = torch.cuda.get_device_name(device) if torch.cuda.is_available() else None
+        tf32 = program.precision.tf32
+        override = os.environ.get(TF32_OVERRIDE)  # An engine records it, and wants it unchanged.
+        content = model.key, trt.__name__, trt.__version__, gpu, tf32, override, self.workspace
+
+        def build(folder: Path) -> None:
+            # The builder times its kernels on the current GPU.
+            with torch.cuda.device(device) if device else contextlib.nullcontext():
+                (folder / _FILE).write_bytes(self._build(trt, model, tf32))
+
+        try:
+            return cached(
+                f"tensorrt-{fingerprint(content)[:32]}",
+                build,
+                spent=model.seconds,
+                root=Path(self.engine_dir).expanduser().absolute() if self.engine_dir else None,
+                rebuild=rebuild,
+            )
+        except Refused as error:  # There is no engine to show, so the row cannot say `built`.
+            raise Unsupported(str(error)) from error
+
+    def _build(self, trt: Any, model: OnnxModel, tf32: bool) -> Any:
+        builder = create(trt, "Builder")
+        # From TensorRT 11 on, every network is strongly typed and the flag is on its way out.
+        typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+        flags = 0 if typed is None else 1 << int(typed)
+        network = checked(trt, builder.create_network(flags), "create a network")
+        parser = trt.OnnxParser(network, shared_logger(trt))  # It owns the weights until the end.
         if not parser.parse_from_file(str(model.path)):
             errors = [parser.get_error(index) for index in range(parser.num_errors)]
-            reason = f"{errors[0].node_operator()}: {errors[0].desc()}" if errors else logger.text()
-            raise Unsupported(
-                f"TensorRT refuses the graph ({' '.join(reason.split())[:300]}): replace that "
-                "op, or use inductor."
-            )
-        config = builder.create_builder_config()
+            logged = logged_errors(trt)
+            reason = f"{errors[0].node_operator()}: {errors[0].desc()}" if errors else logged
+            raise _refusal(reason, _REPLACE)
+        config = checked(trt, builder.create_builder_config(), "configure the builder")
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # For the engine inspector.
         (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
-        if any(span.axes for span in model.exported.ranges):
+        if ranges := _profile_shapes(network, model):
             profile = builder.create_optimization_profile()
-            for index, span in enumerate(model.exported.ranges):
-                if span.axes:
-                    profile.set_shape(input_name(index), span.min, span.opt, span.max)
-            checked(config.add_optimization_profile(profile) >= 0, "take the shape range", logger)
-        plan = builder.build_serialized_network(network, config)
-        path.write_bytes(checked(plan, "build the engine", logger))
+            for name, shapes in ranges.items():
+                profile.set_shape(name, *shapes)
+            checked(trt, config.add_optimization_profile(profile) >= 0, "take the shape range")
+        try:
+            return checked(trt, builder.build_serialized_network(network, config), _BUILD)
+        except RuntimeError as error:
+            if isinstance(error, Refused) or not _NO_KERNEL.search(str(error)):
+                raise
+            reason = str(error).partition(f"{_BUILD}: ")[2]
+            raise _refusal(reason, f"raise workspace, {_REPLACE}") from error
 
 
-def _package(device: torch.device) -> str:
-    """`tensorrt` is preferred, but only `tensorrt-rtx` builds without a GPU."""
-    order = ("tensorrt", _RTX) if device.type == "cuda" else (_RTX, "tensorrt")
-    return next((name for name in order if importlib.util.find_spec(name)), "")
+def _load(trt: Any, entry: Entry, program: Program) -> Engine:
+    return Engine(trt, (entry.folder / _FILE).read_bytes(), program.device)
 
 
-def _why_it_cannot_run(package: str, device: torch.device) -> str:
-    if device.type != "cuda":
-        return "TensorRT builds engines here, but runs them only on an NVIDIA GPU."
-    major, minor = torch.cuda.get_device_capability(device)
-    if package == _RTX and major not in (8, 12):
-        return (
-            "tensorrt-rtx builds engines here, but does not run them on compute capability "
-            f"{major}.{minor}: pip install tensorrt."
-        )
-    return ""
+def _profile_shapes(network: Any, model: OnnxModel) -> dict[str, list[Shape]]:
+    """The least, usual and largest shape of each input that the graph has left dynamic."""
+    spans = {input_name(index): span for index, span in enumerate(model.exported.ranges)}
+    found = {}
+    for port in map(network.get_input, range(network.num_inputs)):
+        if port.is_shape_tensor:
+            raise Unsupported("An input's values decide a shape: pass it as a Python int instead.")
+        if -1 in (sizes := tuple(port.shape)):
+            span = spans[port.name]
+            # Tracing may have fixed an axis of the range, and a profile must agree with that.
+            found[port.name] = [
+                tuple(
+                    size if fixed < 0 else fixed for fixed, size in zip(sizes, shape, strict=True)
+                )
+                for shape in (span.min, span.opt, span.max)
+            ]
+    return found
+
+
+def _refusal(reason: str, remedy: str) -> Unsupported:
+    return Unsupported(f"TensorRT refuses the graph ({' '.join(reason.split())[:300]}): {remedy}.")
+
+
+def _with_layers(evidence: Evidence, engine: Engine) -> Evidence:
+    """A strongly typed network computes in the graph's own types, so it is never emulated."""
+    try:
+        return replace(evidence, kernels=engine.layers())
+    except (RuntimeError, ValueError, KeyError) as error:  # The measurements still hold.
+        return replace(evidence, note=f"Its layers cannot be listed ({summarise(error)}).")
 
 
 def _bytes(size: object) -> int:

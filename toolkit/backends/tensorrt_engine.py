@@ -1,106 +1,206 @@
-"""Running a TensorRT engine on torch's own buffers and stream.
+"""Running a TensorRT engine on torch's own buffers.
 
-Written against NVIDIA's documentation and unverified on a GPU. TensorRT reports a failure by
-returning None or False and logging the cause, so every call is checked.
+Written against NVIDIA's documentation and unverified on a GPU.
 """
 
+import contextlib
 import json
+import math
+import re
+import weakref
 from collections import Counter
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from toolkit.backends.contract import Evidence, Unsupported
 from toolkit.backends.onnx_export import input_name, output_name
+from toolkit.backends.tensorrt_library import (
+    RTX,
+    Refused,
+    checked,
+    create,
+    logged_errors,
+    old_driver,
+    wrong_gpu,
+)
 
 _DTYPES = {
     "FLOAT": torch.float32,
     "HALF": torch.float16,
     "BF16": torch.bfloat16,
+    "FP8": torch.float8_e4m3fn,
     "INT8": torch.int8,
     "UINT8": torch.uint8,
     "INT32": torch.int32,
     "INT64": torch.int64,
     "BOOL": torch.bool,
 }
-
-
-def shared_logger(trt: Any) -> Any:
-    """A logger that keeps errors. TensorRT holds on to the first one, so there is only one."""
-    if trt.__name__ not in _loggers:
-
-        class Logger(trt.ILogger):
-            def __init__(self) -> None:
-                trt.ILogger.__init__(self)
-                self.errors: list[str] = []
-
-            def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                    self.errors.append(message)
-
-            def text(self) -> str:
-                return "; ".join(self.errors[-3:]) or "nothing was logged"
-
-        _loggers[trt.__name__] = Logger()
-    _loggers[trt.__name__].errors.clear()
-    return _loggers[trt.__name__]
-
-
-_loggers: dict[str, Any] = {}
-
-
-def checked(result: Any, action: str, logger: Any) -> Any:
-    if result is None or result is False:
-        raise RuntimeError(f"TensorRT could not {action}: {logger.text()}")
-    return result
+_ALIGNMENT = 256  # What `set_tensor_address` demands. A fresh CUDA tensor has it; a slice may not.
+# TensorRT 10 gives a type as the end of a sentence about the format, and 11 as a word of its own.
+_LAYER_TYPE = re.compile(r"\b(FP32|FP16|BF16|FP8|Float|Half|BFloat16|U?Int\d+|Bool)\b", re.I)
+_TYPE_NAMES = {
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+}
 
 
 class Engine:
-    def __init__(self, trt: Any, path: Path, device: torch.device) -> None:
+    def __init__(self, trt: Any, plan: bytes, device: torch.device) -> None:
         self._trt, self._device = trt, device
-        self._logger = logger = shared_logger(trt)
+        # On the default stream, TensorRT synchronises the whole device in every call.
+        self._stream = torch.cuda.Stream(device)
+        self._allocator = _output_allocator(trt, device)
+        self._parts: dict[str, Any] = {"allocator": self._allocator}
+        weakref.finalize(self, _release, self._parts, self._stream)
         with torch.cuda.device(device):
-            self._runtime = checked(trt.Runtime(logger), "create a runtime", logger)
-            loaded = self._runtime.deserialize_cuda_engine(path.read_bytes())
-            self._engine = engine = checked(loaded, "load the engine", logger)
-            self._context = checked(engine.create_execution_context(), "create a context", logger)
+            self._load(plan)
+        engine = self._parts["engine"]
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        if any(engine.get_tensor_location(name) == trt.TensorLocation.HOST for name in names):
-            raise Unsupported("An input's values decide a shape: pass it as a Python int instead.")
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
+        self._on_host = {
+            n for n in names if engine.get_tensor_location(n) == trt.TensorLocation.HOST
+        }
         count = sum(engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT for name in names)
         self._outputs = [output_name(index) for index in range(count)]
+        self._shapes: dict[str, tuple[int, ...]] = {}
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        context, logger = self._context, self._logger
-        buffers = {
-            name: tensor.to(self._device, self._dtypes[name]).contiguous()
-            for index, tensor in enumerate(tensors)
-            if (name := input_name(index)) in self._dtypes  # The builder may drop an unused input.
-        }
-        for name, tensor in buffers.items():
-            checked(context.set_input_shape(name, tuple(tensor.shape)), "take a shape", logger)
-        for name in self._outputs:
-            shape = tuple(context.get_tensor_shape(name))
-            if any(size < 0 for size in shape):
-                raise Unsupported("An output's shape depends on the data: pad it to a fixed size.")
-            buffers[name] = torch.empty(shape, dtype=self._dtypes[name], device=self._device)
-        for name, tensor in buffers.items():
-            checked(context.set_tensor_address(name, tensor.data_ptr()), "bind a buffer", logger)
-        with torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream().cuda_stream
-            checked(context.execute_async_v3(stream), "run the engine", logger)
-        return [buffers[name] for name in self._outputs]
+        trt, context, device = self._trt, self._parts["context"], self._device
+        with torch.cuda.device(device):
+            buffers = {
+                name: _bindable(tensor.to(device, self._dtypes[name]))
+                for index, tensor in enumerate(tensors)
+                if (name := input_name(index)) in self._dtypes  # An unused one may be dropped.
+            }
+            if not self._shapes or any(t.shape != self._shapes[n] for n, t in buffers.items()):
+                self._set_shapes(buffers)
+            for name in self._outputs:
+                if -1 not in (shape := self._shapes[name]):
+                    place = "cpu" if name in self._on_host else device
+                    buffers[name] = torch.empty(shape, dtype=self._dtypes[name], device=place)
+            # An empty tensor has no address, and TensorRT takes none for "not set".
+            bound = {name: t if t.numel() else t.new_empty(1) for name, t in buffers.items()}
+            for name, tensor in bound.items():
+                checked(trt, context.set_tensor_address(name, tensor.data_ptr()), "bind a buffer")
+            # Waiting both ways also keeps torch from reusing a buffer before the engine is done.
+            callers = torch.cuda.current_stream()
+            self._stream.wait_stream(callers)
+            done = context.execute_async_v3(self._stream.cuda_stream)
+            callers.wait_stream(self._stream)
+            checked(trt, done, "run the engine")
+            if self._on_host:
+                self._stream.synchronize()
+            return [
+                buffers[name].to(device)
+                if name in buffers
+                else self._allocator.take(name, self._dtypes[name])
+                for name in self._outputs
+            ]
 
-    def describe(self, evidence: Evidence) -> Evidence:
-        """Add the layers that the engine inspector lists."""
-        inspector = checked(self._engine.create_engine_inspector(), "inspect", self._logger)
-        inspector.execution_context = self._context
-        report = inspector.get_engine_information(self._trt.LayerInformationFormat.JSON)
-        layers = json.loads(checked(report, "list the layers", self._logger))["Layers"]
-        names = Counter(layer["Name"] if isinstance(layer, dict) else layer for layer in layers)
-        # A strongly typed network computes in the graph's own types, so it is never emulated.
-        return replace(evidence, kernels=names)
+    def layers(self) -> Counter[str]:
+        """What the engine inspector lists, each with its result's type where that is given."""
+        trt = self._trt
+        with torch.cuda.device(self._device):
+            inspector = checked(trt, self._parts["engine"].create_engine_inspector(), "inspect it")
+            inspector.execution_context = self._parts["context"]
+            report = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+        layers = json.loads(checked(trt, report, "list the layers"), strict=False)["Layers"]
+        return Counter(map(_layer_name, layers))
+
+    def _load(self, plan: bytes) -> None:
+        trt, parts = self._trt, self._parts
+        parts["runtime"] = runtime = create(trt, "Runtime")
+        engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None and trt.__name__ == RTX:
+            _require_fitting(trt, runtime.get_engine_validity(plan)[1])
+        parts["engine"] = checked(trt, engine, "load the engine")
+        if trt.__name__ == RTX:
+            # By default a new shape runs a slower stand-by kernel while its own is being built.
+            parts["config"] = config = checked(trt, engine.create_runtime_config(), "configure it")
+            strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = strategy
+            context = engine.create_execution_context(config)
+        else:
+            context = engine.create_execution_context()
+        parts["context"] = checked(trt, context, "create a context")
+        context.nvtx_verbosity = trt.ProfilingVerbosity.NONE  # The inspector's detail slows calls.
+
+    def _set_shapes(self, inputs: dict[str, Tensor]) -> None:
+        trt, context = self._trt, self._parts["context"]
+        self._shapes = {}  # Should a step fail, the context holds neither the old nor the new.
+        shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        for name, shape in shapes.items():
+            checked(trt, context.set_input_shape(name, shape), f"take shape {shape} for {name}")
+        try:
+            missing = context.infer_shapes()
+        except RuntimeError:  # Each shape is in its range, but they do not fit each other.
+            missing = None
+        checked(trt, missing == [], "work out the outputs' shapes")
+        for name in self._outputs:
+            shapes[name] = tuple(context.get_tensor_shape(name))
+            if -1 in shapes[name]:  # It depends on the data, so the engine asks for the memory.
+                checked(trt, context.set_output_allocator(name, self._allocator), "allocate")
+        self._shapes = shapes
+
+
+def _bindable(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _output_allocator(trt: Any, device: torch.device) -> Any:
+    class Allocator(trt.IOutputAllocator):
+        def __init__(self) -> None:
+            trt.IOutputAllocator.__init__(self)
+            self.memory: dict[str, Tensor] = {}
+            self.shapes: dict[str, tuple[int, ...]] = {}
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            self.memory[name] = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
+            return self.memory[name].data_ptr()
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shapes[name] = tuple(shape)
+
+        def take(self, name: str, dtype: torch.dtype) -> Tensor:
+            memory, shape = self.memory.pop(name, None), self.shapes.pop(name)
+            if memory is None or 0 in shape:
+                return torch.empty(shape, dtype=dtype, device=device)
+            return memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    return Allocator()
+
+
+def _require_fitting(trt: Any, diagnostics: int) -> None:
+    reasons = trt.EngineInvalidityDiagnostics
+    if diagnostics & int(reasons.UNSUPPORTED_CC):
+        raise Refused(wrong_gpu(trt, logged_errors(trt)))
+    if diagnostics & (int(reasons.OLD_CUDA_DRIVER) | int(reasons.OLD_CUDA_RUNTIME)):
+        raise Refused(old_driver(trt))
+
+
+def _release(parts: dict[str, Any], stream: torch.cuda.Stream) -> None:
+    """Each part must outlive those made from it, and the context the work that it queued."""
+    with contextlib.suppress(RuntimeError):  # CUDA has failed, and some call has said so.
+        stream.synchronize()
+    while parts:
+        parts.popitem()
+
+
+def _layer_name(layer: Any) -> str:
+    if not isinstance(layer, dict):
+        return str(layer)
+    result = next(iter(layer.get("Outputs") or ()), {})
+    found = _LAYER_TYPE.search(result.get("Datatype") or result.get("Format/Datatype") or "")
+    kind = found[1].lower() if found else ""
+    return f"{layer['Name']}[{_TYPE_NAMES.get(kind, kind)}]" if kind else str(layer["Name"])
