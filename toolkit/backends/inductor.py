@@ -1,18 +1,14 @@
 """`torch.compile` with Inductor. This file holds all use of Dynamo's and Inductor's internals."""
 
 import contextlib
-import hashlib
 import itertools
-import math
 import os
-import re
 import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import gettempdir
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -26,15 +22,31 @@ from toolkit.backends.contract import (
     Evidence,
     Probe,
     Program,
+    Unsupported,
     compile_something_small,
 )
-from toolkit.backends.inductor_evidence import generated_calls, ops_outside_graphs, ran_a_graph
-from toolkit.errors import unknown
-from toolkit.home import cache_directory
+from toolkit.backends.cuda_graphs import REPLAY, graph_problem
+from toolkit.backends.inductor_cache import (
+    CACHE_VARIABLE,
+    Compile,
+    build_seconds,
+    cache_folder,
+    tend,
+    tend_once,
+)
+from toolkit.backends.inductor_evidence import (
+    GraphUse,
+    generated_calls,
+    ops_outside_graphs,
+    ran_a_graph,
+)
+from toolkit.errors import UsageError, unknown
+
+__all__ = ["CACHE_VARIABLE", "Inductor", "cache_folder"]
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"
+_CUDA_GRAPHS = "triton.cudagraphs"
 _serial = itertools.count()
 
 
@@ -45,13 +57,19 @@ class Inductor(Backend):
 
     mode: str = "default"
     fullgraph: bool = False
+    cuda_graphs: bool = False
+    """Inductor's own CUDA graphs in any mode, with the results copied out of them."""
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
             raise unknown("inductor mode", self.mode, _MODES)
+        if self.cuda_graphs and self.mode.endswith("no-cudagraphs"):
+            raise UsageError(f"cuda_graphs=true contradicts {self.mode}: use mode=max-autotune.")
 
     def probe(self, device: torch.device) -> Probe:
         version = f"torch {torch.__version__}"
+        if self.cuda_graphs and (problem := graph_problem(device)):
+            return Probe(version, problem)
         if device.type == "cuda":
             from torch.utils._triton import has_triton
 
@@ -62,18 +80,14 @@ class Inductor(Backend):
         return Probe(version)
 
     def warm_up(self, device: torch.device) -> None:
-        compile_something_small(self, device)
+        compile_something_small(Inductor(), device)  # Autotuning would only make it slower.
 
     def compile(self, program: Program) -> Compiled:
+        if self.cuda_graphs and (problem := graph_problem(program.device)):
+            raise Unsupported(problem)
         function = _Function(self, program)
-        return Compiled(function.run, function.inspect, covers=lambda shapes: True)
-
-
-@dataclass(frozen=True)
-class _Compile:
-    seconds: float
-    cached: bool
-    graphs: int
+        run = function.run_and_copy if self.cuda_graphs else function.run
+        return Compiled(run, function.inspect, covers=lambda shapes: True)
 
 
 class _Function:
@@ -81,74 +95,77 @@ class _Function:
 
     def __init__(self, backend: Inductor, program: Program) -> None:
         from torch._dynamo.utils import counters
+        from torch._inductor import config, list_mode_options
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-        self._counters = counters
-        self._compiled = torch.compile(
-            _own_entry(program.module), mode=backend.mode, fullgraph=backend.fullgraph
+        self._counters, self._folder = counters, Path(cache_dir())
+        self._how = "" if backend.mode == "default" else backend.mode
+        tend_once(self._folder)
+        options = list_mode_options(backend.mode) | (
+            {_CUDA_GRAPHS: True} if backend.cuda_graphs else {}
         )
-        self._compiles: list[_Compile] = []
+        self._wants_graphs = options.get(_CUDA_GRAPHS, config.triton.cudagraphs)
+        self._compiled = torch.compile(
+            _own_entry(program.module), options=options or None, fullgraph=backend.fullgraph
+        )
+        self._compiles: list[Compile] = []
         self._code: list[str] = []
+        self._graph_use = GraphUse()
         breaks = counters["graph_break"].copy()
-        with _keeping_code(self._code), _convolutions_at_any_size():
+        with _keeping_code(self._code), _convolutions_at_any_size(), self._graph_use.watched():
             if any(program.ranges):
                 self._settle(program, _marked_inputs)
             traced = len(self._code)
             # The given inputs may need a compile of their own: a size of 1 is special.
             self._call_s = self._settle(program, _given_inputs)
+            if self._wants_graphs:  # A shape's first call is a rehearsal, and its second records.
+                self._call_s = self._settle(program, _given_inputs)
         self._given_code = self._code[traced:] or self._code
         self._breaks = counters["graph_break"] - breaks
         self._build_seconds()  # Recorded now, in case nobody asks for the evidence.
+        if not all(event.cached for event in self._compiles):
+            tend(self._folder)
+        if backend.cuda_graphs and not self._graph_use.replays:
+            raise Unsupported(f"{self._graph_use.shortfall()[:-1]}: leave out cuda_graphs.")
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         stats, cache = self._counters["stats"], self._counters["inductor"]
         graphs, hits, misses = stats["unique_graphs"], cache[_HITS], cache[_MISSES]
+        if self._wants_graphs:  # Or a forward with no backward after it would hold up the graphs.
+            torch.compiler.cudagraph_mark_step_begin()
         start = time.perf_counter()
         result = self._compiled(*args, **kwargs)
         if stats["unique_graphs"] != graphs:
             seconds = time.perf_counter() - start
+            cache = self._counters["inductor"]  # Setting up its patterns replaces this counter.
             cached = cache[_HITS] > hits and cache[_MISSES] == misses
-            self._compiles.append(_Compile(seconds, cached, stats["unique_graphs"] - graphs))
+            self._compiles.append(Compile(seconds, cached, stats["unique_graphs"] - graphs))
         return result
+
+    def run_and_copy(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A graph writes each call's results over those of the call before."""
+        return trees.map_tensors(torch.clone, self.run(*args, **kwargs))
 
     def _settle(self, program: Program, inputs: Callable[[Program], Any]) -> float:
         """Call until a call compiles nothing, as when Dynamo gives up; return that call's time."""
-        buffers = {buffer: buffer.clone() for buffer in program.module.buffers()}
         while True:
             args, kwargs = inputs(program)
-            compiles, start = len(self._compiles), time.perf_counter()
-            self.run(*args, **kwargs)
-            seconds = time.perf_counter() - start
-            for buffer, before in buffers.items():
-                if not torch.equal(buffer, before):
-                    buffer.detach().copy_(before)
+            with program.buffers_restored():
+                compiles, start = len(self._compiles), time.perf_counter()
+                self.run(*args, **kwargs)
+                seconds = time.perf_counter() - start
             if len(self._compiles) == compiles:
                 return seconds
 
     def _build_seconds(self) -> float:
-        """Keep each real build's time beside Inductor's cache, and report it on later hits."""
-        from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-        body = re.sub(r"^\s*#.*$", "", "".join(dict.fromkeys(self._code)), flags=re.MULTILINE)
-        folder = Path(cache_dir()) / "opgauge" / hashlib.sha256(body.encode()).hexdigest()[:32]
-        folder.mkdir(parents=True, exist_ok=True)
-        total = 0.0
-        for index, event in enumerate(self._compiles):
-            # Compiling happens inside a call, whose own time is no part of it.
-            seconds, record = max(0.0, event.seconds - self._call_s), folder / str(index)
-            if not event.cached:
-                record.write_text(repr(seconds))
-            else:
-                try:
-                    seconds = float(record.read_text())
-                except (OSError, ValueError):
-                    # A recompile can hit the entry of the compile before it. A first compile
-                    # that hits was built by something else, in a time that is not known.
-                    seconds = seconds if index else math.nan
-            total += seconds
-        return total
+        # Compiling happens inside a call, whose own time is no part of it.
+        own = [replace(e, seconds=max(0.0, e.seconds - self._call_s)) for e in self._compiles]
+        return build_seconds(self._folder, self._code, self._how, own)
 
     def inspect(self, rerun: Callable[[], object]) -> Evidence:
-        events = self._compiled_calls(rerun)
+        with self._graph_use.watched():
+            events = self._compiled_calls(rerun)
+        replays = self._graph_use.replays
         eager = ops_outside_graphs(events)
         limit = torch._dynamo.config.recompile_limit
         if len(self._compiles) >= limit and eager:
@@ -166,6 +183,9 @@ class _Function:
         graphs = max((event.graphs for event in self._compiles), default=0)
         ran = dict.fromkeys(self._given_code) if ran_a_graph(events) else ()
         calls = Counter(name for code in ran for name in generated_calls(code))
+        if self._wants_graphs:
+            note = f"{note} {self._graph_use.shortfall()}".strip()
+            calls = Counter({REPLAY: replays}) + calls
         return Evidence(
             kernels={**calls, **{f"eager {name}": count for name, count in eager.items()}},
             fallback=eager,
@@ -174,6 +194,7 @@ class _Function:
             compiles=len(self._compiles),
             compile_s=self._build_seconds(),
             cache_hit=bool(self._compiles) and self._compiles[0].cached,
+            own_allocator=bool(replays),  # A graph's memory is set aside before the first call.
         )
 
     def _compiled_calls(self, rerun: Callable[[], object]) -> list[Any]:
@@ -193,15 +214,6 @@ class _Function:
         finally:
             self._compiled = compiled
         return [event for event in profile.events() if event.name == "opgauge call"]
-
-
-def cache_folder() -> str:
-    """Inductor's cache: the user's choice, or else a folder in opgauge's own cache."""
-    chosen = os.environ.get(CACHE_VARIABLE, "")
-    # torch writes its default into the variable on import, so being set does not make it a choice.
-    place = Path(chosen)
-    by_torch = place.name.startswith("torchinductor_") and place.parent == Path(gettempdir())
-    return chosen if chosen and not by_torch else str(cache_directory() / "inductor")
 
 
 def _marked_inputs(program: Program) -> Any:

@@ -3,9 +3,15 @@
 Inductor's own kernel counter overcounts, and Dynamo falls back to eager with only a log line.
 """
 
+import contextlib
+import logging
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
+
+import torch
 
 _GENERATED_CALL = re.compile(
     r"^\s+(?:\w+ = )?((?:cpp|triton|mps)_\w+|extern_kernels\.\w+|(?:torch\.ops|aten)\.[\w.]+?)"
@@ -13,6 +19,7 @@ _GENERATED_CALL = re.compile(
     re.MULTILINE,
 )
 _COMPILED_EVENTS = ("## Call CompiledFxGraph", "CompiledFunction")
+_SKIPPED = re.compile(r"(?:skipping cudagraphs due to )+(.*?)(?:Found from|$)", re.MULTILINE)
 # What Dynamo's and AOTAutograd's own wrappers do around a compiled graph; none of it computes.
 _HOUSEKEEPING = re.compile(
     r"aten::(_?to(_copy)?|copy_|_foreach_copy_|clone|contiguous|detach|alias|empty.*|item|"
@@ -40,3 +47,40 @@ def ops_outside_graphs(events: list[Any]) -> Counter[str]:
         elif not event.name.startswith(_COMPILED_EVENTS):
             found += ops_outside_graphs(event.cpu_children)
     return found
+
+
+class GraphUse(logging.Handler):
+    """Whether CUDA graphs are replayed. Inductor skips them with a log line, or with none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.replays = 0
+        """In the latest `watched` block."""
+        self._reasons: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := _SKIPPED.search(record.getMessage()):
+            self._reasons.append(found[1].strip(" .:")[:200])
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        replay, logger = torch.cuda.CUDAGraph.replay, logging.getLogger("torch._inductor")
+
+        def counted(graph: torch.cuda.CUDAGraph) -> None:
+            self.replays += 1
+            replay(graph)
+
+        self.replays = 0
+        logger.addHandler(self)
+        try:
+            with mock.patch.object(torch.cuda.CUDAGraph, "replay", counted):
+                yield
+        finally:
+            logger.removeHandler(self)
+
+    def shortfall(self) -> str:
+        """A sentence on what ran without a graph; empty when nothing did."""
+        reason = f" ({self._reasons[0]})" if self._reasons else ""
+        if not self.replays:
+            return f"Inductor used no CUDA graph{reason}."
+        return f"Inductor left a part out of its CUDA graphs{reason}." if reason else ""
