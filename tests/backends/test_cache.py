@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from toolkit.backends import cache
@@ -36,3 +38,25 @@ def test_old_entries_make_room_except_in_a_folder_of_the_users(monkeypatch, tmp_
     assert (old.exists(), new.exists()) == (False, True)
     kept = [cache.cached(name, write, root=tmp_path / "mine").folder for name in "ab"]
     assert all(folder.exists() for folder in kept)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: (folder / "artifact").write_bytes(bytes(99) + b"\1"),
+        lambda folder: (folder / "artifact").unlink(),
+        lambda folder: (folder / "record.json").write_bytes(b"\xff{"),
+        lambda folder: (shutil.rmtree(folder), folder.write_text("a file")),
+    ],
+)
+def test_any_other_damage_is_mended_too(damage):
+    damage(cache.cached("a", write).folder)
+    entry = cache.cached("a", write)
+    assert (entry.hit, (entry.folder / "artifact").read_bytes()) == (False, bytes(100))
+
+
+def test_the_cap_holds_over_many_entries(monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 5000)
+    for name in range(120):
+        parent = cache.cached(str(name), write).folder.parent
+        assert len(list(parent.glob("*/artifact"))) <= 50

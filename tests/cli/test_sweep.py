@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -58,7 +59,7 @@ def test_a_real_sweep_prints_only_json_and_needs_no_dashboard_library(tmp_path):
     rows = json.loads(done.stdout, parse_constant=pytest.fail)
     assert [(r["precision"], r["status"]) for r in rows] == [("fp32", "ok"), ("fp16", "nonfinite")]
     assert done.returncode == 1
-    assert "2/2 square eager fp16" in done.stderr
+    assert re.search(r"eager fp32: ok, error .*\n2/2 square eager fp16", done.stderr)
     assert done.stderr.endswith("The check failed: 1 nonfinite.\n")
     assert len(tk.load(store)) == 2
 
@@ -89,11 +90,13 @@ def test_every_option_reaches_the_sweep(opgauge, stand_in):
     options = (
         "quick conv3d:stride=1,2,2 -b eager,tiled:block=8,8 -b inductor -p fp32 -p fp16,bf16 "
         "--mode train --device cpu --store x.db --timeout 9 --threads 2 --stress --seed 3 "
-        "--steps 4 --lr 0.5 --rtol 0.01 --atol 0.02 --timing-budget 0.3"
+        "--steps 4 --lr 0.5 --rtol 0.01 --atol 0.02 --timing-budget 0.3 --resume "
+        "--ray host:1 --max-trials 7 --max-case-bytes 8"
     )
     done = opgauge("sweep", *options.split())
     (call,) = calls
     assert callable(call.pop("progress"))
+    assert callable(call.pop("on_row"))
     assert call == {
         "target": ["quick", "conv3d:stride=1,2,2"],
         "backends": ["eager", "tiled:block=8,8", "inductor"],
@@ -110,13 +113,17 @@ def test_every_option_reaches_the_sweep(opgauge, stand_in):
         "rtol": 0.01,
         "atol": 0.02,
         "timing_budget": 0.3,
+        "resume": True,
+        "ray": "host:1",
+        "max_trials": 7,
+        "max_case_bytes": 8,
     }
     assert done.out.splitlines()[-2] == "Fastest ok choice"
 
 
 def test_the_defaults_are_those_of_the_python_function():
     function, command = (inspect.signature(f).parameters for f in (tk.sweep, sweeping.sweep))
-    shared = function.keys() - {"target", "progress"}
+    shared = function.keys() - {"target", "progress", "on_row", "run_id"}
     assert {n: command[n].default for n in shared} == {n: function[n].default for n in shared}
 
 

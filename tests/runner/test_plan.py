@@ -22,7 +22,8 @@ class Net(torch.nn.Linear):
 
 torch.manual_seed(0)
 cases = [tk.Case(Net(4, 4), torch.ones(4)), *tk.grid("conv3d")]
-for trial in plan(cases, [find_backend("eager")], [FP32], Recipe("forward", 5, 0.1, 1)):
+makers = [lambda case=case: case for case in cases]
+for trial in plan(makers, [find_backend("eager")], [FP32], Recipe("forward", 5, 0.1, 1)):
     print(trial.identity["trial_key"])
 """
 
@@ -31,7 +32,8 @@ def identities(
     cases, backends=("eager",), precisions=("fp32",), mode="forward", steps=5, threads=1
 ):
     chosen = [find_backend(name) for name in backends], [PRECISIONS[p] for p in precisions]
-    return [trial.identity for trial in plan(cases, *chosen, Recipe(mode, steps, 0.1, threads))]
+    makers = [lambda case=case: case for case in cases]
+    return [trial.identity for trial in plan(makers, *chosen, Recipe(mode, steps, 0.1, threads))]
 
 
 def key(case, **how):

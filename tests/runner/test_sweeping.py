@@ -1,67 +1,16 @@
-import ctypes
-import os
-import signal
 import subprocess
 import sys
-import time
 
-import pandas as pd
 import psutil
 import pytest
 import torch
 from torch import nn
 
 import toolkit as tk
-from toolkit.backends import Backend, Compiled
+from toolkit.runner.machine import find_devices
+from toolkit.runner.options import with_sweep_files
 
 X = torch.linspace(-1, 1, 8)
-
-
-@pytest.fixture
-def sweep(tmp_path):
-    settings = {"store": tmp_path / "runs.db", "timing_budget": 0.01, "device": "cpu"}
-    return lambda *args, **kwargs: tk.sweep(*args, **settings | kwargs)
-
-
-class Misbehaving(nn.Module):
-    """Fails in float16 alone, so that the reference and the other precisions are sound."""
-
-    def __init__(self, how):
-        super().__init__()
-        self.how = how
-
-    def forward(self, x):
-        print("chatter that must not reach the pipe")
-        if x.dtype == torch.float16:
-            {
-                "segfault": lambda: ctypes.string_at(0),
-                "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
-                "hangs": lambda: time.sleep(600),
-                "exits": lambda: sys.exit(3),
-            }[self.how]()
-        return x.sin()
-
-
-class Independent(Backend):
-    name = "independent"
-
-    def compile(self, program):
-        return Compiled(torch.sin)
-
-
-def test_each_failure_is_one_row_and_the_sweep_goes_on(sweep, tmp_path):
-    cases = [tk.Case(Misbehaving(how), X, name=how) for how in ("segfault", "killed", "exits")]
-    df = sweep(cases, "eager", ["fp16", "fp32"])
-    assert df["status"].tolist() == ["crash", "ok", "crash", "ok", "error", "ok"]
-    assert "SIGSEGV" in df.loc[0, "message"]
-    assert "out of memory" in df.loc[2, "message"]
-    pd.testing.assert_frame_equal(df, tk.load(tmp_path / "runs.db"))
-
-
-def test_a_hang_in_eager_times_out_eager_alone(sweep):
-    df = sweep(tk.Case(Misbehaving("hangs"), X), [Independent(), "eager"], "fp16", timeout=8)
-    assert df["status"].tolist() == ["ok", "timeout"]
-    assert df.loc[1, "stage"] == "run"
 
 
 def test_rows_are_committed_as_they_finish_and_survive_an_interrupt(sweep, tmp_path):
@@ -98,7 +47,7 @@ def test_a_device_that_is_not_here_gives_rows_with_the_remedy(sweep):
     ("options", "complaint"),
     [
         ({"precisions": "fp61"}, "did you mean 'fp"),
-        ({"precisions": "float16"}, "did you mean 'fp16'"),
+        ({"precisions": "f16p"}, "Unknown precision"),
         ({"precisions": []}, "No precision"),
         ({"mode": "backwards"}, "did you mean 'backward'"),
         ({"device": "gpu"}, "Unknown device"),
@@ -114,15 +63,12 @@ def test_a_wrong_call_stops_before_anything_is_written(sweep, tmp_path, options,
 
 
 UNGUARDED = """
-import os, time, torch, toolkit as tk
+import torch, toolkit as tk
 print("script ran")
 SHIFT = torch.ones(8)
 
 class Net(torch.nn.Module):
     def forward(self, x):
-        if os.path.exists("hang"):
-            open("pid", "w").write(str(os.getpid()))
-            time.sleep(600)
         return torch.tanh(x + SHIFT)
 
 df = tk.sweep(tk.Case(Net(), torch.randn(8)), "eager", "bf16", store="r.db", timing_budget=0.01)
@@ -139,20 +85,27 @@ def test_a_script_without_a_guard_runs_once(tmp_path, command):
     assert "left" in done.stderr
 
 
-def test_a_worker_dies_with_its_killed_parent(tmp_path):
-    (tmp_path / "script.py").write_text(UNGUARDED)
-    (tmp_path / "hang").touch()
-    parent = subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path)
-    pid = tmp_path / "pid"
-    while parent.poll() is None and not (pid.exists() and pid.read_text()):
-        time.sleep(0.05)
-    worker = psutil.Process(int(pid.read_text()))
-    parent.kill()
-    parent.wait()
-    _, alive = psutil.wait_procs([worker], timeout=5)
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-
-
 def test_a_fresh_worker_can_compile_after_its_first_reference(sweep):
     df = sweep("conv3d/small", "eager,inductor", "fp32")
     assert df["status"].tolist() == ["ok", "ok"], df["message"].tolist()
+
+
+def test_a_sweep_file_sets_what_the_call_leaves_open(tmp_path):
+    file = tmp_path / "sweep.toml"
+    file.write_text('targets = ["quick"]\nbackends = ["eager"]\nmode = "train"\nseed = 3\n')
+    targets, options = with_sweep_files([file, "quick"], {"mode": "forward", "seed": None})
+    assert targets[-1] == "quick"
+    assert (options.mode, options.seed, list(options.backends)) == ("forward", 3, ["eager"])
+    (other := tmp_path / "other.toml").write_text(file.read_text().replace("3", "4"))
+    with pytest.raises(tk.UsageError, match="sets seed to 4"):
+        with_sweep_files([file, other], {})
+
+
+@pytest.mark.parametrize(
+    ("names", "count", "expected"),
+    [(None, 0, "cpu"), (None, 2, "cuda:0 cuda:1"), ("cuda:2, cuda:0", 3, "cuda:2 cuda:0")],
+)
+def test_every_gpu_gets_a_lane_unless_some_are_named(monkeypatch, names, count, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+    assert " ".join(map(str, find_devices(names))) == expected

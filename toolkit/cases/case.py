@@ -25,6 +25,8 @@ class Origin:
     seed: int = 0
     content: str = ""
     """The `content_hash` of the case as it was made."""
+    target: str = ""
+    """The text that names it to a sweep with this seed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -132,6 +134,7 @@ def with_distribution(case: Case, distribution: str) -> Case:
         return redrawn.requires_grad_(tensor.requires_grad)
 
     args, kwargs = trees.map_tensors(redraw, (case.args, case.kwargs))
-    origin = replace(case._origin, distribution=distribution)
+    target = case._origin.target and f"{case._origin.target}@{distribution}"
+    origin = replace(case._origin, distribution=distribution, target=target)
     redrawn = replace(case, args=args, kwargs=kwargs, _origin=origin)
     return made_from(redrawn, origin) if content_hash(case) == origin.content else redrawn

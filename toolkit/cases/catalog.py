@@ -1,9 +1,12 @@
 """Cases by name: families, suites and parameter grids."""
 
+import functools
 import importlib
 import inspect
 import itertools
+import math
 import pkgutil
+from collections.abc import Callable
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -12,55 +15,96 @@ import torch
 
 from toolkit import trees
 from toolkit.cases import families
-from toolkit.cases.case import Case, Origin, made_from
+from toolkit.cases.case import Case, Origin, input_ranges, made_from
 from toolkit.cases.files import seeded
+from toolkit.cases.footprint import Allowance, require_fit
 from toolkit.errors import UsageError, require_count, unknown
+from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS, USUAL, Limits, TooLarge
 from toolkit.specs import format_spec
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(families.__path__))
-SUITES = ("quick", "core")
+SUITES = ("quick", "core", "large")
+
+Maker = Callable[[], Case]
 
 
-def grid(family: str, **params: Any) -> list[Case]:
+def grid(
+    family: str,
+    *,
+    max_trials: int = MAX_TRIALS,
+    max_case_bytes: int = MAX_CASE_BYTES,
+    **params: Any,
+) -> list[Case]:
     """One case of `family` for each combination of the parameters given as lists.
 
         grid("conv3d", stride=[1, 2], padding=["SAME", (2, 3, 3)], shape=(1, 3, 8, 32, 32))
 
     A tuple is one value. Every family also takes `distribution` and `seed`.
     """
+    return [make() for make in grid_makers(family, params, Limits(max_trials, max_case_bytes))]
+
+
+def grid_makers(family: str, params: dict[str, Any], limits: Limits, seed: int = 0) -> list[Maker]:
     axes = [value if isinstance(value, list | range) else [value] for value in params.values()]
     for name, axis in zip(params, axes, strict=True):
         if not axis:
             raise UsageError(f"The list for {name} is empty: give at least one value.")
+    limits.require_trials(math.prod(map(len, axes)))
     combinations = (dict(zip(params, values, strict=True)) for values in itertools.product(*axes))
-    return [build_case(family, format_spec(family, values), **values) for values in combinations]
-
-
-def suite_cases(suite: str, names: tuple[str, ...] = FAMILIES, seed: int = 0) -> list[Case]:
     return [
-        build_case(family, f"{family}/{label}", seed=seed, **params)
-        for family in names
-        for label, params in _family(family).SUITES[suite].items()
+        case_maker(family, format_spec(family, values), {"seed": seed} | values, limits)
+        for values in combinations
     ]
 
 
+def suite_makers(suite: str, names: tuple[str, ...], seed: int, limits: Limits) -> dict[str, Maker]:
+    return {
+        name: case_maker(family, name, {"seed": seed} | params, limits, name)
+        for family in names
+        for label, params in _family(family).SUITES.get(suite, {}).items()
+        for name in [f"{family}/{label}"]
+    }
+
+
+def case_maker(
+    family: str, name: str, params: dict[str, Any], limits: Limits, target: str = ""
+) -> Maker:
+    return functools.partial(_build, family, name, params, limits, target)
+
+
 def build_case(family: str, name: str, /, seed: int = 0, **params: Any) -> Case:
-    build = _family(family).build
+    return _build(family, name, {"seed": seed} | params, USUAL, "")
+
+
+def _build(family: str, name: str, given: dict[str, Any], limits: Limits, target: str) -> Case:
+    params, build = dict(given), _family(family).build
+    seed = params.pop("seed")
     defaults = {key: p.default for key, p in inspect.signature(build).parameters.items()}
     for key in params.keys() - defaults.keys():
         raise unknown(f"{family} parameter", key, [*defaults, "seed"])
     require_count("seed", seed, least=0)
     try:
-        with seeded(seed):
-            case = build(**params)
-        _dry_run(case)
+        with seeded(seed), Allowance(name, limits):
+            case = replace(build(**params), name=name)
+        require_fit(case, limits)
+        require_fit(case, limits, _dry_run(case))
+    except TooLarge:
+        raise
     except (ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())
         stop = "" if reason.endswith((".", "?")) else "."
         raise UsageError(f"Cannot build {name}: {reason}{stop}") from None
     settled = defaults | params
     distribution = settled.pop("distribution")
-    return made_from(replace(case, name=name), Origin(family, settled, distribution, seed))
+    target = target or format_spec(family, {key: _spelt(value) for key, value in params.items()})
+    return made_from(case, Origin(family, settled, distribution, seed, target=target))
+
+
+def _spelt(value: Any) -> Any:
+    """`4` would read back as a number and `0x1` as hexadecimal, so such shapes take commas."""
+    if isinstance(value, tuple | list) and (len(value) == 1 or min(value, default=1) < 1):
+        return ",".join(map(str, value)) + "," * (len(value) == 1)
+    return value
 
 
 def _family(name: str) -> ModuleType:
@@ -69,10 +113,15 @@ def _family(name: str) -> ModuleType:
     return importlib.import_module(f"{families.__name__}.{name}")
 
 
-def _dry_run(case: Case) -> None:
-    """Let the op check its arguments, on tensors that hold no data."""
+def _dry_run(case: Case) -> list[torch.Tensor]:
+    """Let the op check its arguments, on tensors that hold no data. Gives its largest results."""
     assert isinstance(case.model, torch.nn.Module)
     weights = {name: weight.to("meta") for name, weight in case.model.named_parameters()}
-    args = trees.map_tensors(lambda tensor: tensor.to("meta"), case.args)
+    tensors, spec = trees.flatten(case.args)
+    given = [tensor.to("meta") for tensor in tensors]
+    ranges = input_ranges(case)
+    largest = [t.new_empty(r.max) if r else t for t, r in zip(given, ranges, strict=True)]
     with torch.no_grad():
-        torch.func.functional_call(case.model, weights, args)
+        for inputs in (given, largest) if any(ranges) else (given,):
+            result = torch.func.functional_call(case.model, weights, trees.unflatten(spec, inputs))
+    return trees.flatten(result)[0]

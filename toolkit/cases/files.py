@@ -15,24 +15,31 @@ import numpy as np
 import torch
 
 from toolkit.cases.case import Case, Origin, made_from
+from toolkit.cases.footprint import Allowance, require_fit
 from toolkit.errors import UsageError, summarise
+from toolkit.limits import MAX_CASE_BYTES, Limits, TooLarge
+
+_MODULE_PREFIX = "opgauge_case_"
 
 
-def load_case(path: str | os.PathLike[str], *, seed: int = 0) -> Case:
+def load_case(
+    path: str | os.PathLike[str], *, seed: int = 0, max_case_bytes: int = MAX_CASE_BYTES
+) -> Case:
     """Read a case file. Its code runs, seeded, and the model comes back in eval mode."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise UsageError(f"There is no case file at {file}: check the path.")
-    with _running(file, "does not load"):
-        source = importlib.util.decode_source(file.read_bytes())
-        digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    limits = Limits(case_bytes=max_case_bytes)
+    allowance = Allowance(f"The case file {file}", limits)
+    with _running(file, "does not load"), allowance:
+        digest = _digest(file.read_bytes())
         place = hashlib.sha256(bytes(file.resolve())).hexdigest()[:8]
         with seeded(0):  # A worker imports the file again, and must get the same globals.
-            module = import_file(f"opgauge_case_{digest}_{place}", file)
+            module = import_file(f"{_MODULE_PREFIX}{digest}_{place}", file)
     for name, remedy in (("Model", "an nn.Module class"), ("get_inputs", "a function")):
         if not callable(getattr(module, name, None)):
             raise UsageError(f"The case file {file} has no `{name}`: define it as {remedy}.")
-    with _running(file, "cannot build its Model and inputs"), seeded(seed):
+    with _running(file, "cannot build its Model and inputs"), seeded(seed), allowance:
         init = module.get_init_inputs() if hasattr(module, "get_init_inputs") else ()
         model = module.Model(**init) if isinstance(init, Mapping) else module.Model(*init or ())
         inputs = module.get_inputs()
@@ -41,13 +48,18 @@ def load_case(path: str | os.PathLike[str], *, seed: int = 0) -> Case:
     if isinstance(model, torch.nn.Module):
         model.eval()
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-    origin = Origin("file", {"file": file.name, "sha256": digest}, seed=seed)
-    return made_from(Case(model, args, kwargs, name=file.stem), origin)
+    case = Case(model, args, kwargs, name=file.stem)
+    require_fit(case, limits)
+    params = {"file": file.name, "sha256": digest}
+    return made_from(case, Origin("file", params, seed=seed, target=str(file.absolute())))
 
 
 def import_file(name: str, file: Path) -> ModuleType:
     """Import a file under `name`, with its folder on the path for the modules beside it."""
     file = file.resolve()
+    code = file.read_bytes()
+    if is_case_module(name) and not name.startswith(_MODULE_PREFIX + _digest(code)):
+        raise ImportError(f"{file} was edited after it was loaded")
     module = ModuleType(name)
     module.__file__ = str(file)
     if str(file.parent) not in sys.path:
@@ -55,11 +67,19 @@ def import_file(name: str, file: Path) -> ModuleType:
     sys.modules[name] = module
     try:
         # Not through the import system, whose bytecode cache misses an edit within one second.
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+        exec(compile(code, file, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
     return module
+
+
+def is_case_module(name: str) -> bool:
+    return name.startswith(_MODULE_PREFIX)
+
+
+def _digest(code: bytes) -> str:
+    return hashlib.sha256(importlib.util.decode_source(code).encode()).hexdigest()[:16]
 
 
 @contextlib.contextmanager
@@ -83,6 +103,8 @@ def _running(file: Path, failure: str) -> Iterator[None]:
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
+    except TooLarge:
+        raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(file.resolve())]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import json
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -23,6 +24,12 @@ def fingerprint(value: Any) -> str:
     for part in _parts(value, {}):
         digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
     return digest.hexdigest()
+
+
+def short_hash(*parts: Any) -> str:
+    """Of plain data, for the key columns."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
@@ -102,7 +109,10 @@ def global_names(code: CodeType) -> list[str]:
 
 def _is_library(value: type | FunctionType) -> bool:
     """Installed code is known by name, so that a key survives the upgrade under test."""
-    module = value.__module__ or ""
+    return is_installed(value.__module__ or "")
+
+
+def is_installed(module: str) -> bool:
     if module.partition(".")[0] in ("toolkit", "torch", *sys.stdlib_module_names):
         return True
     return (getattr(sys.modules.get(module), "__file__", None) or "").startswith(_LIBRARY_FOLDERS)

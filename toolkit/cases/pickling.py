@@ -4,7 +4,7 @@ import importlib
 import io
 import sys
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -26,6 +26,8 @@ class Saver(cloudpickle.Pickler):
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
             # torch refuses to pickle these only because their class is made at run time.
             return object.__new__, (type(value),), vars(value)
+        if isinstance(value, ModuleType):
+            self._note_module(value)
         module = sys.modules.get(getattr(value, "__module__", None) or "")
         if not isinstance(value, type | FunctionType) or module is None:
             return super().reducer_override(value)
@@ -43,10 +45,16 @@ class Saver(cloudpickle.Pickler):
             self.sources[module.__name__] = file
         return reduced
 
+    def _note_module(self, module: ModuleType) -> None:
+        name, file = module.__name__, vars(module).get("__file__")
+        if file and name != "__main__" and sys.modules.get(name) is module:
+            self.sources[name] = file
+
 
 def import_sources(sources: dict[str, str]) -> None:
     """Import by file what has no importable name, such as a case file or a test module."""
     for name in [name for name in sources if name not in sys.modules]:
+        importlib.invalidate_caches()  # On a cluster, the file may have only just arrived.
         with seeded(0):
             try:
                 importlib.import_module(name)

@@ -1,62 +1,90 @@
 """From what a user names (a family, suite, file, `Case` or a list of them) to cases."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from toolkit.cases.case import Case, input_tensors, made_from, with_distribution
-from toolkit.cases.catalog import FAMILIES, SUITES, build_case, suite_cases
+from toolkit.cases.catalog import FAMILIES, SUITES, Maker, case_maker, grid_makers, suite_makers
 from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
 from toolkit.cases.files import load_case
+from toolkit.cases.footprint import require_fit
 from toolkit.cases.snapshot import freeze
+from toolkit.cases.sweep_file import Grid
 from toolkit.errors import UsageError, unknown
+from toolkit.limits import USUAL, Limits
 from toolkit.specs import parse_spec, parse_value
 
 Target = Case | str | os.PathLike[str] | Iterable[Any]
 
 
 def resolve(target: Target, seed: int = 0, training: bool = False) -> list[Case]:
+    return [make() for make in makers(target, seed, training)]
+
+
+def makers(
+    target: Target | Grid, seed: int = 0, training: bool = False, limits: Limits = USUAL
+) -> list[Maker]:
+    """A function for each case that makes it, so that a sweep can count first and hold one."""
     if isinstance(target, Case):
-        return [target]
+        require_fit(target, limits)
+        return [lambda: target]
+    if isinstance(target, Grid):
+        return grid_makers(target.family, dict(target.params), limits, seed)
     if isinstance(target, os.PathLike):
-        return [_file_case(target, seed, training)]
+        return [functools.partial(_file_case, target, seed, training, limits)]
     if isinstance(target, str):
-        return _named_cases(target, seed, training)
-    if isinstance(target, Iterable) and not callable(target) and not hasattr(target, "shape"):
-        return [case for item in target for case in resolve(item, seed, training)]
+        return _named_makers(target, seed, training, limits)
+    if is_list(target):
+        return [make for item in target for make in makers(item, seed, training, limits)]
     raise UsageError(
         f"Cannot run a {type(target).__name__}: pass a family, a suite, a case file, or a model "
         "with its inputs as Case(model, (x,))."
     )
 
 
-def stressed(case: Case) -> list[Case]:
-    """The case as given, then under each other distribution, if it has data to redraw."""
+def is_list(target: Any) -> bool:
+    many = isinstance(target, Iterable) and not isinstance(target, str)
+    return many and not callable(target) and not hasattr(target, "shape")
+
+
+def stresses(case: Case) -> list[str]:
+    """The distributions other than the case's own, if it has data to redraw."""
     if not any(is_signal(tensor) for tensor in input_tensors(case)):
-        return [case]
-    others = [name for name in DISTRIBUTIONS if name != case._origin.distribution]
-    if freeze(case).biases:
-        others.append(SMALL_ACTIVATIONS)
-    return [case, *(with_distribution(case, name) for name in others)]
+        return []
+    others = (*DISTRIBUTIONS, SMALL_ACTIVATIONS) if freeze(case).biases else DISTRIBUTIONS
+    return [name for name in others if name != case._origin.distribution]
 
 
-def _named_cases(text: str, seed: int, training: bool) -> list[Case]:
+def stressed(case: Case) -> list[Case]:
+    return [case, *(with_distribution(case, name) for name in stresses(case))]
+
+
+def under(make: Maker, distribution: str) -> Callable[[], Case]:
+    return lambda: with_distribution(make(), distribution)
+
+
+def _named_makers(text: str, seed: int, training: bool, limits: Limits) -> list[Maker]:
     if text in SUITES:
-        return suite_cases(text, seed=seed)
+        return list(suite_makers(text, FAMILIES, seed, limits).values())
     if text in FAMILIES:
-        return suite_cases("core", (text,), seed)
+        return list(suite_makers("core", (text,), seed, limits).values())
+    if _is_file(text) or text.endswith(".py"):
+        return [functools.partial(_file_case, text, seed, training, limits)]
+    plain, at, distribution = text.rpartition("@")
+    if at and distribution in (*DISTRIBUTIONS, SMALL_ACTIVATIONS):
+        return [under(make, distribution) for make in _named_makers(plain, seed, training, limits)]
     family, slash, _ = text.partition("/")
-    if Path(text).expanduser().is_file() or text.endswith(".py"):
-        return [_file_case(text, seed, training)]
     if slash and family in FAMILIES:
-        named = {case.name: case for s in SUITES for case in suite_cases(s, (family,), seed)}
+        named = {k: v for s in SUITES for k, v in suite_makers(s, (family,), seed, limits).items()}
         if text not in named:
             raise unknown("case", text, named)
         return [named[text]]
-    if Path(text).is_dir():
+    if os.path.isdir(text):  # noqa: PTH112  Path's own raises for a long name.
         raise UsageError(f"{text} is a folder: name the case files in it, as {Path(text)}/*.py.")
     family, options = parse_spec(text)
     if family not in FAMILIES:
@@ -64,11 +92,18 @@ def _named_cases(text: str, seed: int, training: bool) -> list[Case]:
             raise UsageError(f"The suite {family} takes no parameters: give them to a family.")
         raise unknown("family or suite", family, FAMILIES + SUITES)
     params = {"seed": seed} | {key: parse_value(value) for key, value in options.items()}
-    return [build_case(family, text, **params)]
+    return [case_maker(family, text, params, limits, text)]
 
 
-def _file_case(path: str | os.PathLike[str], seed: int, training: bool) -> Case:
-    case = load_case(path, seed=seed)
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).expanduser().is_file()
+    except OSError:  # A family with many parameters is too long for a file's name.
+        return False
+
+
+def _file_case(path: str | os.PathLike[str], seed: int, training: bool, limits: Limits) -> Case:
+    case = load_case(path, seed=seed, max_case_bytes=limits.case_bytes)
     if training and isinstance(case.model, nn.Module):
         # A file cannot choose its mode. Batch norm must train; dropout stays off to be judged.
         for module in case.model.modules():

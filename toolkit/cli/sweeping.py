@@ -1,33 +1,37 @@
 """`opgauge sweep`."""
 
-import contextlib
 import re
 import shlex
-import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from toolkit.analysis.wording import counted, tally, visible
-from toolkit.cli.formats import show
 from toolkit.cli.options import Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell
+from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS
 from toolkit.precisions import PRECISIONS
-from toolkit.runner.progress import Progress, reporter
 from toolkit.store.database import store_path
 from toolkit.store.schema import FAILURES, MODES
 
 _TARGETS = (
-    "A suite (quick, core), a family (conv3d), one of its cases (conv3d/same), a family with "
-    "parameters (conv3d:padding=SAME:stride=1,2,2:shape=1x3x8x8x8) or a case file (model.py)."
+    "A suite (quick, core, large), a family (conv3d), one of its cases (conv3d/same), a family "
+    "with parameters (conv3d:padding=SAME:stride=1,2,2:shape=1x3x8x8x8), a case file (model.py) "
+    "or a sweep file (sweep.toml), whose settings yield to the options given here."
 )
 _BACKENDS = (
     "Such as eager,inductor:mode=max-autotune; `opgauge doctor` lists them. Comma-separated or "
     "repeated; by default those that run here."
 )
 _PRECISIONS = f"Of {', '.join(PRECISIONS)}. Comma-separated or repeated; by default the usual ones."
+_DEVICE = "cpu, cuda for every GPU, or some as cuda:0,cuda:2; by default the GPUs, if any."
 _CHECK = f"Exit with 1 if a row's status is any of {', '.join(FAILURES)}."
+_RESUME = "Reuse the store's rows for unchanged trials, and run only the others."
+
+
+def _setting(meaning: str, usual: object) -> Any:
+    """Its default is None, so that a sweep file can tell whether it was given."""
+    return Option(help=f"{meaning}  [default: {usual}]")
 
 
 def sweep(
@@ -38,49 +42,72 @@ def sweep(
     precisions: Annotated[
         list[str] | None, Option("-p", "--precisions", metavar="NAMES", help=_PRECISIONS)
     ] = None,
-    mode: Annotated[str, Option(help=f"One of {', '.join(MODES)}.")] = "forward",
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU.")] = None,
+    mode: Annotated[str | None, _setting(f"One of {', '.join(MODES)}.", "forward")] = None,
+    device: Annotated[str | None, Option(help=_DEVICE)] = None,
     store: StoreOption = None,
     layout: FormatOption = Format.table,
     check: Annotated[bool, Option("--check", help=_CHECK)] = False,
-    timeout: Annotated[float, Option(help="Seconds after which a trial is stopped.")] = 300,
-    threads: Annotated[int, Option(help="CPU threads, for backend and baseline alike.")] = 1,
-    stress: Annotated[bool, Option("--stress", help="Also run every other distribution.")] = False,
-    seed: Annotated[int, Option(help="The seed of weights and inputs.")] = 0,
-    steps: Annotated[int, Option(help="SGD steps in train mode.")] = 5,
-    lr: Annotated[float, Option(help="The learning rate in train mode.")] = 0.1,
+    resume: Annotated[bool, Option("--resume", help=_RESUME)] = False,
+    timeout: Annotated[float | None, _setting("Seconds until a trial is stopped.", 300)] = None,
+    threads: Annotated[int | None, _setting("CPU threads, for the baseline too.", 1)] = None,
+    stress: Annotated[
+        bool | None, Option("--stress/--no-stress", help="Also run every other distribution.")
+    ] = None,
+    seed: Annotated[int | None, _setting("The seed of weights and inputs.", 0)] = None,
+    steps: Annotated[int | None, _setting("SGD steps in train mode.", 5)] = None,
+    lr: Annotated[float | None, _setting("The learning rate in train mode.", 0.1)] = None,
     rtol: Annotated[float | None, Option(help="Mark rows beyond this relative error.")] = None,
     atol: Annotated[float | None, Option(help="Mark rows beyond this absolute error.")] = None,
-    timing_budget: Annotated[float, Option(help="The most seconds to time a trial for.")] = 2.0,
+    timing_budget: Annotated[float | None, _setting("The most seconds to time a trial.", 2)] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    max_trials: Annotated[int, Option(help="Refuse a sweep of more trials.")] = MAX_TRIALS,
+    max_case_bytes: Annotated[int, Option(help="Refuse a larger case.")] = MAX_CASE_BYTES,
 ) -> None:
     """Measure error and speed under each backend and precision."""
-    progress = _Progress()
+    from toolkit.runner.processes import head_start
+
+    ticker = None
     try:
-        with stdout_to_stderr(), progress:
+        with stdout_to_stderr(), head_start(wanted=ray is None):
+            from toolkit.cli.ticker import Ticker
             from toolkit.runner import sweeping
 
-            rows = sweeping.sweep(
-                targets,
-                _names(backends),
-                _names(precisions),
-                mode=mode,
-                device=device,
-                store=store,
-                timeout=timeout,
-                threads=threads,
-                stress=stress,
-                seed=seed,
-                steps=steps,
-                lr=lr,
-                rtol=rtol,
-                atol=atol,
-                timing_budget=timing_budget,
-                progress=progress,
-            )
+            with (ticker := Ticker()):
+                rows = sweeping.sweep(
+                    targets,
+                    _names(backends),
+                    _names(precisions),
+                    mode=mode,
+                    device=device,
+                    store=store,
+                    timeout=timeout,
+                    threads=threads,
+                    stress=stress,
+                    seed=seed,
+                    steps=steps,
+                    lr=lr,
+                    rtol=rtol,
+                    atol=atol,
+                    timing_budget=timing_budget,
+                    resume=resume,
+                    ray=ray,
+                    max_trials=max_trials,
+                    max_case_bytes=max_case_bytes,
+                    progress=ticker.progress,
+                    on_row=ticker.row,
+                )
     except KeyboardInterrupt:
-        tell(f"Interrupted. {_where(progress.done, store)}")
+        done = ticker.done if ticker else 0
+        tell(f"Interrupted. {_where(done, store)}")
+        if done:
+            tell("To run the rest, repeat the command with --resume.")
         raise typer.Exit(INTERRUPTED) from None
-    tell(_where(len(rows), store))
+    from toolkit.analysis.wording import counted, tally
+    from toolkit.cli.formats import show
+
+    if resume:
+        tell(f"Reused {counted(len(rows) - ticker.new_rows, 'row')}, and ran {ticker.new_rows}.")
+    tell(_where(len(rows), store, one_run=rows["run_id"].nunique() == 1 and ticker.new_rows > 0))
     show(rows, layout)
     failures = [status for status in rows["status"] if status in FAILURES]
     if check and failures:
@@ -96,24 +123,9 @@ def _names(values: list[str] | None) -> list[str] | None:
     return [part for part in parts if part]
 
 
-def _where(count: int, store: str | None) -> str:
+def _where(count: int, store: str | None, one_run: bool = True) -> str:
     if not count:
         return "No trial had finished."
     option = "" if store is None else f" --store {shlex.quote(store)}"
-    again = f"opgauge results --run last{option}"
-    return f"Kept {counted(count, 'row')} in {store_path(store)}; to see them: {again}"
-
-
-class _Progress(contextlib.ExitStack):
-    """A bar in a terminal and a line for each trial in a log. It remembers how far it got."""
-
-    done = 0
-    _bar: Progress | None = None
-
-    def __call__(self, done: int, total: int, label: str) -> None:
-        self.done = done
-        if sys.stderr.isatty():
-            self._bar = self._bar or self.enter_context(reporter(True, total))
-            self._bar(done, total, visible(label))
-        elif done < total:
-            tell(f"{done + 1}/{total} {label}")
+    again = f"opgauge results{' --run last' * one_run}{option}"
+    return f"Kept {count} row{'s' * (count > 1)} in {store_path(store)}; to see them: {again}"

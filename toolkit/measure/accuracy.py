@@ -1,11 +1,13 @@
 """How far a tensor is from its reference, and what that means given the floor."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from toolkit.measure.chunks import chunks
 from toolkit.precisions import Precision
 from toolkit.store.schema import Record, worst_status
 
@@ -26,6 +28,7 @@ GROSS = 16.0
 PLAINLY_RIGHT = 0.1
 # Masks fill with -1e4 or less. Such entries, far below all others, would swamp both norms.
 _MASKED, _MASK_GAP = -8000.0, 100
+_LARGEST = torch.finfo(torch.float64).max
 
 
 def excess_limit(precision: Precision) -> float:
@@ -63,45 +66,76 @@ class Expected:
         self.values = values
         self.discrete = not (values.is_floating_point() or values.is_complex())
         self._masked = _masked_entries(values) if values.is_floating_point() else None
-        usable = None if self.discrete else values.abs() < torch.finfo(torch.float64).max
-        if usable is not None and self._masked is not None:
-            usable &= ~self._masked
-        self._usable = None if usable is None or usable.all() else usable
-        self.size = Size(1.0, 1.0) if self.discrete else _size(self._select(values))
+        self._usable: Tensor | None = None
+        self.size = Size(1.0, 1.0) if self.discrete else _joined(_size(*p) for p in chunks(values))
+        if self._masked is not None or not self.size.peak < _LARGEST:
+            self._usable = torch.empty_like(values, dtype=torch.bool)
+            for part, usable in chunks(values, self._usable):
+                usable.copy_(part.abs() < _LARGEST)
+            if self._masked is not None:
+                self._usable &= ~self._masked
+            self.size = _joined(_size(part) for part, _ in self._pairs(values))
         self.comparable = self._usable is None or bool(self._usable.any())
+
+    def fits(self, actual: Tensor | None) -> bool:
+        return actual is not None and actual.shape == self.values.shape
 
     def distance(self, actual: Tensor | None) -> tuple[Size, int]:
         """The difference over the finite entries, and how many others `actual` has."""
-        if actual is None or actual.shape != self.values.shape:
+        if actual is None or not self.fits(actual):
             return Size(math.inf, math.inf), 0
         actual = actual.to(self.values.device)
-        if self._masked is not None and not (actual[self._masked] < _MASKED).all():
+        if self._masked is not None and not all(
+            (part[masked] < _MASKED).all() for part, masked in chunks(actual, self._masked)
+        ):
             return Size(math.inf, math.inf), 0
         if self.discrete:
-            share = float((actual != self.values).sum()) / max(1, actual.numel())
-            return Size(share, share), 0
-        difference = self._select(actual.to(self.values.dtype) - self.values)
-        if math.isfinite((size := _size(difference)).peak):
-            return size, 0
-        finite = difference.isfinite()
-        return _size(difference[finite]), int((~finite).sum())
+            differing = sum(int((a != b).sum()) for a, b in chunks(actual, self.values))
+            return Size(*[differing / max(1, actual.numel())] * 2), 0
+        sizes, nonfinite = [], 0
+        for wanted, got in self._pairs(actual):
+            if not math.isfinite((size := _size(difference := got - wanted)).peak):
+                finite = difference.isfinite()
+                size, nonfinite = _size(difference[finite]), nonfinite + int((~finite).sum())
+            sizes.append(size)
+        return _joined(sizes), nonfinite
+
+    def rounding(self, rounded: Callable[[Tensor], Tensor]) -> Size:
+        """How far the reference itself moves when it is rounded so."""
+        return _joined(_size(rounded(part) - part) for part, _ in self._pairs(self.values))
+
+    def errors(self, actual: Tensor) -> Tensor:
+        """Each entry's absolute error: infinite for NaN, and zero where it is not compared."""
+        errors = torch.empty(self.values.shape, dtype=torch.float32, device=self.values.device)
+        largest = torch.finfo(errors.dtype).max
+        for part, wanted, got in chunks(errors, self.values, actual.to(errors.device)):
+            error = (got != wanted).double() if self.discrete else (got.to(wanted) - wanted).abs()
+            part.copy_(error.clamp_max(largest).where(error < math.inf, math.inf))
+        return errors if self._usable is None else errors.masked_fill_(~self._usable, 0)
 
     def within(self, actual: Tensor, rtol: float, atol: float) -> bool:
-        if actual.shape != self.values.shape:
-            return False
-        close = torch.isclose(actual.to(self.values), self.values, rtol, atol)
-        return bool(self._select(close).all())
+        return self.fits(actual) and all(
+            torch.isclose(got, wanted, rtol, atol).all() for wanted, got in self._pairs(actual)
+        )
 
-    def _select(self, tensor: Tensor) -> Tensor:
-        return tensor if self._usable is None else tensor[self._usable]
+    def _pairs(self, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The entries to compare, piece by piece and in the reference's type."""
+        mask = () if self._usable is None else (self._usable,)
+        for wanted, got, *usable in chunks(self.values, actual, *mask):
+            got = got.to(wanted)
+            yield (wanted[usable[0]], got[usable[0]]) if usable else (wanted, got)
 
 
 def _masked_entries(values: Tensor) -> Tensor | None:
-    masked = values < _MASKED
-    if masked.sum() < 2 or masked.all():
+    if not values.numel() or values.min() >= _MASKED:
         return None
-    others = values[~masked].nan_to_num(0.0, 0.0).abs().max()
-    return masked if _MASK_GAP * others < -values[masked].max() else None
+    masked = values < _MASKED
+    if masked.count_nonzero() < 2 or masked.all():
+        return None
+    parts = list(chunks(values, masked))
+    others = max(float(v.nan_to_num(0.0, 0.0).masked_fill_(m, 0).abs().max()) for v, m in parts)
+    highest = max(float(v.masked_fill(~m, -math.inf).max()) for v, m in parts)
+    return masked if _MASK_GAP * others < -highest else None
 
 
 def _size(tensor: Tensor) -> Size:
@@ -109,6 +143,13 @@ def _size(tensor: Tensor) -> Size:
     if peak == 0 or not math.isfinite(peak):
         return Size(peak, peak)
     return Size(peak * float(torch.linalg.vector_norm(tensor / peak)), peak)
+
+
+def _joined(pieces: Iterable[Size]) -> Size:
+    sizes = list(pieces)
+    if any(math.isnan(size.peak) for size in sizes):
+        return Size(math.nan, math.nan)
+    return Size(math.hypot(*(size.l2 for size in sizes)), max(size.peak for size in sizes))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What one eager run at a precision says about the case, whichever backend is on trial."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,8 @@ from toolkit.arithmetic import dtype_of, tf32_in_force
 from toolkit.measure.accuracy import ratio
 from toolkit.measure.instances import Instance
 from toolkit.measure.oracle import Oracle, routine_for
+from toolkit.measure.routines import Observation
+from toolkit.measure.subject import Subject
 from toolkit.precisions import FP32, FP64, Precision
 from toolkit.tracing import Trace
 
@@ -22,7 +24,7 @@ class EagerRun:
     judged_as: Precision
     """The precision whose floor applies."""
     errors: dict[tuple[str, str], float] | None = None
-    """Each tensor's error, by the point's label and its own name. None if eager did not run."""
+    """Each tensor's error, by the point's label and its own name. None until eager has run."""
     output_dtypes: tuple[torch.dtype, ...] = ()
     mutates_inputs: bool = False
     flops: int | None = None
@@ -33,22 +35,31 @@ class EagerRun:
     ends_in_matmul: bool = False
 
 
-def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
-    subject, device = oracle.subject, oracle.device
-    instance = Instance(subject, precision, device)
-    routine, errors = routine_for(instance), {}
-    for point in subject.points:
+def with_results(
+    run: EagerRun, first: Observation, errors: dict[tuple[str, str], float]
+) -> EagerRun:
+    dtypes = tuple(tensor.dtype for tensor in first.outputs.values())
+    return replace(run, errors=errors, output_dtypes=dtypes, mutates_inputs=first.mutates_inputs)
+
+
+def measure_eagerly(run: EagerRun, oracle: Oracle, precision: Precision) -> EagerRun:
+    """Add eager's errors, where no trial of eager itself has given them."""
+    routine = routine_for(Instance(oracle.subject, precision, oracle.device))
+    errors = {}
+    for point in reversed(oracle.subject.points):
         observed = routine.observe(point)
-        if point is subject.points[0]:
-            dtypes = tuple(tensor.dtype for tensor in observed.outputs.values())
-            mutates = observed.mutates_inputs
-        actual = observed.tensors
         for name, expected in oracle.expected(point).items():
-            distance, nonfinite = expected.distance(actual.get(name))
-            errors[point.label, name] = (
-                torch.inf if nonfinite else ratio(distance.l2, expected.size.l2)
-            )
-    work = routine.work(subject.points[0])
+            distance, nonfinite = expected.distance(observed.tensors.get(name))
+            error = torch.inf if nonfinite else ratio(distance.l2, expected.size.l2)
+            errors[point.label, name] = error
+    return with_results(run, observed, errors)
+
+
+def trace_eagerly(subject: Subject, precision: Precision, device: torch.device) -> EagerRun:
+    routine = routine_for(Instance(subject, precision, device))
+    if subject.mode != "forward":  # The first pass draws the upstream gradient, or finds the scale.
+        routine.observe(subject.points[0])
+    work = routine.work(subject.points[0], once=True)
     with work.block():
         call = work.next_call()
         with Trace() as trace:
@@ -59,9 +70,6 @@ def run_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
     last = [name for name, _ in trace.computed[-2:]]
     return EagerRun(
         judged_as=FP32 if narrowed else precision,
-        errors=errors,
-        output_dtypes=dtypes,
-        mutates_inputs=mutates,
         flops=trace.flops,
         bytes=trace.bytes_read_from_outside + sum(t.nbytes for t in trees.flatten(result)[0]),
         emulated=(

@@ -220,7 +220,7 @@ def _least_floor(expected: Expected, precision: Precision) -> Size:
     """Storing the right answer costs a rounding, and more where it underflows."""
     if expected.discrete:
         return Size(0.0, 0.0)
-    stored = expected.distance(rounded(expected.values, precision.storage))[0]
+    stored = expected.rounding(lambda values: rounded(values, precision.storage))
     return stored | expected.size * precision.unit_roundoff
 
 

@@ -18,6 +18,7 @@ from toolkit.store.schema import Outcome, Record, worst_status
 
 _STALE = "Other inputs gave the same result, so the output is stale or the input is ignored."
 _LOST_WRITE = "Eager changes its inputs and this backend does not."
+_NO_BASELINE = "Eager fp32 fails, so there is no speed-up."
 _DIVERGED = 1000
 _WEAK = "A wrong answer would have passed too: try other inputs or a wider type."
 
@@ -30,6 +31,7 @@ class Facts:
     after_timing: Verdict
     stale: bool
     timings: dict[Point, Timing]
+    """Empty for a trial that is only judged."""
     evidence: Evidence
     eager: EagerRun
 
@@ -68,7 +70,7 @@ def fill(outcome: Outcome, facts: Facts, precision: Precision) -> None:
         _LOST_WRITE if facts.eager.mutates_inputs and not facts.first.mutates_inputs else "",
         emulation,
         _WEAK if outcome.row["weak_check"] and status == "ok" else "",
-        "" if facts.timings[given].baseline else "Eager fp32 fails, so there is no speed-up.",
+        _NO_BASELINE if facts.timings and not facts.timings[given].baseline else "",
     ]
     outcome.row |= verdict.record() | _speed(facts, given)
     outcome.row |= {
@@ -120,7 +122,7 @@ def _emulation(facts: Facts, precision: Precision) -> str:
 
 
 def _speed(facts: Facts, point: Point) -> Record:
-    record = facts.timings[point].record()
+    record = facts.timings[point].record() if facts.timings else {}
     if not facts.evidence.fallback:
         return record
     return {key: value for key, value in record.items() if key.endswith("_ms")}
@@ -163,7 +165,8 @@ def _details(facts: Facts) -> dict[str, list[Record]]:
         ]
         summary = {"point": point.label, "status": verdict.status}
         details["shapes"].append(place | summary | verdict.record() | _speed(facts, point))
-        details["samples"] += [place | sample for sample in facts.timings[point].samples()]
+        if facts.timings:
+            details["samples"] += [place | sample for sample in facts.timings[point].samples()]
     if facts.first.loss_scales:
         details["steps"] = _steps(facts.first, next(iter(facts.verdicts.values())).findings)
     return details

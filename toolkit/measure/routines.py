@@ -50,18 +50,20 @@ class Forward:
         self.instance.reset()
         arguments = self._fresh(point)
         tensors, spec = trees.flatten(arguments)
-        before = [tensor.detach().clone() for tensor in tensors]
+        watched = not isinstance(self.instance, Reference)  # Nobody asks what float64 changes.
+        before = [tensor.detach().clone() for tensor in tensors] if watched else []
         with self._grad_mode():
             outputs, derived = self._observe(arguments, watch)
         after, spec_after = trees.flatten(arguments)
         changed = spec_after != spec or not all(map(_same, before, after))
         self._mutates |= changed
+        del arguments, tensors, before, after
         if not outputs:
             raise Unsupported("The model returns no tensor to judge: return its result as one.")
         # Copies, since CUDA graphs and some runtimes overwrite their outputs on the next call.
         return Observation(_copies(outputs), _copies(derived), changed)
 
-    def work(self, point: Point) -> Work:
+    def work(self, point: Point, once: bool = False) -> Work:
         """The call to time. Inputs that the model changes are renewed outside the timer.
 
         Where a small case's tensors happen to lie decides how they collide in the CPU's caches,
@@ -69,7 +71,8 @@ class Forward:
         """
         weights = list(self.instance.model.parameters())
         size = sum(tensor.nbytes for tensor in (*weights, *point.tensors) if not tensor.is_sparse)
-        count = _PLACEMENTS if self.instance.device.type == "cpu" and size < _SMALL_BYTES else 1
+        on_cpu = self.instance.device.type == "cpu"
+        count = _PLACEMENTS if on_cpu and size < _SMALL_BYTES and not once else 1
         placements = itertools.cycle(
             [
                 (
@@ -200,4 +203,4 @@ def _same(before: Tensor, after: Tensor) -> bool:
     if before.shape != after.shape:
         return False
     old, new = before.to_dense(), after.detach().to_dense()
-    return bool(((old == new) | (old.isnan() & new.isnan())).all())
+    return torch.equal(old, new) or bool(((old == new) | (old.isnan() & new.isnan())).all())

@@ -23,11 +23,13 @@ BLOCK_S = 0.002
 LEAD_IN_S = 0.0005
 THREADED_LEAD_IN_S = 0.01
 LONG_CALL_S = 0.05
-WARM_UP_S = 0.02
-# Stopping at the first tight interval would favour lucky ones, so stopping is tried seldom.
-PAIRS_PER_LOOK = 30
-FEWEST_PAIRS = 3
-TIGHT = 0.005
+WARM_UP_S = 0.01
+# Stopping at the first tight interval would favour lucky ones, so stopping is tried seldom: first
+# after this long and this many pairs, then each time that there are half as many again.
+FIRST_LOOK_S, FIRST_LOOK_PAIRS, LOOK_GROWTH = 0.1, 8, 1.5
+# The half-width at which to stop. Near 1, it must settle which side is faster. Far from 1 it need
+# only settle the second digit, and is this share of the distance.
+TIGHTEST, LOOSEST, SHARE_OF_EFFECT = 0.0075, 0.025, 0.1
 # Two copies of one model differ by about this much for good, from where their memory lies. More
 # pairs cannot remove that, so no interval is narrower.
 RESOLUTION = 0.01
@@ -104,40 +106,57 @@ def median_interval(values: Sequence[float]) -> tuple[float, float, float]:
 
 
 def time_pair(
-    baseline: Work | None, candidate: Work, device: torch.device, budget_s: float
+    baseline: Work | None,
+    candidate: Work,
+    device: torch.device,
+    budget_s: float,
+    fewest_pairs: int = 3,
+    warm: bool = False,
 ) -> Timing:
-    """Alternate blocks until the interval is tight or the budget is spent."""
+    """Alternate blocks until the interval is tight or the budget is spent.
+
+    `warm` says that both have run before, so that a long call is not spent on warming up.
+    """
     timing = Timing([], [])
     order = random.Random(0)  # A fixed order would beat against periodic disturbances.
     with _without_garbage_collection():
-        sides = [(_Blocks(candidate, device, budget_s), timing.candidate)]
+        sides = [(_Blocks(candidate, device, budget_s, warm), timing.candidate)]
         if baseline:
-            sides.append((_Blocks(baseline, device, budget_s), timing.baseline))
-        deadline = time.perf_counter() + budget_s
+            sides.append((_Blocks(baseline, device, budget_s, warm), timing.baseline))
+        start, next_look = time.perf_counter(), FIRST_LOOK_PAIRS
         while True:
             for blocks, found in order.sample(sides, len(sides)):
                 found.append(blocks.run())
-            pairs = len(timing.candidate)
-            if pairs >= FEWEST_PAIRS and time.perf_counter() > deadline:
+            pairs, spent = len(timing.candidate), time.perf_counter() - start
+            if pairs >= fewest_pairs and spent > budget_s:
                 return timing
-            if pairs % PAIRS_PER_LOOK == 0:
-                low, _, high = median_interval(timing.log_ratios())
-                if high - low <= 2 * TIGHT:
+            if pairs >= next_look and spent > FIRST_LOOK_S:
+                if _is_tight(timing):
                     return timing
+                next_look = math.ceil(LOOK_GROWTH * pairs)
                 gc.collect(0)
 
 
+def _is_tight(timing: Timing) -> bool:
+    low, middle, high = median_interval(timing.log_ratios())
+    return high - low <= 2 * min(max(SHARE_OF_EFFECT * abs(middle), TIGHTEST), LOOSEST)
+
+
 class _Blocks:
-    def __init__(self, work: Work, device: torch.device, budget_s: float) -> None:
+    def __init__(self, work: Work, device: torch.device, budget_s: float, warm: bool) -> None:
         self._work = work
         self._device = device if device.type == "cuda" else None
         with work.block():
-            fastest = min(self._calls_for(min(WARM_UP_S, budget_s)))
+            calls = self._calls_for(min(WARM_UP_S, budget_s))
         threaded = torch.get_num_threads() > 1 and device.type == "cpu"
         self._lead_in = THREADED_LEAD_IN_S if threaded else LEAD_IN_S
-        self._long = fastest > LONG_CALL_S
+        self._long = min(calls) > LONG_CALL_S
+        self._unreported = calls if warm and self._long else []
 
     def run(self) -> list[float]:
+        if calls := self._unreported:
+            self._unreported = []
+            return calls
         with self._work.block():
             if not self._long:
                 self._calls_for(self._lead_in)

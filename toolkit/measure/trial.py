@@ -1,6 +1,5 @@
 """One trial, from the reference to its row."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -14,16 +13,18 @@ from toolkit.errors import summarise
 from toolkit.measure import report
 from toolkit.measure.accuracy import Verdict
 from toolkit.measure.device_time import device_time
-from toolkit.measure.eager_run import EagerRun, run_eagerly
+from toolkit.measure.eager_run import EagerRun, measure_eagerly, trace_eagerly, with_results
 from toolkit.measure.first_call import watch_first_call
+from toolkit.measure.health import is_out_of_memory, is_sound
 from toolkit.measure.instances import Instance
 from toolkit.measure.oracle import Oracle, routine_for
+from toolkit.measure.residuals import residual_records
 from toolkit.measure.roofline import roofline
 from toolkit.measure.routines import Forward, Observation
 from toolkit.measure.subject import Point, Subject
 from toolkit.measure.timing import Timing, time_pair
 from toolkit.precisions import FP32, FP64, Precision
-from toolkit.store.schema import Outcome
+from toolkit.store.schema import Outcome, Record
 
 _REMEDIES = {
     "reference": "The float64 reference run failed ({}): check that the model runs in float64.",
@@ -31,6 +32,9 @@ _REMEDIES = {
     "compile": "Compiling failed ({}): try another backend or other options.",
 }
 _FAILED_TO_RUN = "Running it failed ({}): try another backend or precision."
+_OUT_OF_MEMORY = "It ran out of memory ({}): shrink the case."
+# The other shapes of a range show how a backend scales, for which a wider interval will do.
+_SHARE_FOR_OTHER_SHAPES = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,19 +56,22 @@ class Bench:
         self.device = torch.device(settings.device)
         self._oracles = {flag: Oracle(subject, self.device, flag) for flag in (False, True)}
         self._eager: dict[Precision, EagerRun] = {}
+        self._failed: set[Precision] = set()
+        self.timed_points: set[Point] = set()
 
     def run(
         self,
         backend: Backend,
         precision: Precision,
         announce: Callable[[str], None] = lambda _: None,
+        timed: bool = True,
     ) -> Outcome:
         """The outcome, whatever is raised. `announce` hears of each stage as it starts."""
         trial = _Trial(self, backend, precision, announce)
         threads = torch.get_num_threads()
         torch.set_num_threads(self.settings.threads)
         try:
-            trial.run()
+            trial.run(timed)
         except (Exception, SystemExit) as error:
             trial.fail(error)
         finally:
@@ -74,24 +81,38 @@ class Bench:
     def oracle(self, precision: Precision) -> Oracle:
         return self._oracles[precision == FP64]
 
-    def eager(self, precision: Precision) -> EagerRun:
-        if precision not in self._eager:
+    def eager(self, precision: Precision, with_errors: bool = True) -> EagerRun:
+        oracle, run = self.oracle(precision), self._eager.get(precision)
+        try:
+            if precision not in self._failed:
+                run = run or trace_eagerly(self.subject, precision, self.device)
+                if with_errors and run.errors is None:
+                    run = measure_eagerly(run, oracle, precision)
+        except Exception as error:  # The eager trial's own row reports that.
+            if not is_sound(self.device) or is_out_of_memory(error):
+                raise
             self.forgo_eager(precision)
-            with contextlib.suppress(Exception):  # The eager trial's own row reports that.
-                self._eager[precision] = run_eagerly(self.oracle(precision), precision)
-        return self._eager[precision]
+        return self.keep_eager(precision, run or EagerRun(precision))
+
+    def keep_eager(self, precision: Precision, run: EagerRun) -> EagerRun:
+        self._eager[precision] = run
+        return run
 
     def forgo_eager(self, precision: Precision) -> None:
-        """Do without the eager run, for a precision in which it hangs or crashes."""
-        self._eager[precision] = EagerRun(precision)
+        """Do without the eager run, for a precision in which it fails, hangs or crashes."""
+        self._failed.add(precision)
 
     @functools.cached_property
     def baseline(self) -> Forward | None:
         """Eager fp32, or None for a model that cannot run so."""
+        if FP32 in self._failed:
+            return None
         routine = routine_for(Instance(self.subject, FP32, self.device))
         try:
             routine.observe(self.subject.points[0])
-        except Exception:
+        except Exception as error:
+            if not is_sound(self.device) or is_out_of_memory(error):
+                raise
             return None
         return routine
 
@@ -105,8 +126,11 @@ class _Trial:
         self.outcome = Outcome({"tf32": tf32_in_force(precision, bench.device)})
         self.row = self.outcome.row
         self._announce, self._stage = announce, "setup"
+        self._is_eager = backend.name == "eager" and not backend.options
+        self._residuals: list[Record] = []
+        self._all_ok = True
 
-    def run(self) -> None:
+    def run(self, timed: bool) -> None:
         self._prepare()
         instance = Instance(self.bench.subject, self.precision, self.bench.device)
         compiled, seconds = self._compile(instance)
@@ -125,18 +149,29 @@ class _Trial:
         verdicts = {self.points[0]: self._judge(first, self.points[0])}
         for point in self.points[1:]:
             verdicts[point] = self._check(routine, point)
+        if self._is_eager:
+            errors = {(p.label, f.name): f.error for p, v in verdicts.items() for f in v.findings}
+            run = with_results(self.eager, first, errors)
+            self.eager = self.bench.keep_eager(self.precision, run)
         stale = self._is_stale(routine)
-        timings = self._time(routine)
+        timings = self._time(routine) if timed else {}
         # A compiler can give up, or a buffer go bad, long after the first call.
         again = self._check(routine, self.points[0])
         evidence = self._inspect(compiled, routine)
         facts = report.Facts(first, verdicts, again, stale, timings, evidence, self.eager)
         self.row |= report.evidence_record(evidence, seconds)
         report.fill(self.outcome, facts, self.precision)
-        self._add_extras(first, routine, evidence)
+        self.outcome.details["residuals"] = self._residuals
+        self._check_tolerance(first)
+        if timed:
+            self._add_ceilings(routine)
+        if evidence.own_allocator and self.bench.device.type == "cuda":
+            self.row["peak_memory_mb"] = None
 
     def fail(self, error: BaseException) -> None:
-        if isinstance(error, Unsupported):
+        if is_out_of_memory(error):
+            status, message = "crash", _OUT_OF_MEMORY.format(summarise(error.__cause__ or error))
+        elif isinstance(error, Unsupported):
             status, message = "unsupported", str(error)
         elif isinstance(error, NotImplementedError) and self._stage in ("compile", "run"):
             status, message = "unsupported", _FAILED_TO_RUN.format(summarise(error))
@@ -155,7 +190,7 @@ class _Trial:
         for point in self.points:
             self.oracle.expected(point)
         self._enter("eager")
-        self.eager = self.bench.eager(self.precision)
+        self.eager = self.bench.eager(self.precision, with_errors=not self._is_eager)
         self.row |= {"flops": self.eager.flops, "bytes": self.eager.bytes}
         self._enter("floor")
         self.row["weak_check"] = self.oracle.is_weak(self.eager.judged_as)
@@ -182,7 +217,13 @@ class _Trial:
 
     def _judge(self, observed: Observation, point: Point) -> Verdict:
         self._enter("floor")
-        return self.oracle.judge(observed, point, self.eager.judged_as)
+        verdict = self.oracle.judge(observed, point, self.eager.judged_as)
+        # The picture of the error is of the given inputs, or else of the first run that fails.
+        if self._all_ok and (verdict.status != "ok" or not self._residuals):
+            records = residual_records(verdict, observed)
+            self._residuals = [{"shape": point.shape} | record for record in records]
+        self._all_ok &= verdict.status == "ok"
+        return verdict
 
     def _is_stale(self, routine: Forward) -> bool:
         self._enter("run")
@@ -191,31 +232,38 @@ class _Trial:
 
     def _time(self, routine: Forward) -> dict[Point, Timing]:
         self._enter("timing")
-        baseline, timings = self.bench.baseline, {}
+        bench, timings = self.bench, {}
         for index, point in enumerate(self.points):
-            budget = self.bench.settings.timing_budget / (4 if index else 1)
-            paired = baseline.work(point) if baseline else None
-            timings[point] = time_pair(paired, routine.work(point), self.bench.device, budget)
+            paired = bench.baseline.work(point) if bench.baseline else None
+            timings[point] = time_pair(
+                paired,
+                routine.work(point),
+                bench.device,
+                bench.settings.timing_budget * (_SHARE_FOR_OTHER_SHAPES if index else 1),
+                fewest_pairs=2 if index else 3,
+                warm=bench.device.type == "cpu" and (point in bench.timed_points or not index),
+            )
+            bench.timed_points.add(point)
         return timings
 
     def _inspect(self, compiled: Compiled, routine: Forward) -> Evidence:
         self._enter("inspect")
-        work = routine.work(self.points[0])
+        work = routine.work(self.points[0], once=True)
         with work.block():
             return compiled.inspect(work.next_call())
 
-    def _add_extras(self, first: Observation, routine: Forward, evidence: Evidence) -> None:
-        settings, device, eager = self.bench.settings, self.bench.device, self.eager
-        latency = self.row["latency_ms"]
+    def _check_tolerance(self, first: Observation) -> None:
+        settings = self.bench.settings
         if settings.rtol is not None or settings.atol is not None:
             expected = self.oracle.expected(self.points[0]).values()
             self.row["within_tolerance"] = all(
                 wanted.within(actual, settings.rtol or 0.0, settings.atol or 0.0)
                 for wanted, actual in zip(expected, first.tensors.values(), strict=False)
             )
+
+    def _add_ceilings(self, routine: Forward) -> None:
+        device, eager, latency = self.bench.device, self.eager, self.row["latency_ms"]
         if eager.flops is not None and eager.bytes is not None:
             self.row |= roofline(eager.flops, eager.bytes, latency, self.precision, device)
         if device.type == "cuda":
             self.row |= device_time(routine.work(self.points[0]), device, latency)
-            if evidence.own_allocator:
-                self.row["peak_memory_mb"] = None

@@ -13,7 +13,7 @@ import torch
 import toolkit
 from toolkit.backends.contract import Backend, Probe
 from toolkit.backends.registry import find_backend
-from toolkit.errors import summarise, unknown
+from toolkit.errors import UsageError, summarise, unknown
 
 _LIBRARIES = ("numpy", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "triton")
 _DEFAULT_BACKENDS = ("eager", "inductor", "onnxruntime", "tensorrt")
@@ -25,6 +25,22 @@ def find_device(name: str | torch.device | None) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", text):
         raise unknown("device", text, ("cpu", "cuda", "cuda:1"))
     return torch.device("cuda:0" if text == "cuda" else text)
+
+
+def find_devices(names: str | torch.device | None) -> list[torch.device]:
+    """Those of `cuda:0,cuda:2`. Plain `cuda`, the default where there is one, is every GPU."""
+    if names is None or str(names) == "cuda":
+        every = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        return every if every and torch.cuda.is_available() else [find_device(names)]
+    devices = list(dict.fromkeys(find_device(name.strip()) for name in str(names).split(",")))
+    if len(devices) == 1:
+        return devices
+    for device in devices:
+        if device.type == "cpu":
+            raise UsageError(f"{names} mixes the CPU with GPUs: run a sweep for each.")
+        if problem := device_problem(device):
+            raise UsageError(problem)
+    return devices
 
 
 def device_problem(device: torch.device) -> str:

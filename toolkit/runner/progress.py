@@ -1,6 +1,7 @@
 """A progress bar with the time left, for terminals and notebooks."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -21,7 +22,16 @@ def reporter(progress: bool | Progress, total: int) -> Iterator[Progress]:
     with tqdm(total=total, bar_format=layout, smoothing=0, disable=not progress) as bar:
 
         def report(done: int, total: int, label: str) -> None:
+            if bar.desc == "" and bar.n == 0:
+                bar.initial = done  # Resumed trials took no time, and say nothing of the rest.
             bar.n = done
             bar.set_description_str(label if len(label) <= 52 else f"...{label[-49:]}")
 
         yield report
+
+
+def write_above(line: str) -> None:
+    """Print a line on standard error without breaking the bar."""
+    from tqdm import tqdm
+
+    tqdm.write(line, file=sys.stderr)

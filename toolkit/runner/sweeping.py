@@ -1,31 +1,30 @@
 """`sweep`: check the call, plan the trials, run each one and store its row."""
 
 import contextlib
-import functools
-import os
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime
-from typing import Any
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import pandas as pd
 import torch
-from filelock import FileLock, Timeout
 
-from toolkit.backends.contract import Backend, Probe
+from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
-from toolkit.cases.targets import Target, resolve, stressed
-from toolkit.errors import UsageError, require_count, require_number, unknown
-from toolkit.home import cache_directory
-from toolkit.measure.trial import Settings
+from toolkit.cases.catalog import Maker
+from toolkit.cases.targets import Target, makers
+from toolkit.errors import UsageError
+from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS, Limits
 from toolkit.precisions import find_precision
 from toolkit.runner import machine
-from toolkit.runner.plan import Recipe, Trial, plan
+from toolkit.runner.dispatch import Dispatch
+from toolkit.runner.lanes import LocalPool, Pool
+from toolkit.runner.options import Options, listed, with_sweep_files
+from toolkit.runner.plan import Trial, plan
 from toolkit.runner.progress import Progress, reporter
-from toolkit.runner.serve import IN_WORKER
-from toolkit.runner.worker import Worker
+from toolkit.runner.rows import Run, new_run_id
+from toolkit.runner.turns import Turn
 from toolkit.store import database, load
-from toolkit.store.schema import MODES, Outcome
+from toolkit.store.schema import Record
 
 
 def sweep(
@@ -33,122 +32,125 @@ def sweep(
     backends: str | Backend | Iterable[str | Backend] | None = None,
     precisions: str | Iterable[str] | None = None,
     *,
-    mode: str = "forward",
+    mode: str | None = None,
     device: str | torch.device | None = None,
     store: database.StorePath = None,
-    timeout: float = 300,
-    threads: int = 1,
-    stress: bool = False,
-    seed: int = 0,
-    steps: int = 5,
-    lr: float = 0.1,
+    timeout: float | None = None,
+    threads: int | None = None,
+    stress: bool | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    lr: float | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    timing_budget: float = 2.0,
+    timing_budget: float | None = None,
+    resume: bool = False,
+    ray: str | None = None,
+    run_id: str | None = None,
+    max_trials: int = MAX_TRIALS,
+    max_case_bytes: int = MAX_CASE_BYTES,
     progress: bool | Progress = True,
+    on_row: Callable[[Record], None] | None = None,
 ) -> pd.DataFrame:
     """Run every case under every backend and precision, and return one row for each trial.
 
         sweep(Case(model, (x,)), ["eager", "inductor:mode=max-autotune"], ["fp32", "bf16"])
 
+    An option left at None takes its value from a `.toml` target, or else the one in brackets.
+
     Args:
-        target: a family, a suite, a case file, a `Case`, or a list of them.
-        backends, precisions: by default, those that this machine can usefully run.
-        mode: `forward`, `backward`, or `train` for `steps` steps of SGD at the rate `lr`.
-        device: `cpu` or `cuda`; by default the GPU if there is one.
-        store: the SQLite file that gets each row as it finishes; by default the user's own.
-        timeout: seconds after which a trial is stopped.
-        threads: CPU threads for the backend and the baseline alike.
-        stress: also run each case under every other input distribution.
-        seed: for the cases that are named rather than passed in.
+        target: a family, a suite, a case file, a `.toml` sweep, a `Case`, or a list of them.
+        backends, precisions: (those that this machine can usefully run).
+        mode: `forward`, `backward`, or `train` (forward).
+        device: `cpu`, `cuda` for every GPU, or some as `cuda:0,cuda:2` (the GPUs, if any).
+        store: the SQLite file that gets each row as it finishes (the user's own).
+        timeout: seconds after which a trial is stopped (300).
+        threads: CPU threads for the backend and the baseline alike (1).
+        stress: also run each case under every other input distribution (False).
+        seed: for the cases that are named rather than passed in (0).
+        steps, lr: of SGD in `train` mode (5 and 0.1).
         rtol, atol: a tolerance of your own, checked into the column `within_tolerance`.
-        timing_budget: the most seconds spent on narrowing one speed-up's interval.
+        timing_budget: the most seconds spent on narrowing one speed-up's interval (2).
+        resume: reuse the store's rows for unchanged trials, and run only the others.
+        ray: the address of a Ray cluster to run the trials on.
+        run_id: a name for the run, in place of a random one.
+        max_trials, max_case_bytes: the limits on the sweep's size and on each case's.
         progress: False for none, or a function of (done, total, label).
+        on_row: hears each row, as a dict, once it is stored.
 
     Raises:
         UsageError: for a wrong call, before anything runs. A trial that fails is a row.
     """
-    if IN_WORKER in os.environ:
-        raise UsageError("A module starts a sweep when imported: guard it with `if __name__`.")
-    if mode not in MODES:
-        raise unknown("mode", mode, MODES)
-    for name, count, least in (("threads", threads, 1), ("steps", steps, 1), ("seed", seed, 0)):
-        require_count(name, count, least)
-    for name, number in (("timeout", timeout), ("lr", lr), ("timing_budget", timing_budget)):
-        require_number(name, number)
-    for name, tolerance in (("rtol", rtol), ("atol", atol)):
-        require_number(name, tolerance or 0, zero_too=True)
-    where = machine.find_device(device)
+    how = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
+    how |= {"timeout": timeout, "threads": threads, "stress": stress, "seed": seed, "steps": steps}
+    how |= {"lr": lr, "rtol": rtol, "atol": atol, "timing_budget": timing_budget}
+    targets, options = with_sweep_files(target, how)
+    limits, path = Limits(max_trials, max_case_bytes), database.store_path(store)
+    cases = listed("case", makers(targets, options.seed, options.mode == "train", limits))
+    if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w.-]+", run_id)):
+        raise UsageError(f"run_id must be letters, digits, dots and dashes, not {run_id!r}.")
+    with contextlib.closing(_pool(options, ray)) as pool:
+        trials = _plan(cases, options, pool, limits)
+        turn = None if ray else Turn()
+        database.prepare(path)
+        pool.widen(len(trials), wait=resume)
+        run = Run(run_id or new_run_id(), "sweep", options.recorded)
+        finished = run.finished(path, trials, pool.lanes()) if resume else {}
+        waiting = [trial for trial in trials if trial.identity["trial_key"] not in finished]
+        run = _settle_id(run, path, waiting, finished, named=run_id is not None)
+        with reporter(progress, len(trials)) as report:
+            done = len(finished)
+            dispatch = Dispatch(pool, waiting, turn, lambda label: report(done, len(trials), label))
+            with contextlib.closing(dispatch.outcomes()) as outcomes:
+                for outcome, trial, lane in outcomes:
+                    database.append(path, run.complete(outcome, trial, lane))
+                    done += 1
+                    if on_row:
+                        on_row(outcome.row)
+            report(done, len(trials), "")
+    return _rows(path, trials, run.run_id, finished)
+
+
+def _pool(options: Options, ray: str | None) -> Pool:
+    if ray is None:
+        return LocalPool(machine.find_devices(options.device), options.settings, options.timeout)
+    from toolkit.runner.cluster import ClusterPool
+
+    return ClusterPool(ray, options)
+
+
+def _plan(cases: list[Maker], options: Options, pool: Pool, limits: Limits) -> list[Trial]:
+    backends, precisions = options.backends, options.precisions
     if backends is None:
-        backends = machine.default_backends(where, mode)
+        backends = pool.lanes()[0].default_backends(options.mode)
     if precisions is None:
-        precisions = machine.default_precisions(where, mode)
-    chosen = [find_backend(spec) for spec in _listed("backend", backends)]
-    formats = [find_precision(name) for name in _listed("precision", precisions)]
-    path = database.store_path(store)
-    cases = _listed("case", resolve(target, seed, training=mode == "train"))
-    if stress:
-        cases = [variant for case in cases for variant in stressed(case)]
-    trials = plan(cases, chosen, formats, Recipe(mode, steps, lr, threads))
-    turn = _turn_lock()
-    database.prepare(path)
-
-    probes = {id(backend): machine.probe(backend, where) for backend in chosen}
-    run = {"run_id": uuid.uuid4().hex[:12], "machine": machine.machine_name(where), "device": where}
-    worker = Worker(Settings(str(where), threads, timing_budget, rtol, atol), timeout)
-    with contextlib.closing(worker), reporter(progress, len(trials)) as report:
-        for done, trial in enumerate(trials):
-            report(done, len(trials), trial.label)
-            probe = probes[id(trial.backend)]
-            with _in_turn(turn, functools.partial(report, done, len(trials)), trial.label):
-                outcome = _refusal(trial, probe) or worker.run(trial)
-            versions = machine.versions() | {"backend": probe.version}
-            outcome.row |= trial.identity | run
-            outcome.row |= {"versions": versions, "created_at": datetime.now(UTC)}
-            database.append(path, outcome)
-        report(len(trials), len(trials), "")
-    return load(path, run_id=str(run["run_id"]))
+        precisions = pool.lanes()[0].default_precisions(options.mode)
+    chosen = [find_backend(spec) for spec in listed("backend", backends)]
+    formats = [find_precision(name) for name in listed("precision", precisions)]
+    return plan(cases, chosen, formats, options.recipe, options.stress, limits)
 
 
-def _refusal(trial: Trial, probe: Probe) -> Outcome | None:
-    """The outcome of a trial that need not start."""
-    if trial.subject.mode != "forward" and not trial.backend.differentiable:
-        message = f"{trial.backend.name} is inference-only: use eager or inductor for gradients."
-        return Outcome({"status": "unsupported", "stage": "setup", "message": message})
-    if probe.problem:
-        return Outcome({"status": "unavailable", "stage": "setup", "message": probe.problem})
-    return None
+def _settle_id(
+    run: Run, store: Path, waiting: list[Trial], finished: dict[str, str], named: bool
+) -> Run:
+    """A resumed sweep continues its run, unless that has rows of the trials that run again."""
+    runs = {run.run_id} if named else set(finished.values())
+    if len(runs) != 1:
+        return run
+    (earlier,) = runs
+    taken = set(load(store, run_id=earlier, columns=["trial_key"])["trial_key"])
+    if not any(trial.identity["trial_key"] in taken for trial in waiting):
+        return Run(earlier, run.tool, run.settings)
+    if named:
+        raise UsageError(f"The run {earlier} already has some of these trials: name another.")
+    return run
 
 
-def _turn_lock() -> FileLock:
-    """Sweeps take turns trial by trial, so that none times while another compiles or runs."""
-    folder = cache_directory()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "turn.lock").touch()
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder} ({error}): set OPGAUGE_HOME.") from error
-    return FileLock(folder / "turn.lock")
-
-
-@contextlib.contextmanager
-def _in_turn(turn: FileLock, announce: Callable[[str], None], label: str) -> Iterator[None]:
-    try:
-        turn.acquire(timeout=1)
-    except Timeout:
-        announce("waiting for another sweep")
-        turn.acquire()
-        announce(label)
-    try:
-        yield
-    finally:
-        turn.release()
-
-
-def _listed(kind: str, value: Any) -> list[Any]:
-    if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
-    items = list(value) if isinstance(value, Iterable) else [value]
-    if not items:
-        raise UsageError(f"No {kind} was given: name at least one.")
-    return items
+def _rows(store: Path, trials: list[Trial], run_id: str, finished: dict[str, str]) -> pd.DataFrame:
+    """Each trial's row, in the order of the plan."""
+    keys = [trial.identity["trial_key"] for trial in trials]
+    wanted = [(finished.get(key, run_id), key) for key in keys]
+    runs = [load(store, run_id=run) for run in dict.fromkeys(run for run, _ in wanted)]
+    rows = pd.concat(runs, ignore_index=True)
+    places = {pair: n for n, pair in enumerate(zip(rows["run_id"], rows["trial_key"], strict=True))}
+    return rows.iloc[[places[pair] for pair in wanted]].reset_index(drop=True)

@@ -1,43 +1,29 @@
 """The sweep's side of a worker: send a trial, and get an outcome whatever becomes of it."""
 
 import contextlib
-import os
 import pickle
 import queue
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
-import toolkit
-from toolkit.backends.inductor import CACHE_VARIABLE, cache_folder
-from toolkit.cases.pickling import Saver
-from toolkit.measure.subject import Subject
+from toolkit.errors import UsageError
 from toolkit.measure.trial import Settings
 from toolkit.precisions import Precision
-from toolkit.runner.plan import Trial
-from toolkit.runner.serve import IN_WORKER
+from toolkit.runner.processes import Process, import_paths, next_scratch
+from toolkit.runner.progress import Progress
+from toolkit.runner.requests import Answer, CallFunction, Request, RunTrial, failure
 from toolkit.store.schema import Outcome
 
 # Starting Python and a backend's first compile are not the trial's doing, so not on its clock.
 _START_UP_S = 600.0
-
-
-@dataclass(frozen=True)
-class Request:
-    subject_file: Path
-    backend: bytes
-    sources: dict[str, str]
-    precision: Precision
-    settings: Settings
-    without_eager: bool
+# Compiled code is never unloaded, so a process that has compiled this often is replaced.
+_MOST_COMPILES = 200
+_DEATHS = ("crash", "timeout")
 
 
 class Worker:
@@ -45,132 +31,133 @@ class Worker:
 
     def __init__(self, settings: Settings, timeout: float) -> None:
         self._settings, self._timeout = settings, timeout
-        self._scratch = tempfile.TemporaryDirectory(prefix="opgauge-")
-        self._log = Path(self._scratch.name) / "worker.log"
-        self._process: subprocess.Popen[bytes] | None = None
+        self._scratch, early = next_scratch()
+        self.folder = Path(self._scratch.name)
+        """Its own for as long as it lives. Modules under `code` come first in its imports."""
+        self.cores: tuple[int, ...] = ()
+        self._process: Process | None = None
         self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._subject: Subject | None = None
-        self._subject_file = Path(self._scratch.name) / "none"
+        self._lock, self._closed, self._compiles = threading.Lock(), False, 0
+        self._subject_file = self.folder / "none"
         self._fatal_in_eager: set[Precision] = set()
+        self._fatal_reference: Outcome | None = None
+        if early:
+            self.start(early)
 
-    def run(self, trial: Trial) -> Outcome:
-        self._offer(trial.subject)
-        outcome = self._attempt(trial)
-        if outcome.row.get("stage") != "eager":
+    def start(self, early: Process | None = None) -> Process:
+        """Optional: a worker that starts early imports torch while the sweep is planned."""
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("The worker is closed.")
+            if self._process is None:
+                self._process = early or Process(self.folder)
+                self._events, self._compiles = queue.SimpleQueue(), 0
+                reading = self._process.popen.stdout, self._events
+                threading.Thread(target=_forward, args=reading, daemon=True).start()
+            return self._process
+
+    def offer(self, write: Callable[[IO[bytes]], object]) -> None:
+        """Make the subject that `write` pickles the one that later requests are about."""
+        self._subject_file.unlink(missing_ok=True)
+        self._subject_file = self.folder / f"{time.monotonic_ns()}.pickle"
+        self._fatal_in_eager, self._fatal_reference = set(), None
+        try:
+            with self._subject_file.open("wb") as file:
+                write(file)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot hand the case to the worker through {self.folder.parent} ({error}): free "
+                "some space there, or set TMPDIR."
+            ) from error
+        if self._compiles >= _MOST_COMPILES:
+            self._stop()
+
+    def run(self, task: RunTrial, is_eager: bool) -> Outcome:
+        if self._fatal_reference:  # Every trial of the case would wait for the same end.
+            return Outcome(dict(self._fatal_reference.row))
+        self._compiles += not is_eager
+        outcome = self.ask(
+            replace(task, without_eager=task.precision in self._fatal_in_eager)
+        ).outcome
+        assert outcome
+        status, stage = outcome.row["status"], outcome.row.get("stage")
+        if stage == "reference" and status in _DEATHS:
+            self._fatal_reference = Outcome(dict(outcome.row))
+        if stage != "eager":
             return outcome
         # The eager run that all backends share took the worker down. Only eager is to blame.
-        self._fatal_in_eager.add(trial.precision)
-        if trial.backend.name != "eager":
-            return self._attempt(trial)
-        outcome.row["stage"] = "run"
-        return outcome
+        if is_eager or task.precision in self._fatal_in_eager:
+            outcome.row["stage"] = "run"
+            self._fatal_in_eager.add(task.precision)
+            return outcome
+        self._fatal_in_eager.add(task.precision)
+        return self.run(task, is_eager)
 
-    def close(self) -> None:
-        self._stop()
-        self._scratch.cleanup()
-
-    def _offer(self, subject: Subject) -> None:
-        if subject is not self._subject:
-            self._subject_file.unlink(missing_ok=True)
-            self._subject_file = self._log.with_name(f"{time.monotonic_ns()}.pickle")
-            with self._subject_file.open("wb") as file:
-                pickle.dump(subject, file)
-            self._subject, self._fatal_in_eager = subject, set()
-
-    def _attempt(self, trial: Trial) -> Outcome:
-        process = self._process or self._start()
-        saver = Saver()
-        saver.dump(trial.backend)
-        request = Request(
-            self._subject_file,
-            saver.stream.getvalue(),
-            saver.sources,
-            trial.precision,
-            self._settings,
-            trial.precision in self._fatal_in_eager,
-        )
-        log_start = self._log.stat().st_size
+    def ask(self, task: RunTrial | CallFunction, progress: Progress | None = None) -> Answer:
+        if self._process and self._process.popen.poll() is not None:
+            self._stop()  # It died between trials, which is not this one's doing.
+        started = self.start()
+        process, events, log_start = started.popen, self._events, started.log.stat().st_size
         assert process.stdin
-        with contextlib.suppress(OSError):  # It died; its exit status says how.
+        with contextlib.suppress(OSError, ValueError):  # It died; its exit status says how.
+            request = Request(self._subject_file, self._settings, task, import_paths(), self.cores)
             process.stdin.write(pickle.dumps(request))
             process.stdin.flush()
         stage, deadline = "setup", time.monotonic() + _START_UP_S
         while time.monotonic() < deadline:
             try:
-                kind, value = self._events.get(timeout=0.1)
+                kind, value = events.get(timeout=0.1)
             except queue.Empty:
                 if process.poll() is None:
                     continue
+                message = _obituary(process.returncode, started.log, log_start)
                 self._stop()
-                return _failure("crash", stage, self._obituary(process.returncode, log_start))
-            if kind == "outcome":
-                if value.row["status"] == "error" and self._settings.device != "cpu":
-                    self._stop()  # A CUDA error poisons its process.
-                outcome: Outcome = value
-                return outcome
-            if stage == "setup":
+                return Answer(failure("crash", stage, message))
+            if kind == "answer":
+                answer: Answer = value
+                if answer.spoilt:
+                    self._stop()
+                return answer
+            if stage == "setup" or kind == "progress":
                 deadline = time.monotonic() + self._timeout
-            stage = value
+            if kind == "stage":
+                stage = value
+            elif progress:
+                progress(*value)
         self._stop()
         limit = _START_UP_S if stage == "setup" else self._timeout
         advice = "raise the timeout or shrink the case"
-        return _failure("timeout", stage, f"It was stopped after {limit:g} s: {advice}.")
+        return Answer(failure("timeout", stage, f"It was stopped after {limit:g} s: {advice}."))
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        paths = [
-            *(str(Path(p).absolute()) for p in sys.path),
-            str(Path(toolkit.__file__).parents[1]),
-        ]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), IN_WORKER: "1"}
-        environment[CACHE_VARIABLE] = cache_folder()
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "toolkit.runner.serve"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=environment,
-                start_new_session=True,
-            )
-        self._events = queue.SimpleQueue()
-        pipe = self._process.stdout
-        threading.Thread(target=_forward, args=(pipe, self._events), daemon=True).start()
-        return self._process
+    def close(self) -> None:
+        """Safe from another thread, whose request then ends."""
+        with self._lock:
+            self._closed = True
+        self._stop()
+        self._scratch.cleanup()
 
     def _stop(self) -> None:
-        process, self._process = self._process, None
-        if process is None:
-            return
-        with contextlib.suppress(OSError, psutil.Error):
-            if hasattr(os, "killpg"):
-                os.killpg(process.pid, signal.SIGKILL)
-            else:
-                for child in psutil.Process(process.pid).children(recursive=True):
-                    child.kill()
-        process.kill()
-        process.wait()
-        with contextlib.suppress(OSError):
-            assert process.stdin
-            process.stdin.close()
+        with self._lock:
+            process, self._process = self._process, None
+            if process:
+                process.kill()
 
-    def _obituary(self, code: int, log_start: int) -> str:
-        with self._log.open("rb") as log:
-            log.seek(max(log_start, self._log.stat().st_size - 2000))
-            lines = log.read().decode(errors="replace").strip().splitlines()
-        last = f" Its last output: {lines[-1][:300]}" if lines else ""
-        if code >= 0:
-            return f"The worker exited with status {code}: look for an exit in the model.{last}"
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        if name == "SIGKILL":
-            return f"The worker got SIGKILL, most likely out of memory: shrink the case.{last}"
-        return f"The worker died of {name}: try another backend or precision.{last}"
+
+def _obituary(code: int, path: Path, log_start: int) -> str:
+    lines = []
+    with contextlib.suppress(OSError), path.open("rb") as log:
+        log.seek(max(log_start, path.stat().st_size - 2000))
+        lines = log.read().decode(errors="replace").strip().splitlines()
+    last = f" Its last output: {lines[-1][:300]}" if lines else ""
+    if code >= 0:
+        return f"The worker exited with status {code}: look for an exit in the model.{last}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    if name == "SIGKILL":
+        return f"The worker got SIGKILL, most likely out of memory: shrink the case.{last}"
+    return f"The worker died of {name}: try another backend or precision.{last}"
 
 
 def _forward(pipe: IO[bytes], events: "queue.SimpleQueue[tuple[str, Any]]") -> None:
     with pipe, contextlib.suppress(EOFError, pickle.UnpicklingError, OSError):
         while True:
             events.put(pickle.load(pipe))
-
-
-def _failure(status: str, stage: str, message: str) -> Outcome:
-    return Outcome({"status": status, "stage": stage, "message": message})

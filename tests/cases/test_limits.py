@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import toolkit as tk
+from toolkit.cases.targets import resolve
+from toolkit.runner import lanes
+
+HUGE = "1000x1000x1000x1000"
+
+
+@pytest.fixture
+def sweep(tmp_path, monkeypatch):
+    monkeypatch.setattr(lanes.Worker, "start", lambda worker: None)
+    yield lambda target, **limits: tk.sweep(target, "eager", store=tmp_path / "r.db", **limits)
+    assert not (tmp_path / "r.db").exists()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        f"instance_norm:shape={HUGE}",
+        "softmax_linear:hidden=1000000:batch=1",
+        "fc_add_layer_norm:n=1000000000000",
+        "conv3d:max_shape=1000000000x3x6x32x32",
+        "conv3d:padding=10000",
+        tk.Case(torch.sin, torch.zeros(1).expand(10**12)),
+        tk.Case(lambda x: x, torch.ones(2), dynamic={"x": tk.ShapeRange((1,), (2,), (10**12,))}),
+    ],
+    ids=str,
+)
+def test_a_huge_case_is_refused_before_it_is_allocated(sweep, target):
+    with pytest.raises(tk.UsageError, match=r"bytes, over the limit .*max_case_bytes"):
+        sweep(target)
+
+
+@pytest.mark.parametrize(
+    "tensor", ["torch.randn(10**6, 10**6)", "torch.randint(5, (10**12,))", "torch.ones([10**12])"]
+)
+def test_so_is_one_from_a_file(sweep, tmp_path, tensor):
+    file = tmp_path / "huge.py"
+    file.write_text(f"import torch\nModel = torch.nn.ReLU\nget_inputs = lambda: [{tensor}]\n")
+    with pytest.raises(tk.UsageError, match=r"huge\.py needs at least .* over the limit"):
+        sweep(file)
+
+
+def test_the_limit_on_bytes_can_be_moved_but_not_past_the_machines_memory():
+    with pytest.raises(tk.UsageError, match="over the limit of 1,000 "):
+        tk.grid("instance_norm", max_case_bytes=1000)
+    with pytest.raises(tk.UsageError, match="this machine has"):
+        tk.grid("instance_norm", shape=(1000,) * 4, max_case_bytes=10**15)
+
+
+def test_trials_are_counted_before_any_case_is_built(sweep):
+    with pytest.raises(tk.UsageError, match="1,000,000,000,000 trials"):
+        tk.grid("softmax_linear", hidden=range(1, 10**6 + 1), batch=range(1, 10**6 + 1))
+    with pytest.raises(tk.UsageError, match=r"6 trials, over the limit of 5"):
+        sweep([f"instance_norm:shape={HUGE}"] * 2, precisions="fp32,fp16,bf16", max_trials=5)
+    with pytest.raises(tk.UsageError, match="over the limit of 3"):
+        sweep("conv3d/small", precisions="fp32", stress=True, max_trials=3)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *tk.grid("conv3d", stride=(1, 2, 2), padding=[(0, 1, 1), "valid"]),
+        *tk.grid("fc_add_layer_norm", addend_shape=(256,), activation=["", "relu"], epsilon=1e-3),
+        *resolve(["conv3d/small", "conv3d/small@large-mean"]),
+    ],
+    ids=str,
+)
+def test_a_cases_target_makes_it_again(case):
+    (again,) = resolve(case._origin.target)
+    assert again._origin == case._origin

@@ -1,0 +1,135 @@
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+import toolkit as tk
+from toolkit.runner import lanes, machine, rows
+from toolkit.store.schema import Outcome
+
+CASE = """
+import torch
+import {name}_parts as parts
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return parts.activation(x)
+
+def get_inputs():
+    return [torch.randn(8)]
+"""
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The trials that reached a worker, which here gives each the status in `ran.status`."""
+
+    class Started(list):
+        status = "ok"
+
+    def start(lane, trial, subject):
+        started.append(trial.precision.name)
+        (future := Future()).set_result(Outcome({"status": started.status, "stage": "run"}))
+        return future
+
+    started = Started()
+    monkeypatch.setattr(lanes.LocalLane, "start", start)
+    monkeypatch.setattr(lanes.Worker, "start", lambda worker: None)
+    return started
+
+
+@pytest.fixture
+def case_file(tmp_path):
+    name = tmp_path.name
+    (tmp_path / f"{name}_parts.py").write_text("import torch\nactivation = torch.relu\n")
+    (file := tmp_path / "case.py").write_text(CASE.format(name=name))
+    return file
+
+
+def test_only_the_missing_trials_run_and_the_run_goes_on(sweep, ran, case_file, tmp_path):
+    first = sweep(case_file, "eager", "fp16")
+    df = sweep(case_file, "eager", "fp32,fp16,bf16", resume=True)
+    assert ran == ["fp16", "fp32", "bf16"]
+    assert df["precision"].tolist() == ["fp32", "fp16", "bf16"]
+    assert df.loc[1, "created_at"] == first.loc[0, "created_at"]
+    assert set(df["run_id"]) == set(first["run_id"])
+    assert sweep(case_file, "eager", "fp32,fp16,bf16", resume=True).equals(df)
+    assert len(ran) == len(tk.load(tmp_path / "runs.db")) == 3
+
+
+def append(file, text):
+    file.write_text(file.read_text() + text)
+
+
+CHANGES = {
+    "the case file": lambda file, patch: append(file, "# edited\n"),
+    "a module that it imports": lambda file, patch: append(
+        next(file.parent.glob("*_parts.py")), "activation = torch.tanh\n"
+    ),
+    "a library": lambda file, patch: patch.setattr(machine, "versions", lambda: {"torch": "9"}),
+    "opgauge": lambda file, patch: patch.setattr(rows, "own_digest", lambda: "edited"),
+    "the machine": lambda file, patch: patch.setattr(machine, "machine_name", lambda d: "other"),
+    "the tolerance": lambda file, patch: {"rtol": 0.1},
+    "the timing budget": lambda file, patch: {"timing_budget": 0.02},
+    "the seed": lambda file, patch: {"seed": 1},
+    "the threads": lambda file, patch: {"threads": 2},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_never_taken_for_done(sweep, ran, case_file, monkeypatch, change):
+    before = sweep(case_file, "eager", "fp32")
+    options = CHANGES[change](case_file, monkeypatch) or {}
+    after = sweep(case_file, "eager", "fp32", resume=True, **options)
+    assert len(ran) == 2
+    assert after.loc[0, "run_id"] != before.loc[0, "run_id"]
+
+
+def test_changed_weights_are_never_taken_for_done(sweep, ran):
+    case = tk.Case(torch.nn.Linear(2, 2), torch.ones(2))
+    for step in (0, 0, 1):
+        case.model.bias.data += step
+        sweep(case, "eager", "fp32", resume=True)
+    assert len(ran) == 2
+
+
+@pytest.mark.parametrize(("status", "runs"), [("ok", 1), ("timeout", 2)])
+def test_a_longer_timeout_retries_only_what_timed_out(sweep, ran, status, runs):
+    ran.status = status
+    for timeout in (5, 5, 50):
+        sweep("conv3d/small", "eager", "fp32", resume=True, timeout=timeout)
+    assert len(ran) == runs
+
+
+def test_a_named_run_never_gets_a_trial_twice(sweep, ran):
+    assert sweep("conv3d/small", "eager", "fp32", run_id="nightly").loc[0, "run_id"] == "nightly"
+    with pytest.raises(tk.UsageError, match="already has"):
+        sweep("conv3d/small", "eager", "fp32", run_id="nightly")
+
+
+def test_a_case_file_that_is_edited_mid_sweep_gets_no_row_under_its_old_key(sweep, ran, case_file):
+    df = sweep(
+        ["conv3d/small", case_file], "eager", "fp32", on_row=lambda _: append(case_file, "#")
+    )
+    assert df["status"].tolist() == ["ok", "error"]
+    assert "changed while the sweep ran" in df.loc[1, "message"]
+
+
+@pytest.mark.slow
+def test_kill_9_loses_no_finished_row_and_resume_runs_the_rest(tmp_path):
+    store = tmp_path / "runs.db"
+    command = [sys.executable, "-m", "toolkit", "sweep", "instance_norm", "-b", "eager"]
+    command += ["--store", store, "--timing-budget", "0.2", "--format", "json"]
+    with subprocess.Popen(command, text=True, stderr=subprocess.PIPE) as process:
+        assert any(line.startswith("5/") for line in process.stderr)
+        process.send_signal(signal.SIGKILL)
+    kept = tk.load(store)
+    assert 4 <= len(kept) < 24
+    done = subprocess.run([*command, "--resume"], text=True, capture_output=True, check=True)
+    assert f"Reused {len(kept)} rows, and ran {24 - len(kept)}." in done.stderr
+    assert len({row["trial_key"] for row in json.loads(done.stdout)}) == len(tk.load(store)) == 24
+    assert tk.load(store).head(len(kept)).equals(kept)

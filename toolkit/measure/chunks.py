@@ -1,0 +1,21 @@
+"""Large tensors piece by piece, so that working on one needs no second of its size."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+# On a CPU a piece stays in the cache. On a GPU each piece costs a wait for the device.
+_ENTRIES = {"cpu": 2**16, "cuda": 2**23}
+
+
+def chunks(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Matching views of tensors of one shape, in the order of their entries."""
+    most, tensors = _ENTRIES.get(first.device.type, _ENTRIES["cuda"]), (first, *others)
+    if first.numel() <= most:
+        yield tensors
+    elif (rows := most // (first.numel() // len(first))) >= 1:
+        for start in range(0, len(first), rows):
+            yield tuple(tensor[start : start + rows] for tensor in tensors)
+    else:
+        for row in range(len(first)):
+            yield from chunks(*(tensor[row] for tensor in tensors))

@@ -1,0 +1,119 @@
+"""Lanes: the places where trials run, one at a time in each. Here, this machine's devices."""
+
+import functools
+import pickle
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+
+from toolkit.backends.contract import Backend, Probe
+from toolkit.errors import UsageError
+from toolkit.measure.subject import Subject
+from toolkit.measure.trial import Settings
+from toolkit.runner import machine
+from toolkit.runner.plan import Trial
+from toolkit.runner.requests import Parcel, RunTrial
+from toolkit.runner.worker import Worker
+from toolkit.store.schema import Outcome
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a lane's rows say about where they were made."""
+
+    machine: str
+    device: str
+    versions: dict[str, str]
+
+    @classmethod
+    def here(cls, device: torch.device) -> "Site":
+        return cls(machine.machine_name(device), str(device), machine.versions())
+
+
+class LaneLost(UsageError):
+    """The lane's machine is gone, and with it the trial that it was running."""
+
+
+class Lane(Protocol):
+    site: Site
+
+    def default_backends(self, mode: str) -> list[str]: ...
+
+    def default_precisions(self, mode: str) -> list[str]: ...
+
+    def probe(self, backend: Backend) -> Probe: ...
+
+    def start(self, trial: Trial, subject: Subject) -> "Future[Outcome]":
+        """The future fails with `LaneLost` if the lane is lost."""
+
+
+class Pool(Protocol):
+    def widen(self, count: int, wait: bool) -> None:
+        """Ask for as many lanes as `count` trials can use."""
+
+    def lanes(self) -> Sequence[Lane]:
+        """Those that are there now; none only if none is coming."""
+
+    def lose(self, lane: Lane) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalLane:
+    def __init__(self, device: torch.device, settings: Settings, timeout: float) -> None:
+        self.device, self.site = device, Site.here(device)
+        self.worker = Worker(replace(settings, device=str(device)), timeout)
+        self._thread = ThreadPoolExecutor(1)
+        self._offered: object = None
+        self._probes: dict[str, Probe] = {}
+
+    def default_backends(self, mode: str) -> list[str]:
+        return machine.default_backends(self.device, mode)
+
+    def default_precisions(self, mode: str) -> list[str]:
+        return machine.default_precisions(self.device, mode)
+
+    def probe(self, backend: Backend) -> Probe:
+        if (key := f"{backend.name} {backend.options}") not in self._probes:
+            self._probes[key] = machine.probe(backend, self.device)
+        return self._probes[key]
+
+    def offer(self, owner: object, subject: Subject) -> None:
+        """Hand the worker the subject, unless it has that of `owner` already."""
+        if owner is not self._offered:
+            self.worker.offer(functools.partial(pickle.dump, subject))
+            self._offered = owner
+
+    def start(self, trial: Trial, subject: Subject, timed: bool = True) -> "Future[Outcome]":
+        self.offer(trial.case, subject)
+        task = RunTrial(Parcel.of(trial.backend), trial.precision, timed)
+        return self._thread.submit(self.worker.run, task, trial.backend.name == "eager")
+
+    def close(self) -> None:
+        self.worker.close()
+        self._thread.shutdown()
+
+
+class LocalPool:
+    """One lane for each device."""
+
+    def __init__(self, devices: Sequence[torch.device], settings: Settings, timeout: float) -> None:
+        self._lanes = [LocalLane(device, settings, timeout) for device in devices]
+        if not machine.device_problem(devices[0]):
+            self._lanes[0].worker.start()
+
+    def widen(self, count: int, wait: bool) -> None:
+        """Every lane is there already, and starts its worker when it first gets a trial."""
+
+    def lanes(self) -> Sequence[Lane]:
+        return self._lanes
+
+    def lose(self, lane: Lane) -> None:
+        """A local lane replaces its own worker, so none is ever lost."""
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()

@@ -1,0 +1,93 @@
+"""The options of a sweep: their defaults, their checks, and those that a sweep file sets."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from toolkit.cases.targets import Target, is_list
+from toolkit.errors import UsageError, require_count, require_number, unknown
+from toolkit.measure.trial import Settings
+from toolkit.runner.plan import Recipe
+from toolkit.runner.processes import IN_WORKER
+from toolkit.store.schema import MODES, Record
+
+
+@dataclass(frozen=True)
+class Options:
+    backends: Any = None
+    precisions: Any = None
+    mode: str = "forward"
+    device: Any = None
+    timeout: float = 300
+    threads: int = 1
+    stress: bool = False
+    seed: int = 0
+    steps: int = 5
+    lr: float = 0.1
+    rtol: float | None = None
+    atol: float | None = None
+    timing_budget: float = 2.0
+
+    def __post_init__(self) -> None:
+        if IN_WORKER in os.environ:
+            raise UsageError("A module starts a sweep when imported: guard it with `if __name__`.")
+        if self.mode not in MODES:
+            raise unknown("mode", self.mode, MODES)
+        for name, least in (("threads", 1), ("steps", 1), ("seed", 0)):
+            require_count(name, getattr(self, name), least)
+        for name in ("timeout", "lr", "timing_budget"):
+            require_number(name, getattr(self, name))
+        for name in ("rtol", "atol"):
+            require_number(name, getattr(self, name) or 0, zero_too=True)
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.mode, self.steps, self.lr, self.threads)
+
+    @property
+    def settings(self) -> Settings:
+        return Settings("cpu", self.threads, self.timing_budget, self.rtol, self.atol)
+
+    @property
+    def recorded(self) -> Record:
+        """The `settings` column."""
+        values = {n: getattr(self, n) for n in ("timeout", "timing_budget", "rtol", "atol")}
+        return {name: None if value is None else float(value) for name, value in values.items()}
+
+
+def with_sweep_files(target: Target, given: dict[str, Any]) -> tuple[list[Any], Options]:
+    """The targets with each `.toml` file opened, and its options under those that were given."""
+    from toolkit.cases.sweep_file import read_sweep_file
+
+    targets: list[Any] = []
+    chosen = {name: value for name, value in given.items() if value is not None}
+    from_files: dict[str, Any] = {}
+    for item in _flat(target):
+        if not (isinstance(item, str | os.PathLike) and str(item).lower().endswith(".toml")):
+            targets.append(item)
+            continue
+        file = read_sweep_file(item)
+        targets += file.targets
+        lists = {"backends": file.backends, "precisions": file.precisions}
+        for name, value in (lists | dict(file.settings)).items():
+            wanted = value is not None and name not in chosen
+            if wanted and from_files.setdefault(name, value) != value:
+                raise UsageError(
+                    f"{item} sets {name} to {value!r} and an earlier file to "
+                    f"{from_files[name]!r}: run them one at a time."
+                )
+    return targets, Options(**from_files | chosen)
+
+
+def listed(kind: str, value: Any) -> list[Any]:
+    if isinstance(value, str):
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    items = list(value) if isinstance(value, Iterable) else [value]
+    if not items:
+        raise UsageError(f"No {kind} was given: name at least one.")
+    return items
+
+
+def _flat(target: Any) -> list[Any]:
+    return [leaf for item in target for leaf in _flat(item)] if is_list(target) else [target]

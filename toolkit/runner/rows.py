@@ -1,0 +1,89 @@
+"""A run: what completes each outcome to a stored row, and which stored rows it can reuse."""
+
+import functools
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from toolkit.backends.contract import Backend
+from toolkit.cases.fingerprint import fingerprint, short_hash
+from toolkit.cases.sources import code_behind, own_digest
+from toolkit.runner.lanes import Lane
+from toolkit.runner.plan import Trial
+from toolkit.runner.requests import Parcel, failure
+from toolkit.store import load
+from toolkit.store.schema import Outcome, Record
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def refusal(trial: Trial, lane: Lane) -> Outcome | None:
+    """The outcome of a trial that need not start."""
+    if trial.case.recipe.mode != "forward" and not trial.backend.differentiable:
+        message = f"{trial.backend.name} is inference-only: use eager or inductor for gradients."
+        return failure("unsupported", "setup", message)
+    if problem := lane.probe(trial.backend).problem:
+        return failure("unavailable", "setup", problem)
+    return None
+
+
+@dataclass(frozen=True)
+class Run:
+    run_id: str
+    tool: str
+    settings: Record
+
+    def complete(self, outcome: Outcome, trial: Trial, lane: Lane) -> Outcome:
+        site, row = lane.site, outcome.row
+        # A trial that could not even be loaded says nothing about itself, so it is tried again.
+        never_ran = row.get("stage") == "setup" and row["status"] in ("error", "crash", "timeout")
+        reusable = self.tool == "sweep" and not never_ran
+        row |= trial.identity | {
+            "run_id": self.run_id,
+            "tool": self.tool,
+            "settings": self.settings,
+            "machine": site.machine,
+            "device": site.device,
+            "versions": _versions(trial, lane),
+            "created_at": datetime.now(UTC),
+            "resume_key": self._keys(trial, lane)[row["status"] == "timeout"] if reusable else "",
+        }
+        return outcome
+
+    def finished(
+        self, store: Path, trials: Sequence[Trial], lanes: Sequence[Lane]
+    ) -> dict[str, str]:
+        """For each trial that need not run again, by its key, the run that has its latest row."""
+        rows = load(store, columns=["run_id", "resume_key"])
+        latest = {key: place for place, key in enumerate(rows["resume_key"])}
+        found = {}
+        for trial in trials:
+            keys = {key for lane in lanes for key in self._keys(trial, lane)}
+            if places := [latest[key] for key in keys if key in latest]:
+                found[trial.identity["trial_key"]] = rows["run_id"].iloc[max(places)]
+        return found
+
+    def _keys(self, trial: Trial, lane: Lane) -> tuple[str, str]:
+        """For a row that ended by itself, and for one that timed out: only that needs `timeout`."""
+        case = trial.case
+        key = short_hash(
+            [trial.identity["trial_key"], case.content, case.code.digest],
+            [_backend_digest(type(trial.backend)), lane.probe(trial.backend), own_digest()],
+            [lane.site.machine, lane.site.device.partition(":")[0], _versions(trial, lane)],
+            self.settings | {"timeout": None},
+        )
+        return key, short_hash(key, self.settings["timeout"])
+
+
+def _versions(trial: Trial, lane: Lane) -> dict[str, str]:
+    backend = {"backend": lane.probe(trial.backend).version}
+    return lane.site.versions | trial.case.code.libraries | backend
+
+
+@functools.lru_cache(maxsize=64)
+def _backend_digest(kind: type[Backend]) -> str:
+    return short_hash(fingerprint(kind), code_behind(Parcel.of(kind).sources).digest)

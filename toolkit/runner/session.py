@@ -1,0 +1,119 @@
+"""The sweep's worker, verdicts and store, for tools that choose each trial as they go."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+
+from toolkit.backends.contract import Backend
+from toolkit.cases.case import Case
+from toolkit.cases.footprint import require_fit
+from toolkit.errors import UsageError
+from toolkit.limits import USUAL
+from toolkit.measure.subject import Subject
+from toolkit.precisions import Precision
+from toolkit.runner import machine
+from toolkit.runner.lanes import LocalLane
+from toolkit.runner.options import Options
+from toolkit.runner.plan import PlannedCase, Recipe, Trial, plan
+from toolkit.runner.progress import Progress
+from toolkit.runner.requests import CallFunction, Parcel
+from toolkit.runner.rows import Run, new_run_id, refusal
+from toolkit.runner.turns import Turn
+from toolkit.store import database
+from toolkit.store.schema import Outcome
+
+
+class WorkerFailed(Exception):
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+
+
+class Session:
+    """`options` are those of `sweep`: timeout, threads, timing_budget, steps, lr, rtol, atol."""
+
+    def __init__(
+        self,
+        tool: str,
+        *,
+        device: str | torch.device | None = None,
+        store: database.StorePath = None,
+        **options: Any,
+    ) -> None:
+        self._options = Options(**options)
+        self.device, self.store = machine.find_device(device), database.store_path(store)
+        self.run_id = new_run_id()
+        self._run = Run(self.run_id, tool, self._options.recorded)
+        self._turn = Turn()
+        database.prepare(self.store)
+        self._lane = LocalLane(self.device, self._options.settings, self._options.timeout)
+        self._kept: set[str] = set()
+        self._planned: tuple[Case, PlannedCase, Subject] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lane.close()
+
+    def trial(
+        self,
+        case: Case,
+        backend: Backend,
+        precision: Precision,
+        mode: str = "forward",
+        timed: bool = True,
+    ) -> Outcome:
+        """The whole row, whatever becomes of the trial. It is not stored until it is kept."""
+        planned, subject = self._plan(case, backend, precision, mode)
+        trial = Trial(planned, backend, precision)
+        with self._in_turn():
+            outcome = refusal(trial, self._lane) or self._lane.start(trial, subject, timed).result()
+        return self._run.complete(outcome, trial, self._lane)
+
+    def keep(self, outcome: Outcome) -> None:
+        if (key := outcome.row["trial_key"]) not in self._kept:
+            database.append(self.store, outcome)
+            self._kept.add(key)
+
+    def call(
+        self, function: Callable[..., Any], case: Case, *args: Any, progress: Progress | None = None
+    ) -> Any:
+        """`function(subject, device, report, *args)` in the worker.
+
+        Each `report(done, total, label)` reaches `progress` and restarts the timeout.
+        """
+        if problem := machine.device_problem(self.device):
+            raise UsageError(problem)
+        require_fit(case, USUAL)
+        known = self._planned and self._planned[0] is case and self._planned[2].mode == "forward"
+        owner, subject = self._planned[1:] if self._planned and known else (case, Subject.of(case))
+        with self._in_turn():
+            self._lane.offer(owner, subject)
+            answer = self._lane.worker.ask(CallFunction(Parcel.of((function, args))), progress)
+        if answer.refusal:
+            raise UsageError(answer.refusal)
+        if answer.outcome:
+            raise WorkerFailed(answer.outcome.row["status"], answer.outcome.row["message"])
+        return answer.value.open()
+
+    def _plan(
+        self, case: Case, backend: Backend, precision: Precision, mode: str
+    ) -> tuple[PlannedCase, Subject]:
+        """Trials of one case in a row share its reference."""
+        if not self._planned or self._planned[0] is not case or self._planned[2].mode != mode:
+            require_fit(case, USUAL)
+            recipe = Recipe(mode, self._options.steps, self._options.lr, self._options.threads)
+            (first,) = plan([lambda: case], [backend], [precision], recipe)
+            self._planned = case, first.case, first.case.subject()
+        return self._planned[1:]
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        self._turn.take()
+        try:
+            yield
+        finally:
+            self._turn.give_up()
