@@ -6,6 +6,7 @@ import math
 import pytest
 
 from tests.analysis.rows import refused, row, write_store
+from toolkit.store.exchange import export_file
 
 
 def timed(speedup=2.0, **changes):
@@ -75,3 +76,11 @@ def test_json_is_strict_and_csv_runs_no_formula(compare):
     assert (record["accuracy"], record["error_new"], record["options"]) == ("worse", None, {})
     (line,) = csv.DictReader(io.StringIO(compare(old, new, "--format", "csv").out))
     assert (line["case"], line["regression"]) == ("'=1+1", "True")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_export_is_a_side_too(opgauge, tmp_path, suffix):
+    old, export = write_store(tmp_path / "old.db", timed()), tmp_path / f"old.{suffix}"
+    export_file(old, export)
+    done = opgauge("compare", export, write_store(tmp_path / "new.db", timed(1.0, minute=1)))
+    assert done.code == 0 and "slower 0.50x" in done.out

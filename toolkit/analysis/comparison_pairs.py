@@ -11,7 +11,10 @@ import pandas as pd
 from toolkit.analysis.groups import complete
 from toolkit.analysis.wording import Row
 from toolkit.errors import UsageError
-from toolkit.store import load
+from toolkit.store import database, load
+from toolkit.store.frames import to_frame
+from toolkit.store.intake import read_results
+from toolkit.store.schema import TRIALS
 
 Results = pd.DataFrame | str | os.PathLike[str]
 Runs = list[Row]
@@ -60,9 +63,20 @@ def pairs(old: Results, new: Results, repeats: int) -> list[Pair]:
     return [Pair(_newest(a, repeats), _newest(_not_in(a, b), repeats)) for a, b in found]
 
 
+def read(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """The trials of a store, or of an export in any format."""
+    if (file := database.store_path(path)).suffix.lower() not in (".csv", ".json"):
+        return load(file)
+    try:
+        bundles = read_results(file).bundles
+    except OSError as error:
+        raise UsageError(f"Cannot read {file} ({error.strerror}): check the path.") from error
+    return pd.concat([to_frame(bundle.select(list(TRIALS))) for bundle in bundles])
+
+
 def _rows(side: str, results: Results) -> pd.DataFrame:
     if isinstance(results, str | os.PathLike):
-        results = load(results)
+        results = read(results)
     elif not isinstance(results, pd.DataFrame):
         raise UsageError(
             f"{side} must be a DataFrame or the path of a store or an export, not a "

@@ -48,11 +48,12 @@ def compare(
 
 
 def _results(name: str, store: str | None) -> "pd.DataFrame":
+    from toolkit.analysis.comparison_pairs import read
     from toolkit.store import load
 
     # Run ids have neither folder nor suffix, so such a name is a file even if it is not there.
     if name != "last" and ({".", os.sep} & set(name) or os.access(name, os.F_OK)):
-        return load(name)
+        return read(name)
     rows = load(store)
     if name == "last":
         return _last_run(rows, "The store holds no run: run a sweep first, or name two files.")

@@ -1,9 +1,11 @@
 """The built-in families, one file each.
 
 A family's file has `build(distribution=..., *, param=default, ...)`, which draws from torch's
-seeded default generator, and `SUITES`, the parameters of its named cases in each suite.
+seeded default generator, and `SUITES`, the parameters of its named cases in each suite. For
+`scan`, its `example(pick)` gives the legal parameters of one small case.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ from toolkit.cases.shapes import Shape
 from toolkit.errors import UsageError
 
 Suites = dict[str, dict[str, dict[str, Any]]]
+Pick = Callable[[Sequence[Any]], Any]
+"""Draws one of fewer than 100 options. Shrinking moves towards the first; repeat the likely."""
+
+EPSILONS = (1e-5, 1e-5, 1e-5, 1e-3, 1e-6)
 
 
 def sizes(name: str, value: Any, ranks: range) -> Shape:

@@ -1,5 +1,7 @@
 """Grouped 3-D convolution with explicit, VALID or SAME padding."""
 
+from collections.abc import Sequence
+from operator import add
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor, nn
 
 from toolkit import ops
 from toolkit.cases.case import Case
-from toolkit.cases.families import Suites, flag, random_shift, sample, sizes
+from toolkit.cases.families import Pick, Suites, flag, random_shift, sample, sizes
 from toolkit.cases.shapes import Shape, ShapeRange
 from toolkit.errors import UsageError, require_count
 
@@ -58,6 +60,44 @@ def build(
     if 1 in span.axes:
         raise UsageError("min_shape and max_shape must have as many channels as shape.")
     return Case(model, (sample(distribution, shape),), dynamic={"x": span} if span.axes else None)
+
+
+def example(pick: Pick) -> dict[str, Any]:
+    """Mostly strided or SAME, on sizes of both parities, since padding goes wrong there."""
+    kind = pick(["VALID", "SAME", "SAME", "SAME", "SAME", "even", "even", "uneven"])
+    stride = _per_axis(pick, [1, 1, 2, 2, 2, 3])
+    kernel = _per_axis(pick, [1, 2, 2, 3, 3, 4, 5])
+    dilation = _per_axis(pick, [1, 1, 1, 1, 1, 2, 3])
+    room = _per_axis(pick, [*range(1, 10), 16, 17])
+    before, after = _per_axis(pick, range(4)), _per_axis(pick, range(4))
+    padding = {"even": before, "uneven": sum(zip(before, after, strict=True), ())}.get(kind, kind)
+    cells = {"even": [2 * n for n in before], "uneven": list(map(add, before, after))}
+    # What the kernel needs beyond one cell, after the padding. SAME pads as much as it takes.
+    needs = [
+        0 if kind == "SAME" else max(0, d * (k - 1) - padded)
+        for k, d, padded in zip(kernel, dilation, cells.get(kind, [0, 0, 0]), strict=True)
+    ]
+    groups = pick([1, 1, 1, 2, 3, 4])
+    return {
+        "shape": (pick([1, 1, 2, 3]), groups * pick([1, 1, 2, 3, 8]), *map(add, needs, room)),
+        "filters": groups * pick([1, 1, 2, 3, 8]),
+        "kernel": _brief(kernel),
+        "stride": _brief(stride),
+        "padding": _brief(padding),
+        "dilation": _brief(dilation),
+        "groups": groups,
+        "bias": pick([False, True]),
+    }
+
+
+def _per_axis(pick: Pick, options: Sequence[int]) -> Shape:
+    """Often alike on all axes, which three separate draws would seldom be."""
+    alike, values = pick([False, True]), tuple(pick(options) for _ in range(3))
+    return values[:1] * 3 if alike else values
+
+
+def _brief(value: Shape | str) -> int | Shape | str:
+    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
 
 
 _BATCHED = {"groups": 3, "max_shape": (32, 3, 6, 32, 32)}

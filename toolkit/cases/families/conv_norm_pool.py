@@ -1,8 +1,10 @@
 """A small net for mixed-precision training: convolution, instance norm, max pooling."""
 
+from typing import Any
+
 from toolkit import ops
 from toolkit.cases.case import Case
-from toolkit.cases.families import Suites, random_scale, random_shift, sample, sizes
+from toolkit.cases.families import Pick, Suites, random_scale, random_shift, sample, sizes
 from toolkit.cases.shapes import Shape
 from toolkit.errors import UsageError
 
@@ -14,6 +16,12 @@ def build(distribution: str = "normal", *, shape: Shape = (4, 2, 6, 6)) -> Case:
     model = ops.ConvNormPool()
     model.norm.weight, model.norm.bias = random_scale(4), random_shift(4)
     return Case(model, (sample(distribution, shape),))
+
+
+def example(pick: Pick) -> dict[str, Any]:
+    """Odd sizes leave the pooling a row over, and those past 16 a vector's tail."""
+    sides = [*range(4, 13), 18, 19, 35]
+    return {"shape": (pick([1, 1, 2, 3, 4, 17]), 2, pick(sides), pick(sides))}
 
 
 SUITES: Suites = {

@@ -8,16 +8,25 @@ from torch import Tensor, nn
 
 from toolkit import ops
 from toolkit.cases.case import Case
-from toolkit.cases.families import Suites, flag, random_scale, random_shift, sample, sizes
+from toolkit.cases.families import (
+    EPSILONS,
+    Pick,
+    Suites,
+    flag,
+    random_scale,
+    random_shift,
+    sample,
+    sizes,
+)
 from toolkit.cases.shapes import Shape
 from toolkit.errors import UsageError, require_count
 
 
 class FullyConnected(nn.Module):
-    def __init__(self, depth: int, width: int) -> None:
+    def __init__(self, depth: int, bias_shape: Shape) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(depth, width) / depth**0.5)
-        self.bias = random_shift(width)
+        self.weight = nn.Parameter(torch.randn(depth, bias_shape[-1]) / depth**0.5)
+        self.bias = random_shift(*bias_shape)
 
 
 class Norm(nn.Module):
@@ -44,7 +53,7 @@ def build(
     distribution: str = "normal",
     *,
     shape: Shape = (128, 256),
-    n: int = 256,
+    n: int | Shape = 256,
     in_num_col_dims: int = 1,
     addend_shape: Shape | None = None,
     activation: str = "",
@@ -53,17 +62,21 @@ def build(
     epsilon: float = 1e-5,
     return_stats: bool = False,
 ) -> Case:
+    """`n` is the layer's width. As `(1, n)` it also gives the bias that shape."""
     shape = sizes("shape", shape, range(2, 9))
-    require_count("n", n)
+    as_row = isinstance(n, tuple | list) and len(n) == 2 and n[0] == 1
+    if not as_row:
+        require_count("n", n)
+    bias_shape = sizes("n", n if as_row else (n,), range(1, 3))
     for name, value, low, high in (
         ("in_num_col_dims", in_num_col_dims, 1, len(shape) - 1),
         ("begin_norm_axis", begin_norm_axis, -len(shape), len(shape) - 1),
     ):
         if type(value) is not int or not low <= value <= high:
             raise UsageError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
-    result = (*shape[:in_num_col_dims], n)
+    result = (*shape[:in_num_col_dims], bias_shape[-1])
     model = FcAddLayerNorm(
-        FullyConnected(math.prod(shape[in_num_col_dims:]), n),
+        FullyConnected(math.prod(shape[in_num_col_dims:]), bias_shape),
         Norm(math.prod(result[begin_norm_axis:])),
         in_num_col_dims=in_num_col_dims,
         activation=activation,
@@ -74,6 +87,27 @@ def build(
     )
     addend = result if addend_shape is None else sizes("addend_shape", addend_shape, range(1, 9))
     return Case(model, (sample(distribution, shape), sample(distribution, addend)))
+
+
+def example(pick: Pick) -> dict[str, Any]:
+    """Rank 2 to 5 and sizes 1 to 8. About three in four meet the fuse pass's conditions."""
+    rank, row_axes = pick([(rank, c) for rank in range(2, 6) for c in range(1, rank)])
+    shape, n = tuple(pick(range(1, 9)) for _ in range(5))[:rank], pick(range(1, 9))
+    result, axis = (*shape[:row_axes], n), pick([-1, 0])
+    dropped = min(row_axes, pick([0] * 15 + [1, 2]))
+    kept = result[:-dropped] if axis == 0 else result[dropped:]
+    wider = min(row_axes, pick([0] * 15 + [1, 2, 3]))
+    return {
+        "shape": shape,
+        "n": pick([n, (1, n)]),
+        "in_num_col_dims": row_axes,
+        "addend_shape": kept if dropped else None,
+        "activation": pick(["", "relu"]),
+        "axis": axis,
+        "begin_norm_axis": pick([-1, row_axes]) - wider,
+        "epsilon": pick(EPSILONS),
+        "return_stats": pick([False, False, True]),
+    }
 
 
 _TOKENS = {"shape": (4, 32, 128), "n": 128, "in_num_col_dims": 2}

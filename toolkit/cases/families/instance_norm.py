@@ -1,11 +1,22 @@
 """Instance norm over one to three spatial axes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from toolkit import ops
 from toolkit.cases.case import Case
-from toolkit.cases.families import Suites, flag, random_scale, random_shift, sample, sizes
+from toolkit.cases.families import (
+    EPSILONS,
+    Pick,
+    Suites,
+    flag,
+    random_scale,
+    random_shift,
+    sample,
+    sizes,
+)
 from toolkit.cases.shapes import Shape
 
 
@@ -39,6 +50,18 @@ def build(
         shape[1], flag("affine", affine), epsilon, flag("return_stats", return_stats)
     )
     return Case(model, (sample(distribution, shape),))
+
+
+def example(pick: Pick) -> dict[str, Any]:
+    """From no spatial axis to three, with sizes on both sides of the usual vector widths."""
+    axes = pick([0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3])
+    spatial = [pick([*range(1, 10), 15, 16, 17, 33]), *(pick(range(1, 9)) for _ in range(2))]
+    return {
+        "shape": (pick([1, 1, 2, 3, 4]), pick([1, 2, 3, 4, 8, 17]), *reversed(spatial[:axes])),
+        "affine": pick([False, True, True]),
+        "epsilon": pick(EPSILONS),
+        "return_stats": pick([False, False, True]),
+    }
 
 
 SUITES: Suites = {

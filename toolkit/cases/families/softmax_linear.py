@@ -1,8 +1,10 @@
 """Five softmaxes and a linear layer; layer 2 takes a list and a flag."""
 
+from typing import Any
+
 from toolkit import ops
 from toolkit.cases.case import Case
-from toolkit.cases.families import Suites, flag, sample
+from toolkit.cases.families import Pick, Suites, flag, sample
 from toolkit.errors import UsageError, require_count
 
 
@@ -24,6 +26,17 @@ def build(
         x_list = [x, sample("uniform", (batch, hidden))]
         return Case(ops.SoftmaxLinearList(hidden), (x_list, bool_value))
     raise UsageError(f"layer must be 1 or 2, not {layer!r}.")
+
+
+def example(pick: Pick) -> dict[str, Any]:
+    """Mostly narrow, as a wide softmax chain erases its input and then proves little."""
+    layer, bool_value = pick([1, 2]), pick([True, False])
+    return {
+        "hidden": pick([1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 7, 8, 17, 33]),
+        "batch": pick([*range(1, 10), 16, 17, 64, 65]),
+        "layer": layer,
+        "bool_value": bool_value or layer == 1,
+    }
 
 
 # Five softmaxes over 1024 entries erase the input. Over 4 large logits they do not.
