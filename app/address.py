@@ -9,8 +9,6 @@ from urllib.parse import urlencode
 
 import streamlit as st
 
-from toolkit.analysis.wording import Row
-
 PAGES = {
     "": ("tradeoffs_page.py", "Trade-offs", "scatter_plot"),
     "matrix": ("matrix_page.py", "Matrix", "grid_on"),
@@ -39,8 +37,8 @@ def link(path: str, label: str, **parameters: str) -> None:
     st.page_link(script(path), label=label, icon=icon, query_params=shared() | parameters)
 
 
-def trial_url(row: Row) -> str:
-    return "trial?" + urlencode(_of_trial(row["run_id"], row["trial_key"]), doseq=True)
+def trial_url(run_id: str, trial_key: str) -> str:
+    return "trial?" + urlencode(_of_trial(run_id, trial_key), doseq=True)
 
 
 def open_trial(run_id: str, trial_key: str) -> NoReturn:
@@ -81,8 +79,14 @@ def page_of(count: int, size: int) -> slice:
     pages, text = math.ceil(count / size), st.query_params.get("page", "")
     if pages <= 1:
         return slice(0, size)
-    follow("page", min(pages, max(1, int(text))) if re.fullmatch(r"[0-9]{1,9}", text) else 1)
-    number = st.pagination(pages, max_visible_pages=5, key="page", on_change=_write, args=("page",))
+    number = min(pages, max(1, int(text))) if re.fullmatch(r"[0-9]{1,9}", text) else 1
+    # The pager warns when its state is set, so each page gets a pager of its own.
+    key = f"page_{number}_of_{pages}"
+
+    def turn() -> None:
+        _replace({"page": [st.session_state[key]]})
+
+    st.pagination(pages, default=number, max_visible_pages=5, key=key, on_change=turn)
     return slice((number - 1) * size, number * size)
 
 

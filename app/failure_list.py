@@ -47,7 +47,8 @@ def _entry(rows: list[Row]) -> str:
 
 
 def _link(row: Row) -> str:
-    return f'<a href="{html.escape(address.trial_url(row))}">{_text(choice_label(row))}</a>'
+    url = address.trial_url(row["run_id"], row["trial_key"])
+    return f'<a href="{html.escape(url)}">{_text(choice_label(row))}</a>'
 
 
 def _text(text: str) -> str:

@@ -31,7 +31,8 @@ with st.container(horizontal=True, vertical_alignment="center"):
         label_visibility="collapsed",
     )
     st.caption(f"{_CAPTIONS[value]} Click a cell to open its trial.", width="stretch")
-    page = address.page_of(len(selection.cases), _CASES_ON_A_PAGE)
+    with st.container(horizontal_alignment="right", width=280):
+        page = address.page_of(len(selection.cases), _CASES_ON_A_PAGE)
 charts.show(plots.matrix(selection.of(selection.groups[page]), value), "matrix")
 result_tables.downloads("trials", functools.partial(view.source.in_full, selection.rows))
 result_tables.glossary()

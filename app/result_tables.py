@@ -118,6 +118,14 @@ def table(
             address.open_trial(row["run_id"], row["trial_key"])
 
 
+def heading(title: str, name: str, rows: Callable[[], pd.DataFrame]) -> None:
+    """A section's title, with its downloads at the other end of the line."""
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.markdown(f"##### {title}", width="stretch")
+        with st.container(width="content"):
+            downloads(name, rows)
+
+
 def downloads(name: str, rows: Callable[[], pd.DataFrame], note: str = "") -> None:
     """The files are made when a button is pressed."""
     formats = {
@@ -133,6 +141,7 @@ def downloads(name: str, rows: Callable[[], pd.DataFrame], note: str = "") -> No
                 mime,
                 key=f"download_{name}_{label}",
                 on_click="ignore",
+                type="tertiary",
                 icon=":material/download:",
             )
         if note:

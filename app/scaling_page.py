@@ -14,7 +14,7 @@ from toolkit.analysis.parameters import swept
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.selection import KEY
 from toolkit.analysis.wording import visible
-from toolkit.plots.points import described
+from toolkit.plots.points import labelled
 from toolkit.plots.scaling_figure import COLUMNS, series_figure
 
 _VIEWS = {
@@ -35,8 +35,7 @@ def nothing(advice: str, command: str, language: str = "bash") -> NoReturn:
 
 
 def paged(groups: list[int], size: int) -> list[int]:
-    with bar:
-        st.space("stretch")
+    with bar, st.container(horizontal_alignment="right"):
         return groups[address.page_of(len(groups), size)]
 
 
@@ -62,7 +61,7 @@ if shown == "parameters":
         )
     found = [parameters[x][n] for n in paged(list(range(len(parameters[x]))), _PANEL_ROWS)]
     own = selection.of([group for series in found for group in series.values])
-    charts.show(series_figure(described(own), found, x, COLUMNS), "parameters")
+    charts.show(series_figure(labelled(own), found, x, COLUMNS), "parameters")
     st.caption("A line joins cases that differ in this parameter alone. Shapes are placed by size.")
 elif shown == "shapes":
     dynamic = cases[cases["params"].str.contains('"dynamic":', regex=False)]

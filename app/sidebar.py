@@ -13,7 +13,7 @@ from toolkit.analysis.selection import Results, Selection
 from toolkit.analysis.wording import counted, visible
 from toolkit.errors import UsageError
 
-_SOURCES = {"store": "Your store", "recorded": "Recorded runs"}
+_SOURCES = {"store": "Your store", "recorded": "Recorded"}
 # A longer list slows every click. Other values can still be typed.
 MOST_OPTIONS = 1000
 _MOST_PLACES = 4

@@ -35,11 +35,11 @@ def error_budget() -> float | None:
 def decision(answer: Answer) -> None:
     row, caveats = answer.row, "; ".join(answer.caveats)
     if not row:
-        st.text(f"{answer.title}: no choice qualifies ({caveats}).")
+        st.text(f"{answer.title}\nNo choice qualifies: {caveats}.")
         st.caption("Raise the budget, remove a filter, or open a failed trial to see why.")
         return
     facts = [wording.speedup_text(row), f"error {wording.error_text(row['error'])}", caveats]
-    st.text(f"{answer.title}: {wording.choice_label(row)}, {', '.join(filter(None, facts))}")
+    st.text(f"{answer.title}\n{wording.choice_label(row)}, {', '.join(filter(None, facts))}")
     if line := deploy_line(row):
         st.code(line, wrap_lines=True)
     else:
@@ -63,7 +63,10 @@ with chart:
     charts.show(figure, "tradeoff")
 with aside:
     failure_list.show(selection, groups, max(_SHORTEST_LIST_PX, figure.layout.height))
-st.caption("Lower right is best. Bars are 95% intervals. Click a mark to open its trial.")
+st.caption(
+    "Lower right is best, and bars are 95% intervals. An emulated precision is never the fastest "
+    "choice. Click a mark to open its trial."
+)
 
 st.markdown("##### Deploy the fastest choice" + " within the budget" * (budget is not None))
 found = answers(rows, budget)

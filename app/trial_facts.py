@@ -120,7 +120,6 @@ def kernels(row: Row) -> None:
 
 
 def environment(row: Row) -> None:
-    st.markdown("##### Environment")
     values = {name: row[name] for name in _PLACE} | json_value(row["versions"], dict)
     _facts(values | {name: row[name] for name in _ORIGIN}, "environment")
 

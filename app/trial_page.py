@@ -1,8 +1,11 @@
 """Trial: one row's verdict, and all the evidence for it."""
 
 import functools
+from collections.abc import Callable
 
 import charts
+import pandas as pd
+import plotly.graph_objects as go
 import result_tables
 import sidebar
 import streamlit as st
@@ -18,13 +21,12 @@ row = trial_picker.pick(view)
 details = functools.partial(view.source.read, run_id=row["run_id"], trial_key=row["trial_key"])
 
 
-def section(title: str, table: str, figure: str) -> bool:
+def section(title: str, table: str, draw: Callable[[pd.DataFrame], go.Figure]) -> bool:
     """Whether the trial has such records."""
     if (records := details(table)).empty:
         return False
-    st.markdown(f"##### {title}")
-    charts.show(getattr(plots, figure)(records), table)
-    result_tables.downloads(table, records.copy)
+    result_tables.heading(title, table, records.copy)
+    charts.show(draw(records), table)
     return True
 
 
@@ -37,21 +39,21 @@ with st.container(border=True):
     trial_facts.numbers(row)
 trial_facts.commands(row)
 
-judged = section("Error of each output and gradient", "outputs", "outputs")
-if not section("Where the error lies", "residuals", "residuals") and trial_facts.has_result(row):
-    missing = "where its error lies" if judged else "its tensors and timing samples"
-    st.info(f"This row was stored without {missing}. Repeat the trial to see that.")
-section("Drift in training", "steps", "drift")
+judged = section("Error of each output and gradient", "outputs", plots.outputs)
+located = section("Where the error lies", "residuals", plots.residuals)
+if not located and trial_facts.has_result(row):
+    missing = "the map of its errors" if judged else "its tensors and timing samples"
+    st.info(f"This row was stored without {missing}. Repeat the trial to see more.")
+section("Drift in training", "steps", plots.drift)
 trial_facts.blame(view, row)
 if len(shapes := details("shapes")) > 1:
-    st.markdown("##### Across its range of shapes")
+    result_tables.heading("Across its range of shapes", "shapes", shapes.copy)
     result_tables.shapes(shapes)
-    result_tables.downloads("shapes", shapes.copy)
-section("Timing samples", "samples", "samples")
+section("Timing samples", "samples", plots.samples)
 
 kernels, environment = st.columns(2)
 with kernels:
     trial_facts.kernels(row)
 with environment:
+    result_tables.heading("Environment", "trial", details)
     trial_facts.environment(row)
-    result_tables.downloads("trial", details)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-# Every wait is for a condition, so this only bounds a failure on a very slow machine.
-PATIENCE_S = 600
+from tests.jobs.waiting import PATIENCE_S
 
 
 @contextlib.contextmanager
@@ -18,7 +17,7 @@ def chromium():
         if not path and not Path(driver.chromium.executable_path).exists():
             pytest.skip("needs chromium on PATH, or `playwright install chromium`")
         browser = driver.chromium.launch(executable_path=path)
-        page = browser.new_page(viewport={"width": 1440, "height": 1000})
+        page = browser.new_context(viewport={"width": 1440, "height": 1000}).new_page()
         page.context.set_default_timeout(PATIENCE_S * 1000)
         try:
             yield page

@@ -1,5 +1,6 @@
 """Which rows may be compared with each other, and what to call each such group."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -14,6 +15,8 @@ PLACE = ["machine", "device", "threads"]
 CONDITIONS = ["distribution", "mode", *PLACE]
 TITLE = "case_title"
 """A column that a part of a larger table may carry, so that its cases keep their titles."""
+AGE = ["trial", "created_at", "status", "tool", "latency_ms"]
+"""The columns that `newest` reads."""
 _CASE_WITHOUT_KEY = ["case", "family", "params", "seed"]
 _CHOICE = ["backend", "options", "precision"]
 
@@ -30,14 +33,18 @@ def complete(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
     for name in needed:
         if name not in df and len(df):
             raise UsageError(f"The frame has no column {name!r}: keep it from sweep or load.")
-    return typed(df.reindex(columns=[*TRIALS, *[TITLE] * (TITLE in df)]))
+    given = typed(df)
+    absent = _blank().drop(columns=list(given), errors="ignore").iloc[[0] * len(given)]
+    rows = pd.concat([given, absent.reset_index(drop=True)], axis=1)
+    return rows[[*TRIALS, *[TITLE] * (TITLE in df)]]
 
 
 def typed(df: pd.DataFrame) -> pd.DataFrame:
     """Like `complete`, without adding columns."""
     kinds = {name: column.kind for name, column in TRIALS.items()} | {TITLE: "text"}
     rows = df.reset_index(drop=True)
-    return pd.DataFrame({name: _typed(rows[name], kinds[name]) for name in rows if name in kinds})
+    columns = {name: _typed(rows[name], kinds[name]) for name in rows if name in kinds}
+    return pd.DataFrame(columns, rows.index)
 
 
 def current(rows: pd.DataFrame) -> pd.DataFrame:
@@ -64,8 +71,7 @@ def numbered(rows: pd.DataFrame) -> pd.DataFrame:
 
 def newest(rows: pd.DataFrame) -> pd.DataFrame:
     """Of `numbered` rows, the one that counts for each trial."""
-    by_age = rows[["trial", "created_at", "status", "tool", "latency_ms"]]
-    by_age = by_age.sort_values("created_at", kind="stable", na_position="first")
+    by_age = rows[AGE].sort_values("created_at", kind="stable", na_position="first")
     untimed = ~by_age["tool"].isin(["", "sweep"]) & by_age["latency_ms"].isna()
     if untimed.any():
         # `explain` repeats a trial without timing it. That is news only if the verdict changed.
@@ -98,6 +104,11 @@ def titles(rows: pd.DataFrame) -> dict[int, str]:
             detail = ", ".join(filter(None, [*words, variant]))
             found[group] = visible((name or "unnamed") + (f" ({detail})" if detail else ""))
     return dict(sorted(found.items()))
+
+
+@functools.cache
+def _blank() -> pd.DataFrame:
+    return typed(pd.DataFrame(index=[0], columns=list(TRIALS), dtype=float))
 
 
 def _numbers(columns: list[pd.Series]) -> pd.Series:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from toolkit.analysis.groups import PLACE, TITLE, newest, numbered, titles, typed
+from toolkit.analysis.groups import AGE, PLACE, TITLE, newest, numbered, titles, typed
 from toolkit.analysis.wording import counted, records, visible
 from toolkit.store.schema import FAILURES
 
@@ -74,7 +74,7 @@ class Results:
 
     def select(self, filters: Mapping[str, Sequence[str]]) -> "Selection":
         keep = self.matching(filters)
-        rows = newest(self.rows if keep.all() else self.rows[keep])
+        rows = self.rows.loc[newest(self.rows.loc[keep, AGE]).index]
         return Selection(rows, int(keep.sum()) - len(rows))
 
 
@@ -102,9 +102,10 @@ class Selection:
 
     def not_ok(self) -> pd.DataFrame:
         """Failures first, then what was refused or only built."""
-        rows = self.rows[self.rows["status"] != "ok"]
-        order = rows.assign(excused=~rows["status"].isin(FAILURES))
-        return rows.loc[order[["excused", "group"]].sort_values(["excused", "group"]).index]
+        rows = self.rows.loc[self.rows["status"] != "ok", ["status", "group"]]
+        # An engine that was only built says the least.
+        excuse = (~rows["status"].isin(FAILURES)).astype(int) + (rows["status"] == "built")
+        return self.rows.loc[rows.assign(excuse=excuse).sort_values(["excuse", "group"]).index]
 
     def titled(self, rows: pd.DataFrame, sort: bool = True) -> pd.DataFrame:
         """Some of the rows, with the titles that their cases have among all the selected ones."""

@@ -12,7 +12,6 @@ import typer
 import toolkit
 from toolkit.cli.options import StoreOption
 from toolkit.errors import UsageError
-from toolkit.store import load
 from toolkit.store.database import store_path
 
 _PORT = "By default the first free one from 8501."
@@ -29,6 +28,8 @@ def app(
         raise UsageError("The dashboard needs Streamlit: pip install streamlit plotly.")
     path, root = store_path(store), Path(toolkit.__file__).parents[1]
     if path.exists():
+        from toolkit.store import load
+
         load(path, run_id="")  # A file that is no store is refused here, not in the browser.
     _require_free(host, port)
     settings = {

@@ -1,5 +1,6 @@
 """Plotly figures of results. Nothing here imports torch."""
 
+from toolkit.plots.blame_figure import blame
 from toolkit.plots.comparison_figure import comparison
 from toolkit.plots.drift_figure import drift
 from toolkit.plots.matrix_figure import matrix
@@ -11,6 +12,7 @@ from toolkit.plots.tradeoff_figure import tradeoff
 from toolkit.plots.trial_figures import outputs, samples
 
 __all__ = [
+    "blame",
     "comparison",
     "drift",
     "matrix",

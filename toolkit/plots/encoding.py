@@ -43,6 +43,10 @@ def size(precision: str) -> int:
     return 12 if symbol(precision).startswith("triangle") else 9
 
 
+def precision_order(name: str) -> tuple[int, str]:
+    return [*PRECISIONS, name].index(name), name
+
+
 def colours(rows: Iterable[Row]) -> dict[str, str]:
     """By label. A label keeps its colour from figure to figure, unless another has taken it."""
     found: dict[str, str] = {}
@@ -75,6 +79,7 @@ def markers(rows: list[Row], colour: str) -> Trace:
         ],
         "size": [size(row["precision"]) for row in rows],
         "color": colour,
+        "opacity": 0.9,
         "line": {"color": [colour if r["status"] == "ok" else FAILED for r in rows], "width": 1.5},
     }
     return {"mode": "markers", "marker": marker, "legendgroup": rows[0]["label"]}
@@ -119,7 +124,7 @@ def intervals(rows: list[Row], colour: str, name: str = "speedup") -> Trace:
 def legend(rows: list[Row]) -> list[Trace]:
     """An entry for each backend and each precision, instead of one for every pair of them."""
     used = {row["precision"] for row in rows}
-    precisions = [name for name in PRECISIONS if name in used] + sorted(used - set(PRECISIONS))
+    precisions = sorted(used, key=precision_order)
     return [
         *(
             key(label, mode="lines", line={"color": colour, "width": 8}, legendgroup=label)

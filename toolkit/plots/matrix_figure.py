@@ -13,12 +13,11 @@ from toolkit.plots import encoding
 from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, Trace, plain, status_colour, tint
 from toolkit.plots.panels import empty, framed, listed, text_at
 from toolkit.plots.points import by, described, last_cases, note
-from toolkit.precisions import PRECISIONS
 
 VALUES = {"status": "status", "speedup": "speed-up", "excess": "excess"}
 MOST_CASES = 100
 # More columns than this leave no room for a cell's text, so further backends go underneath.
-_MOST_COLUMNS = 14
+_FEWEST_COLUMNS, _MOST_COLUMNS = 8, 16
 _ROW_PX, _HEADER_PX = 24, 58
 _SHORT = {"inaccurate": "wrong", "nonfinite": "NaN/Inf", "ill_conditioned": "ill-cond."}
 _SHORT |= {"unsupported": "unsupp.", "unavailable": "unavail."}
@@ -43,35 +42,43 @@ def matrix(df: pd.DataFrame, value: str = "status") -> go.Figure:
     rows = records(shown.sort_values("group", kind="stable"))
     if not rows:
         return empty("")
-    titles, bands = list(by(rows, "title")), _bands(rows)
-    body = _ROW_PX * len(titles)
-    height = len(bands) * (body + _HEADER_PX) - _HEADER_PX
-    y_axis, left = listed(titles)
+    blocks = [block for own in by(rows, "mode").values() for block in _blocks(own)]
+    widest = max(_FEWEST_COLUMNS, *(len(_choices(block)) for block in blocks))
+    height = sum(_ROW_PX * len(by(block, "title")) + _HEADER_PX for block in blocks) - _HEADER_PX
     layout: dict[str, Any] = {"annotations": []}
-    traces = _legend(rows, value)
-    for index, choices in enumerate(bands):
-        n, top = str(index + 1) if index else "", 1 - index * (body + _HEADER_PX) / height
-        width = len(choices) / max(8, *map(len, bands))
+    traces, top = _legend(rows, value), 1.0
+    for index, block in enumerate(blocks):
+        n, titles, choices = str(index + 1) if index else "", [*by(block, "title")], _choices(block)
+        width, bottom = len(choices) / widest, max(0, top - _ROW_PX * len(titles) / height)
         layout[f"xaxis{n}"] = _axis([plain(p, 10, 1) for _, p in choices], f"y{n}", [0, width])
         layout[f"xaxis{n}"] |= {"side": "top", "tickangle": 0}
-        layout[f"yaxis{n}"] = _axis([], f"x{n}", [max(0, top - body / height), top]) | y_axis
+        layout[f"yaxis{n}"] = _axis([], f"x{n}", [bottom, top]) | listed(titles)[0]
         layout["annotations"] += _backend_names(choices, width, top)
-        cells = _cells(rows, titles, choices, value)
+        cells = _cells(block, titles, choices, value)
         traces += [cell | {"xaxis": f"x{n}", "yaxis": f"y{n}"} for cell in cells]
+        top = bottom - _HEADER_PX / height
+    left = listed([*by(rows, "title")])[1]
     doubtful = any(row["status"] == "ok" and not row["trusted"] for row in rows)
     notes = ["* emulated, weak or inconclusive." * doubtful, note(reasons, len(df), "row")]
     return framed(traces, layout, height, _HEADER_PX - 12, " ".join(filter(None, notes)), left)
 
 
-def _bands(rows: list[Row]) -> list[list[Choice]]:
-    order = {name: place for place, name in enumerate(PRECISIONS)}
-    bands: list[list[Choice]] = [[]]
+def _blocks(rows: list[Row]) -> list[list[Row]]:
+    """The rows, in order, split between backends into blocks that are not too wide."""
+    labels: list[list[str]] = [[]]
+    columns = 0
     for label, own in sorted(by(rows, "label").items()):
-        precisions = sorted(by(own, "precision"), key=lambda name: order.get(name, len(order)))
-        if bands[-1] and len(bands[-1]) + len(precisions) > _MOST_COLUMNS:
-            bands.append([])
-        bands[-1] += [(label, precision) for precision in precisions]
-    return bands
+        columns += len(_choices(own))
+        if labels[-1] and columns > _MOST_COLUMNS:
+            labels.append([])
+            columns = len(_choices(own))
+        labels[-1].append(label)
+    return [[row for row in rows if row["label"] in block] for block in labels]
+
+
+def _choices(rows: list[Row]) -> list[Choice]:
+    choices = by(rows, "label", "precision")
+    return sorted(choices, key=lambda choice: (choice[0], encoding.precision_order(choice[1])))
 
 
 def _axis(names: list[str], anchor: str, domain: list[float]) -> dict[str, Any]:
@@ -94,7 +101,6 @@ def _backend_names(choices: list[Choice], width: float, top: float) -> list[Trac
 def _cells(rows: list[Row], titles: list[str], choices: list[Choice], value: str) -> list[Trace]:
     across = {choice: place for place, choice in enumerate(choices)}
     down = {title: place for place, title in enumerate(titles)}
-    rows = [row for row in rows if (row["label"], row["precision"]) in across]
     x = [across[row["label"], row["precision"]] for row in rows]
     y = [down[row["title"]] for row in rows]
     texts, fills = zip(*(_look(row, value) for row in rows), strict=True)
@@ -143,7 +149,7 @@ def _look(row: Row, value: str) -> tuple[str, str]:
 
 def _ramp(colour: str, ratio: float, full: float) -> str:
     depth = math.sqrt(min(1, math.log(ratio) / math.log(full)))
-    return tint(colour, round(0.7 * depth, 2)) if depth else tint(NEUTRAL, 0.06)
+    return tint(colour, round(0.6 * depth, 2)) if depth else tint(NEUTRAL, 0.06)
 
 
 def _status_fill(status: str) -> str:

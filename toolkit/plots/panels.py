@@ -56,7 +56,7 @@ def figure(
     headings = [_heading(p, _CHARACTERS_ACROSS // (1 if spanning else columns)) for p in panels]
     heading = _LINE * max(text.count("<br>") + 1 for text in headings)
     panel_height = panel_height or _HEIGHTS.get(rows, _SMALLEST_HEIGHT)
-    pitch = panel_height + _GAP + heading
+    pitch = panel_height + _GAP + heading + (0 if share_y else _LINE)  # For slanted ticks.
     height = (rows - 1) * pitch + panel_height
     gap = _COLUMN_GAPS[share_y]
     width = (1 + gap) / columns - gap

@@ -33,8 +33,11 @@ class Points:
 
 
 def described(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
-    """The `current` rows, each with its case's `title`, its `label` and whether it is `trusted`."""
-    rows = current(complete(df, needed))
+    return labelled(current(complete(df, needed)))
+
+
+def labelled(rows: pd.DataFrame) -> pd.DataFrame:
+    """`current` rows, each with its case's `title`, its `label` and whether it is `trusted`."""
     choices = records(rows[["backend", "options"]])
     return rows.assign(
         title=rows["group"].map(titles(rows)),

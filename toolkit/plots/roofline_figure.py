@@ -42,7 +42,8 @@ def roofline(df: pd.DataFrame) -> go.Figure:
     if drawn:
         across = log_scale([*rows["x"], *(rows["peak_gflops"] / rows["peak_gbps"])])
         up = log_scale([*rows["y"], *rows["peak_gflops"]])
-    for (place, precision), own in groups.items():
+    for place, precision in sorted(groups, key=lambda g: (g[0], encoding.precision_order(g[1]))):
+        own = groups[place, precision]
         peak, rates = max(r["peak_gflops"] for r in own), [r["peak_gbps"] for r in own]
         traces = [
             _roof(peak, min(rates), across.low, across.high) | _LOW_ROOF,

@@ -60,7 +60,7 @@ def outputs(df: pd.DataFrame) -> go.Figure:
     floors = [row for row in rows if math.isfinite(row["floor"])]
     traces = [
         {"x": [scale.place(r["floor"]) for r in floors], "y": [r["line"] for r in floors]}
-        | {"mode": "markers", "marker": _FLOOR, "name": "what rounding explains"}
+        | {"mode": "markers", "marker": _FLOOR, "name": "floor: the typical error of rounding"}
         | {"hoverinfo": "skip"}
     ]
     for status, own in by(rows, "status").items():
@@ -117,7 +117,9 @@ def samples(df: pd.DataFrame) -> go.Figure:
     ]
     keys.append(encoding.key("median", "lines", line={"color": colour, "width": 1.5}))
     note = f"At most {_MOST_PAIRS} evenly spaced pairs are drawn." * thinned
-    return figure(panels, 2, keys, note, share_y=False, panel_height=190)
+    return figure(
+        panels, 2, keys, note, share_y=False, panel_height=190 if len(panels) == 2 else 130
+    )
 
 
 def _dots(pairs: pd.DataFrame, column: str, colour: str) -> Trace:

@@ -1,0 +1,112 @@
+"""How long the dashboard takes to draw its first chart, and to follow a filter, on a large store.
+
+    python -m benchmarks.dashboard [--rows 100000] [--repeats 3]
+
+Each repeat starts a new server and a new Chromium. The store holds the recorded rows over and over,
+as other cases on three machines, with every trial run twice. It exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+from playwright.sync_api import Page
+
+from benchmarks.dashboard_browser import MARKS, served, settle, tab
+from toolkit.analysis.groups import complete
+from toolkit.store import database, load
+from toolkit.store.recorded import recorded_files
+
+TARGETS_S = {"first chart, new server": 3, "first chart, running server": 3, "filter change": 1}
+_CHARTED = """JSON.stringify(document.querySelector('.js-plotly-plot')._fullData
+    .flatMap(trace => trace.customdata || []))"""
+
+
+def write_store(path: Path, count: int) -> None:
+    file = recorded_files()[0]
+    recorded = complete(pd.read_csv(file) if file.suffix == ".csv" else load(file))
+    copies = (_copy(recorded, number) for number in range(count // len(recorded) + 1))
+    rows = pd.concat(copies).head(count)
+    rows["created_at"] = rows["created_at"].map(pd.Timestamp.isoformat)
+    values = rows.astype(object).where(rows.notna(), None).itertuples(index=False)
+    with database.writing(path) as connection:
+        database.insert(connection, "trials", list(rows), values)
+
+
+def _copy(rows: pd.DataFrame, number: int) -> pd.DataFrame:
+    variant = number // 2
+    return rows.assign(
+        case=rows["case"] + f"-{variant}",
+        case_key=rows["case_key"].str[:14] + f"{variant:06}",
+        trial_key=rows["trial_key"].str[:14] + f"{variant:06}",
+        run_id=rows["run_id"].str[:6] + f"{number:06}",
+        machine=f"machine {variant % 3}",
+        created_at=rows["created_at"] + pd.Timedelta(days=number),
+    )
+
+
+def first_chart(page: Page, address: str) -> float:
+    start = time.perf_counter()
+    page.goto(address, wait_until="commit")
+    page.wait_for_function("marks => document.querySelector(marks)", arg=MARKS)
+    return time.perf_counter() - start
+
+
+def telling_filters(page: Page, store: Path) -> list[tuple[str, str]]:
+    """Values that each change the chart when chosen in turn, so that the change can be seen."""
+    rows = load(store, columns=["trial_key", "precision", "machine"])
+    charted = rows[rows["trial_key"].isin([key for _, key in json.loads(page.evaluate(_CHARTED))])]
+    elsewhere = min(set(rows["machine"]) - set(charted["machine"]))
+    precisions = [("Precision", name) for name in charted["precision"].unique()[:3]]
+    return [*precisions, ("Machine", elsewhere), ("Backend", "eager")]
+
+
+def filter_changes(page: Page, filters: list[tuple[str, str]]) -> Iterator[float]:
+    """From the click on a value until the chart shows other trials."""
+    for label, value in filters:
+        settle(page)
+        before = page.evaluate(_CHARTED)
+        page.get_by_role("combobox", name=label).click()
+        option = page.get_by_role("option", name=value, exact=True)
+        option.hover()
+        start = time.perf_counter()
+        page.mouse.down()
+        page.mouse.up()
+        changed = f"before => document.querySelector('{MARKS}') && {_CHARTED} !== before"
+        page.wait_for_function(changed, arg=before)
+        yield time.perf_counter() - start
+        page.keyboard.press("Escape")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=100_000, help="at least 5000")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    seconds: dict[str, list[float]] = defaultdict(list)
+    cold, warm, change = TARGETS_S
+    with tempfile.TemporaryDirectory() as folder:
+        write_store(store := Path(folder, "runs.db"), arguments.rows)
+        for _ in range(arguments.repeats):
+            with served(store) as address:
+                with tab() as page:
+                    seconds[cold].append(first_chart(page, address))
+                    seconds[change] += filter_changes(page, telling_filters(page, store))
+                with tab() as page:
+                    seconds[warm].append(first_chart(page, address))
+    print(f"{arguments.rows:,} rows; seconds\n{'':28}  median  slowest  target")
+    medians = {name: statistics.median(seconds[name]) for name in TARGETS_S}
+    for name, target in TARGETS_S.items():
+        verdict = "met" if medians[name] <= target else "MISSED"
+        print(f"{name:28}  {medians[name]:6.2f}  {max(seconds[name]):7.2f}  {target:6}  {verdict}")
+    raise SystemExit(any(medians[name] > target for name, target in TARGETS_S.items()))
+
+
+if __name__ == "__main__":
+    main()
