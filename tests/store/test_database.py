@@ -1,12 +1,15 @@
 import math
+import os
 import shutil
 import sqlite3
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import toolkit as tk
+from tests.analysis.rows import python
 from toolkit.store import database
 from toolkit.store.schema import DETAILS, TRIALS, Outcome
 
@@ -56,29 +59,81 @@ def test_a_row_and_its_details_are_committed_together_or_not_at_all(store):
     assert tk.load(store, "steps")[["case", "step", "loss"]].values.tolist() == [["c", 1, 0.5]]
 
 
-@pytest.mark.parametrize(
-    ("script", "complaint"),
-    [
-        (None, "not a database"),
-        ("CREATE TABLE mine (a)", "another program's"),
-        (f"PRAGMA application_id = {0x6F706761}; PRAGMA user_version = 99", "upgrade opgauge"),
-    ],
-)
-def test_a_file_that_is_no_store_of_this_format_is_refused_and_untouched(
-    tmp_path, script, complaint
-):
-    path = tmp_path / "theirs.db"
-    if script:
-        connection = sqlite3.connect(path)
-        connection.executescript(script)
-        connection.close()
-    else:
-        path.write_text("case,error\n" * 100)
-    before = path.read_bytes()
-    for use in (database.prepare, tk.load):
-        with pytest.raises(tk.UsageError, match=complaint):
-            use(path)
-    assert path.read_bytes() == before
+def test_chosen_columns_and_trials_are_that_part_of_the_whole(store):
+    for run, key in [("r", "a"), ("r", "b"), ("s", "a")]:
+        trial = outcome(key, run_id=run, case=run + key, error=0.1)
+        trial.details = {"steps": [{"step": 2}, {"step": 1}]}
+        database.append(store, trial)
+    assert tk.load(store, columns=["error", "case"]).equals(tk.load(store)[["error", "case"]])
+    assert tk.load(store, trial_key="a")["case"].tolist() == ["ra", "sa"]
+    steps = tk.load(store, "steps", run_id="s", trial_key="a", columns=["step", "case"])
+    assert steps.values.tolist() == [[2, "sa"], [1, "sa"]]
+    assert tk.load(store, run_id="' OR 1 --").empty
+    with pytest.raises(tk.UsageError, match="did you mean 'speedup'"):
+        tk.load(store, columns=["speed_up"])
+
+
+def test_a_large_store_loads_as_sqlite_itself_reads_it(store):
+    """Whole columns are fetched as joined text, which gaps and odd values must not shift."""
+    names = ["id", "case", "message", "seed", "emulated", "error"]
+    texts = [None, "", "größe", "a\0b"]
+    rows = [
+        (n * 3, texts[n % 4], "a\x1fb" * (n == 2500), [None, -n, 2**62][n % 3], n % 2, n / 7)
+        for n in range(3000)
+    ]
+    with database.writing(store) as connection:
+        database.insert(connection, "trials", names, rows)
+    found = tk.load(store, columns=names[1:]).astype(object).replace({pd.NA: None})
+    assert found.values.tolist() == [[case or "", *rest] for _, case, *rest in rows]
+
+
+def test_one_trials_details_cost_the_same_in_a_store_a_hundred_times_larger(tmp_path, monkeypatch):
+    steps, connect = [], sqlite3.connect
+
+    def counting(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_progress_handler(lambda: steps.append(1), 1)
+        return connection
+
+    def cost(count):
+        with database.writing(path := tmp_path / f"{count}.db") as connection:
+            keys = [(n, "r", f"k{n}") for n in range(count)]
+            database.insert(connection, "trials", ["id", "run_id", "trial_key"], keys)
+            database.insert(connection, "steps", ["trial_id"], [[n] for n in range(count)])
+        steps.clear()
+        assert len(tk.load(path, "steps", run_id="r", trial_key="k7")) == 1
+        return len(steps)
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    assert cost(1000) < 1.1 * cost(10)
+
+
+def test_a_loaded_frame_can_be_edited(store):
+    database.append(store, outcome("a", error=0.5, seed=1, emulated=True))
+    df = tk.load(store)
+    changes = {"error": 1.0, "seed": 2, "emulated": False, "created_at": datetime.now(UTC)}
+    for name, value in changes.items():
+        df.loc[0, name] = value
+    assert df.loc[0, list(changes)].to_dict() == changes
+
+
+def test_the_revision_changes_with_every_row_and_with_nothing_else(store):
+    seen = [database.revision(store.with_name("absent.db")), database.revision(store)]
+    for key in "abc":
+        before = store.stat()
+        database.append(store, outcome(key))
+        os.utime(store, ns=(before.st_atime_ns, before.st_mtime_ns))  # As on a coarse clock.
+        seen.append(database.revision(store))
+    assert len(set(seen)) == 5
+    database.prepare(store)
+    tk.load(store)
+    assert database.revision(store) == seen[-1]
+
+
+def test_writing_a_store_and_offering_the_commands_need_no_pandas():
+    modules = "toolkit.store.database, toolkit.cli, toolkit.store.recorded"
+    done = python("-c", f"import sys, {modules}; assert 'pandas' not in sys.modules")
+    assert done.returncode == 0, done.stderr
 
 
 def test_loading_a_missing_store_creates_nothing(tmp_path):

@@ -15,7 +15,7 @@ from toolkit.cases.sweep_file_places import Place, read_toml
 from toolkit.cases.sweep_file_values import option_values, parameter_values
 from toolkit.errors import UsageError, nearest, require_count, require_number, unknown
 from toolkit.precisions import find_precision
-from toolkit.specs import format_spec, split_names
+from toolkit.specs import format_spec, parse_value, split_names
 from toolkit.store.schema import MODES
 
 _LEAST_COUNTS = {"threads": 1, "steps": 1, "seed": 0}
@@ -46,12 +46,13 @@ def read_sweep_file(path: str | os.PathLike[str]) -> SweepFile:
     """Read and check the file, without building a case. An error names the line."""
     file = Path(path).expanduser().absolute()
     document, top = read_toml(file)
+    settings = {}
     for key, value in document.items():
         with top.at(key):
             if key not in _KEYS:
                 raise unknown("key", key, _KEYS)
             if key in _SETTINGS:
-                _check_setting(key, value)
+                settings[key] = _setting(key, value)
     targets: list[str | Grid] = []
     with top.at("targets"):
         for text in _items(document, "targets", str, '["quick", "model.py"]'):
@@ -64,7 +65,6 @@ def read_sweep_file(path: str | os.PathLike[str]) -> SweepFile:
     with top.at("precisions"):
         texts = _items(document, "precisions", str, '["fp32", "fp16"]')
         precisions = [find_precision(name).name for name in split_names(texts)]
-    settings = {key: document[key] for key in _SETTINGS if key in document}
     return SweepFile(targets, list(_backends(document, top)) or None, precisions or None, settings)
 
 
@@ -78,7 +78,8 @@ def _items(document: dict[str, Any], key: str, kind: Any, example: str) -> list[
     return items
 
 
-def _check_setting(key: str, value: Any) -> None:
+def _setting(key: str, given: Any) -> Any:
+    value = parse_value(given.strip().lower()) if isinstance(given, str) else given
     if key in _LEAST_COUNTS:
         require_count(key, value, _LEAST_COUNTS[key])
     elif key in _NUMBERS:
@@ -89,13 +90,14 @@ def _check_setting(key: str, value: Any) -> None:
         raise UsageError(f"stress must be true or false, not {value!r}.")
     elif key == "device" and not isinstance(value, str):
         raise UsageError(f'device must be a name such as "cpu" or "cuda:0", not {value!r}.')
+    return value
 
 
 def _targets(text: str, folder: Path) -> list[str]:
     """A name as it is; a case file, or each that a pattern matches, by its absolute path."""
     if text.lower().endswith(".toml"):
         raise UsageError(f"One sweep file cannot run another: copy the targets of {text} here.")
-    if not text.endswith(".py"):
+    if not text.lower().endswith(".py"):
         return [text]
     name = os.path.expanduser(text)  # noqa: PTH111  Path's own raises for an unknown user.
     for spelling in (name, name.replace("\\", "/")):

@@ -51,13 +51,16 @@ class Notation:
 
     decimal_marks: frozenset[str]
     day_first: frozenset[bool]
+    plain_points: bool
+    """Some cell is like 0.25, with a decimal point and no exponent."""
 
     @classmethod
     def of(cls, numbers: Iterable[str], times: Iterable[str], delimiter: str) -> "Notation":
-        marks = {_decimal_mark(cell) for cell in numbers} - {""}
+        found = {(_decimal_mark(cell), "e" in cell.lower()) for cell in numbers}
+        marks = {mark for mark, _ in found if mark} or ({"."} if delimiter == "," else set())
         dates = [date for cell in times if (date := _NUMERIC_DATE.fullmatch(cell))]
         orders = {int(d[1]) > 12 for d in dates if max(int(d[1]), int(d[3])) > 12}
-        return cls(frozenset(marks or ("." if delimiter == "," else "")), frozenset(orders))
+        return cls(frozenset(marks), frozenset(orders), (".", False) in found)
 
     def number(self, cell: str) -> float:
         text = cell.removeprefix("'").replace("\u2212", "-").removeprefix("=")
@@ -67,6 +70,9 @@ class Notation:
             text = text.replace(grouped[1], "")
         if not _DECIMAL.fullmatch(text):
             raise ValueError(f"is not a number: correct it, or if it was converted, {AS_TEXT}")
+        # Where points group thousands, a spreadsheet reads 1.919e-07 as 1,92E-04, and keeps 0.25.
+        if self.plain_points and re.search(r",\d+E", text):
+            raise ValueError(f"was probably misread, as other cells have decimal points: {AS_TEXT}")
         return float(text.replace(",", "."))
 
     def integer(self, cell: str) -> int:
@@ -105,7 +111,8 @@ class Notation:
             if mark not in self.decimal_marks:
                 return True
             raise ValueError(f"is a fraction that a spreadsheet took for thousands: {AS_TEXT}")
-        if self.decimal_marks != {mark}:
+        # Points may be left over from before a spreadsheet wrote decimal commas, never the reverse.
+        if mark not in self.decimal_marks or (mark == "." and "," in self.decimal_marks):
             raise ValueError(
                 "could be a fraction or thousands: use one decimal mark in the whole file, and no "
                 "thousands separators"

@@ -38,6 +38,8 @@ def transaction(path: Path, *, write: bool, create: bool = False) -> Iterator[sq
             raise _not_a_store(path)
         if create:
             path.parent.mkdir(parents=True, exist_ok=True)
+        elif not path.exists():
+            raise UsageError(f"The store {path} is no longer there: put it back, or name another.")
         # Readers ask for write access too, to roll back the journal of a writer that was killed.
         # SQLite settles for less where the file is read-only.
         address = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"

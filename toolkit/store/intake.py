@@ -56,7 +56,7 @@ def read_results(path: Path) -> Intake:
     sheet = read_sheet(path)
     notes = _column_notes(list(sheet.columns), path)
     bundle = parquet.conformed(sheet.typed(), tables.BUNDLE.names, path)
-    return Intake([_checked(bundle, path, sheet.places.__getitem__)], notes)
+    return Intake([_checked(bundle, path, sheet.places)], notes)
 
 
 def _column_notes(names: list[str], path: Path) -> list[str]:
@@ -76,32 +76,34 @@ def _column_notes(names: list[str], path: Path) -> list[str]:
 def _checked_all(bundles: Iterable[pa.Table], path: Path) -> Iterator[pa.Table]:
     first = 1
     for bundle in bundles:
-        yield _checked(bundle, path, lambda index, first=first: f"row {first + index}")  # type: ignore[misc]
+        yield _checked(bundle, path, [f"row {first + index}" for index in range(len(bundle))])
         first += len(bundle)
 
 
-def _checked(bundle: pa.Table, path: Path, place: Callable[[int], str]) -> pa.Table:
+def _checked(bundle: pa.Table, path: Path, places: list[str]) -> pa.Table:
     """The bundle with its words in their usual spelling, unless a reader would trip over it."""
-
-    def mapped(name: str, array: pa.Array, check: Callable[[Any], Any], row: Any) -> pa.Array:
-        values, results = array.to_pylist(), {}
-        for value in dict.fromkeys(values):
-            try:
-                results[value] = check(value)
-            except ValueError as error:
-                where = place(row(values.index(value)))
-                raise complaint(path, where, name, value or "", str(error)) from None
-        return pa.array([results[value] for value in values], array.type)
-
     for name, check in _CHECKS.items():
-        column = mapped(name, bundle[name].combine_chunks(), check, int)
+        column = _mapped(bundle[name].combine_chunks(), check, path, name, places)
         bundle = bundle.set_column(bundle.schema.get_field_index(name), name, column)
     for table, columns in DETAILS.items():
         lists = bundle[table].combine_chunks()
         for name in [name for name, column in columns.items() if column.kind == "json"]:
-            owners = lists.value_parent_indices().to_pylist()
-            mapped(f"{table}.{name}", lists.flatten().field(name), _json, owners.__getitem__)
+            owners = [places[index] for index in lists.value_parent_indices().to_pylist()]
+            _mapped(lists.flatten().field(name), _json, path, f"{table}.{name}", owners)
     return bundle
+
+
+def _mapped(
+    array: pa.Array, check: Callable[[Any], Any], path: Path, name: str, places: list[str]
+) -> pa.Array:
+    values, results = array.to_pylist(), {}
+    for value in dict.fromkeys(values):
+        try:
+            results[value] = check(value)
+        except ValueError as error:
+            place = places[values.index(value)]
+            raise complaint(path, place, name, value or "", str(error)) from None
+    return pa.array([results[value] for value in values], array.type)
 
 
 def _given(text: str | None) -> str:
@@ -138,6 +140,7 @@ def _json(text: str | None, kind: type = object) -> str | None:
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("run_id", "trial_key", "backend"), _given),
     "precision": _precision,
+    "device": lambda text: text and text.lower(),
     "status": _one_of(STATUSES),
     "mode": _one_of(MODES),
     **{n: lambda text: _json(text, dict) for n, column in TRIALS.items() if column.kind == "json"},

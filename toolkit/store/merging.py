@@ -84,8 +84,8 @@ def _is_same_measurement(row: Record, machine: str | None, device: str | None, t
     times = [datetime.fromisoformat(time), row["created_at"]]
     first, second = (t if t.tzinfo else t.replace(tzinfo=UTC) for t in times)
     # A spreadsheet may have cut a time down to its minute or its day.
-    reformatted = any(t.microsecond % 1000 == 0 for t in times)
-    return abs(first - second) <= (timedelta(days=1) if reformatted else timedelta(seconds=1))
+    reformatted = any(t.microsecond % 10_000 == 0 for t in times)
+    return abs(first - second) <= (timedelta(days=1) if reformatted else timedelta(milliseconds=1))
 
 
 def _plain(name: str) -> str:

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 
 
 def recorded_files() -> list[Path]:
     """The exports in data/, by name. `tk.load` reads the Parquet ones."""
-    # A wheel carries the folder inside the package; in a checkout it lies beside it.
-    installed = _PACKAGE / "data"
-    folder = installed if installed.is_dir() else _PACKAGE.parent / "data"
+    installed = _ROOT / "opgauge_data"  # The folder's name in a wheel.
+    folder = installed if installed.is_dir() else _ROOT / "data"
     return sorted(path for path in folder.glob("*") if path.suffix in (".parquet", ".csv"))

@@ -4,6 +4,8 @@ A *bundle* is a table of trials with one more column for each detail table, whic
 each trial's records. It is the form in which results travel between stores and files.
 """
 
+import contextlib
+import math
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from toolkit.errors import UsageError, nearest
 from toolkit.store import database
@@ -29,6 +32,8 @@ ARROW_TYPES = {
 _STORED_TYPES = ARROW_TYPES | {"time": pa.large_string(), "bool": pa.int64()}
 # Few enough Python objects at a time to stay in the processor's cache.
 _ROWS_PER_FETCH = 512
+_ROWS_PER_STRING = 2048
+_SEPARATOR = "\x1f"
 TRIALS_PER_BUNDLE = 4096
 _REQUIRED = ("case", "backend", "precision", "mode", "status", "run_id", "trial_key")
 
@@ -51,7 +56,11 @@ def read(path: Path, table: str, names: Sequence[str], where: Mapping[str, str])
     condition = f"trials.id IN (SELECT id FROM trials WHERE {equal})" if where else "1"
     with transaction(path, write=False) as connection:
         database.version(connection, path)
-        return _select(connection, path, table, columns, condition, where)
+        whole = _whole_columns(connection, columns) if table == "trials" and not where else {}
+        if rest := {name: column for name, column in columns.items() if name not in whole}:
+            selected = _select(connection, path, table, rest, condition, where)
+            whole |= dict(zip(rest, selected.columns, strict=True))
+    return pa.table({name: whole[name] for name in names})
 
 
 def bundles(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
@@ -91,6 +100,39 @@ def require_trial_columns(names: Sequence[str], path: Path) -> None:
     raise UsageError(f"{path} has no column {', '.join(missing)}: {remedy}.")
 
 
+def _whole_columns(connection: sqlite3.Connection, columns: Mapping[str, Column]) -> dict[str, Any]:
+    """Those columns of all trials that SQLite can hand over as long strings.
+
+    That takes a third of the time of a Python object for each value. It would round floats, and
+    a column whose own text holds the separator is left out too.
+    """
+    stored = database.stored_columns(connection, "trials")
+    if not (
+        names := [n for n, column in columns.items() if column.kind != "float" and n in stored]
+    ):
+        return {}
+    joined = (f"CAST(group_concat(ifnull(\"{n}\", ''), '{_SEPARATOR}') AS BLOB)" for n in names)
+    query = f"SELECT count(*), {', '.join(joined)} FROM trials NOT INDEXED WHERE id BETWEEN ? AND ?"
+    following = "SELECT min(id) FROM trials WHERE id > ?"
+    total, last, stretches = 0, -math.inf, []
+    while (first := connection.execute(following, [last]).fetchone()[0]) is not None:
+        last = first + _ROWS_PER_STRING
+        count, *texts = connection.execute(query, [first, last]).fetchone()
+        total += count
+        strings = pa.array([text or b"" for text in texts], pa.large_binary())
+        stretches.append(pc.split_pattern(strings, _SEPARATOR))
+    found = {}
+    for index, name in enumerate(names):
+        with contextlib.suppress(ValueError, TypeError):  # Reading it by value will name the fault.
+            cells = pa.chunked_array([s[index].values for s in stretches], pa.large_binary())
+            if stretches and len(cells) == total:
+                kind, values = columns[name].kind, cells.cast(pa.large_string())
+                if kind not in ("text", "json"):
+                    values = pc.if_else(pc.equal(values, ""), None, values)
+                found[name] = _cast(values.cast(_STORED_TYPES[kind]), ARROW_TYPES[kind])
+    return found
+
+
 def _select(
     connection: sqlite3.Connection,
     path: Path,
@@ -127,7 +169,7 @@ def _select(
 
 def _cast(array: pa.ChunkedArray, wanted: pa.DataType) -> Any:
     try:
-        return array.combine_chunks().cast(wanted)
+        return array.cast(wanted)
     except pa.ArrowInvalid:  # Arrow insists on a time zone; a time without one is UTC.
         times = pd.to_datetime(array.to_pylist(), utc=True, format="ISO8601")
         return pa.array(times.as_unit("us"), wanted)
