@@ -8,6 +8,7 @@ The same bytes carry a class from a notebook cell to a worker.
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
@@ -20,6 +21,7 @@ from toolkit.cases.case import Case
 from toolkit.cases.fingerprint import global_names
 from toolkit.cases.pickling import Saver, import_sources
 from toolkit.errors import UsageError, summarise
+from toolkit.mixed import Originals, Scheme, casts_its_inputs
 
 
 class Function(nn.Module):
@@ -41,6 +43,8 @@ class Copy:
     loss: Callable[[Any], Tensor] | None
     inputs: trees.Spec
     """The structure of `(args, kwargs)`."""
+    schemes: list[Scheme]
+    """Of the mixed-precision models in it."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ class Snapshot:
     inputs: list[Tensor]
     inputs_with_grad: frozenset[int]
     """Those that the user marked with `requires_grad`, or all if none is."""
+    kept: frozenset[int]
+    """The weights that a mixed-precision model keeps in float32."""
+    casts_inputs: bool
+    shared: list[Any]
+    """The classes and functions that a local snapshot's copies have in common with the case."""
 
     def copy(self, convert: Callable[[int, Tensor], Tensor]) -> tuple[Copy, list[Tensor]]:
         """A private copy and its weights, each made by `convert(index, original)`."""
@@ -67,20 +76,21 @@ class Snapshot:
         for index, trained in self.parameters.items():
             weights[index] = nn.Parameter(weights[index], requires_grad=trained)
         import_sources(self.sources)
-        loader = _Loader(self.structure, weights)
+        loader = _Loader(self.structure, weights, self.shared)
         model, captured = loader.load(), loader.load()
         module = model if isinstance(model, nn.Module) else Function(model, captured)
         return Copy(module, *loader.load()), weights
 
 
-def freeze(case: Case) -> Snapshot:
+def freeze(case: Case, local: bool = False) -> Snapshot:
+    """A `local` one stays in this process, and its copies are of the user's very classes."""
     inputs, spec = trees.flatten((case.args, case.kwargs))
-    saver = _Saver()
+    saver = _Saver(local)
     try:
         saver.dump(_with_its_globals(case.model))
         saver.dump(saver.outermost())
         in_model = len(saver.tensors)
-        saver.dump((_with_its_globals(case.loss), spec))
+        saver.dump((_with_its_globals(case.loss), spec, list(saver.schemes.values())))
     except UsageError:
         raise
     except Exception as error:
@@ -99,10 +109,13 @@ def freeze(case: Case) -> Snapshot:
     }
     biases = {id(m._parameters.get("bias")) for m in saver.modules.values()} - in_norms
     marked = [i for i, tensor in enumerate(inputs) if tensor.requires_grad and tensor.is_leaf]
+    records = [scheme.originals for scheme in saver.schemes.values()]
+    kept = {key for record in records for key in record.kept()}
+    unrounded = {key: t for record in records for key, t in record.unrounded().items()}
     return Snapshot(
         structure=saver.stream.getvalue(),
         sources=saver.sources,
-        weights=[tensor.detach().cpu() for tensor in tensors],
+        weights=[unrounded.get(id(tensor), tensor).detach().cpu() for tensor in tensors],
         parameters={
             i: t.requires_grad for i, t in enumerate(tensors) if isinstance(t, nn.Parameter)
         },
@@ -111,6 +124,9 @@ def freeze(case: Case) -> Snapshot:
         inputs_with_grad=frozenset(marked or range(len(inputs))),
         first_loss_weight=in_model,
         inputs=trees.map_aliased(lambda tensor: tensor.detach().cpu(), inputs),
+        kept=frozenset(i for i, tensor in enumerate(tensors) if id(tensor) in kept),
+        casts_inputs=casts_its_inputs(case.model),
+        shared=saver.shared,
     )
 
 
@@ -137,14 +153,29 @@ def _with_its_globals(function: Any) -> Any:
     return twin
 
 
+def _is_shareable(value: Any) -> bool:
+    """`torch.save` finds classes and functions by name, and refuses a look-alike."""
+    if not isinstance(value, FunctionType):
+        return isinstance(value, type)
+    named = getattr(sys.modules.get(value.__module__), value.__qualname__, None)
+    return named is value and _with_its_globals(value) is value
+
+
 class _Saver(Saver):
     """Pickles everything but tensors, noting the torch modules that it meets."""
 
-    def __init__(self) -> None:
+    def __init__(self, local: bool) -> None:
         super().__init__()
+        self._local = local
+        self.shared: list[Any] = []
+        self.schemes: dict[int, Scheme] = {}
         self.tensors: dict[int, Tensor] = {}
         self.modules: dict[int, nn.Module] = {}
         self._places: dict[int, int] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        # Its tensors take the place of the weights that were cast from them.
+        return (Originals, ()) if isinstance(value, Originals) else super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in (Tensor, nn.Parameter):
@@ -156,6 +187,11 @@ class _Saver(Saver):
             raise UsageError("A TorchScript module cannot be cast: pass the original nn.Module.")
         if isinstance(value, nn.Module):
             self.modules[id(value)] = value
+        if isinstance(value, Scheme):
+            self.schemes[id(value)] = value
+        if self._local and _is_shareable(value):
+            self.shared.append(value)
+            return -len(self.shared)
         return None
 
     def outermost(self) -> list[Any]:
@@ -167,12 +203,12 @@ class _Saver(Saver):
 
 
 class _Loader(pickle.Unpickler):
-    def __init__(self, structure: bytes, weights: list[Tensor]) -> None:
+    def __init__(self, structure: bytes, weights: list[Tensor], shared: list[Any]) -> None:
         super().__init__(io.BytesIO(structure))
-        self._weights = weights
+        self._weights, self._shared = weights, shared
 
-    def persistent_load(self, index: Any) -> Tensor:
-        return self._weights[index]
+    def persistent_load(self, index: Any) -> Any:
+        return self._weights[index] if index >= 0 else self._shared[-index - 1]
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)

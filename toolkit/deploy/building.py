@@ -17,6 +17,7 @@ from toolkit.deploy.settings import Traits, cannot_run
 from toolkit.deploy.sizes import Ranges
 from toolkit.deploy.source import Original, Replica
 from toolkit.errors import UsageError, summarise
+from toolkit.mixed import casts_its_inputs
 from toolkit.precisions import FP32, PRECISIONS, Precision
 
 _AS_IT_IS = "use inductor without a precision"
@@ -34,7 +35,8 @@ class Builder:
         self._source, self._backend, self._traits = source, backend, traits
         self._request, device = request, request.device
         weights = source.watch.reach.tensors
-        self._casts = Casts.of(precision, request.tensors, weights)
+        own_casts = precision and precision.is_16_bit and casts_its_inputs(source.module.function)
+        self._casts = Casts.of(None if own_casts else precision, request.tensors, weights)
         self._tensors = self._casts.inputs_of(request.tensors, dense=not traits.follows_python)
         self._module: nn.Module = source.module
         if precision:

@@ -16,6 +16,7 @@ from toolkit.deploy.internals import has_several_users
 from toolkit.deploy.reach import CONTENTS, Reach
 from toolkit.deploy.replication import replicate
 from toolkit.deploy.watch import Watch, has_storage
+from toolkit.mixed import Scheme
 from toolkit.precisions import Precision
 
 
@@ -81,6 +82,9 @@ class Replica:
             for old, weight in zip(reach.tensors, self._converted(), strict=True)
         ]
         self.module = replicate(function, reach, self.weights)
+        if precision and _schemes(reach):
+            for scheme in _schemes(Reach(self.module.function)):
+                scheme.use(precision if precision.is_16_bit else None)
         self._storages = self._all_storages()
 
     def is_current(self) -> bool:
@@ -117,8 +121,10 @@ class Replica:
 
     def _converted(self) -> list[Tensor]:
         reach = self.watch.reach
+        recast = _recast(reach, self._precision)
+        unrounded = {key: t for s in recast for key, t in s.originals.unrounded().items()}
         return [
-            tensor.detach().to(dtype, copy=tensor.is_inference())
+            unrounded.get(id(tensor), tensor).detach().to(dtype, copy=tensor.is_inference())
             for tensor, dtype in zip(reach.tensors, _dtypes(reach, self._precision), strict=True)
         ]
 
@@ -128,7 +134,17 @@ class Replica:
 
 
 def needs_casts(reach: Reach, precision: Precision | None) -> bool:
-    return _dtypes(reach, precision) != [tensor.dtype for tensor in reach.tensors]
+    as_they_are = [tensor.dtype for tensor in reach.tensors]
+    return _dtypes(reach, precision) != as_they_are or bool(_recast(reach, precision))
+
+
+def _schemes(reach: Reach) -> set[Scheme]:
+    return {slot.value for slot in reach.slots if isinstance(slot.value, Scheme)}
+
+
+def _recast(reach: Reach, precision: Precision | None) -> list[Scheme]:
+    """Those of mixed-precision models that were made for another precision."""
+    return [s for s in _schemes(reach) if s.precision_name != precision.name] if precision else []
 
 
 def held_as(dtype: torch.dtype, name: str) -> torch.dtype:
@@ -143,7 +159,7 @@ def _dtypes(reach: Reach, precision: Precision | None) -> list[torch.dtype]:
         return [tensor.dtype for tensor in reach.tensors]
     norms = filter(is_norm, reach.modules)
     wide = {id(t) for norm in norms for t in (*norm.parameters(False), *norm.buffers(False))}
-    return [
-        held_as(tensor.dtype, precision.master if id(tensor) in wide else precision.storage)
-        for tensor in reach.tensors
-    ]
+    names = dict.fromkeys(wide, precision.master)
+    if precision.is_16_bit:
+        names |= {key: "float32" for scheme in _schemes(reach) for key in scheme.originals.kept()}
+    return [held_as(t.dtype, names.get(id(t), precision.storage)) for t in reach.tensors]

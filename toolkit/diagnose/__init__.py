@@ -1,5 +1,8 @@
-"""Finding where a precision's error comes from."""
+"""From a bad row to a fix: where a precision's error comes from, and what to keep in float32."""
 
-from toolkit.diagnose.blame import explain
+from toolkit.diagnose.explaining import explain
+from toolkit.diagnose.mixing import mixed_precision
+from toolkit.diagnose.repairing import Repair, repair
+from toolkit.runner.session import WorkerFailed
 
-__all__ = ["explain"]
+__all__ = ["Repair", "WorkerFailed", "explain", "mixed_precision", "repair"]

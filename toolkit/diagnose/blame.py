@@ -1,134 +1,166 @@
-"""`explain`: each module's own error, apart from what it inherits and what its children add.
+"""What `explain` does in the worker: each module's cause, local and accumulated error.
 
-The case runs once in the precision, and once in float64. Wherever a tensor enters or leaves a
-module, the float64 run compares it with the first run's and then continues from the first run's.
-Any difference therefore arose since the last boundary, in the code of one module.
+A module's cause is the output's error when its own code and weights are in the precision and all
+else is wide. That needs one forward pass for each module that computes anything.
 """
 
+import itertools
 import math
-import os
 from dataclasses import dataclass
+from typing import Any
 
-import pandas as pd
 import torch
-from torch import Tensor
 
-from toolkit.backends.contract import Unsupported
-from toolkit.cases.case import Case
-from toolkit.cases.files import load_case
-from toolkit.deploy.dispatcher import plainly
-from toolkit.diagnose.boundaries import Crossing, run_visiting
-from toolkit.errors import UsageError
-from toolkit.measure.accuracy import Expected, ratio
+from toolkit.diagnose.boundaries import INPUTS, lineage
+from toolkit.diagnose.events import Event, find_events
+from toolkit.diagnose.ledger import Account, Ledger
+from toolkit.diagnose.mixing import Mixer
+from toolkit.diagnose.sources import raising_line
+from toolkit.diagnose.yardstick import Yardstick
+from toolkit.errors import UsageError, summarise
 from toolkit.measure.instances import Instance, Reference
-from toolkit.measure.oracle import Oracle
-from toolkit.measure.subject import Subject
-from toolkit.precisions import FP64, find_precision
-from toolkit.runner.machine import device_problem, find_device
+from toolkit.measure.routines import Forward
+from toolkit.measure.subject import Point, Subject
+from toolkit.precisions import FP64, Precision
+from toolkit.runner.progress import Progress
+from toolkit.store.schema import Record
 
-_ROOT, _INPUTS = "(root)", "(inputs)"
-# Masks use the most negative float32, and lose nothing when a cast makes that minus infinity.
-_MASKED = -1e30
+# float32 stands in for exact arithmetic while it is this many roundings of the precision off.
+_WIDE_ENOUGH = 0.1
+# A module is to blame if its cause is at least this share of the largest.
+_BLAMED_SHARE = 0.5
+# An op is harmful if it alone costs this share of the whole error, and this many roundings.
+_HARMFUL_SHARE, _HARMFUL_ROUNDINGS = 0.1, 4
+# Causes this close are one loss, seen from the module that makes it and from the one that gets it.
+_TIE = 0.9
+_OTHER_STEPS = 8
 
 
-def explain(
-    case: Case | str | os.PathLike[str], precision: str = "fp16", *, device: str | None = None
-) -> pd.DataFrame:
-    """Where a precision's error, or its first NaN or Inf, arises: one row a module, worst first.
+@dataclass(frozen=True)
+class Blame:
+    records: list[Record]
+    """Worst first. `source` is a `Source`, for the user's process to put into words."""
+    first_event: Event | None
+    error: float
+    """Of the whole model, run eagerly."""
 
-        tk.explain("case.py", precision="amp-fp16").iloc[0]["module"]
 
-    `error` is the relative L2 error that the module's own code makes on the inputs that it really
-    got, and `nonfinite` the NaN and Inf entries that it introduces. The case is left unchanged.
-    """
-    chosen, place = find_precision(precision), find_device(device)
-    if problem := device_problem(place):
-        raise UsageError(problem)
-    if isinstance(case, str | os.PathLike):
-        case = load_case(case)
-    if not isinstance(case, Case):
-        raise UsageError(
-            f"explain takes a Case or a case file's path, not a {type(case).__name__}: write "
-            "explain(tk.Case(model, (x,)))."
-        )
-    subject = Subject.of(case)
+def examine(
+    subject: Subject, device: torch.device, report: Progress, precision: Precision, label: str
+) -> Blame:
+    """At the point with that label."""
+    point = next(point for point in subject.points if point.label == label)
+    report(0, 1, "following the error from module to module")
+    ledger = _ledger(subject, point, precision, device)
+    mixer, yardstick = _mixer(subject, point, precision, device)
+    real = Instance(subject, precision, device)
+    error = yardstick.error(Forward(real).observe(point).outputs)
+    kept = {name for scheme in real.schemes if scheme.active for name in scheme.kept}
+    units = [unit for unit in mixer.units if not unit <= kept]
+    total, causes = len(units) + _OTHER_STEPS, dict.fromkeys(ledger.accounts, 0.0)
+    for done, unit in enumerate(units):
+        report(done, total, f"only {min(unit)} in {precision.name}")
+        causes |= dict.fromkeys(unit, _cause(mixer, unit, point, yardstick))
+    inputs = ledger.accounts[INPUTS]
+    # Casting the inputs gets a row only when it costs more than a rounding: over- or underflow.
+    if inputs.nonfinite or inputs.error > precision.unit_roundoff:
+        rounded = Point(label, [real.hold(t, precision.storage) for t in point.tensors])
+        causes[INPUTS] = _outcome(mixer.all_wide(), rounded, yardstick)
+    else:
+        del ledger.accounts[INPUTS]
+    harm = max(_HARMFUL_SHARE * min(error, 1), _HARMFUL_ROUNDINGS * precision.unit_roundoff)
+    steps = itertools.count(len(units))
+
+    def searching() -> None:
+        report(next(steps), total, "looking for an overflow or underflow")
+
+    events = find_events(mixer, point, yardstick, harm, searching) if error > harm else []
+    records = _ranked(ledger.accounts, causes, events, nonfinite=error == math.inf)
+    return Blame(records, next(iter(events), None), error)
+
+
+def _ledger(subject: Subject, point: Point, precision: Precision, device: torch.device) -> Ledger:
+    ledger = Ledger(point)
     try:
-        with plainly():  # This refuses a random model, whose noise would be blamed on rounding.
-            Oracle(subject, place).expected(subject.points[0])
-    except Unsupported as error:
-        raise UsageError(str(error)) from error
-    instance, ledger = Instance(subject, chosen, place), _Ledger()
-    run_visiting(instance, ledger.record)
-    if not ledger.accounts:
-        raise UsageError("A TorchScript module cannot be looked into: pass its original module.")
-    run_visiting(Reference(subject, place, for_fp64=chosen == FP64), ledger.compare)
-    types = {name: type(module).__name__ for name, module in instance.model.named_modules()}
-    return ledger.frame(types, chosen.unit_roundoff)
+        ledger.record(Instance(subject, precision, device))
+    except Exception as error:
+        where = f" at {line}" if (line := raising_line(error)).file else ""
+        remedy = "repair can keep that module in fp32" if precision.is_16_bit else "fix that line"
+        raise UsageError(
+            f"The model raises an error in {precision.name}{where} ({summarise(error)}): {remedy}."
+        ) from error
+    for compare in (ledger.accumulate, ledger.compare):
+        compare(Reference(subject, device, for_fp64=precision == FP64))
+    return ledger
 
 
-@dataclass
-class _Account:
-    calls: int = 0
-    error: float = 0.0
-    nonfinite: int = 0
-    first_nonfinite: float = math.inf
-    """Its place in the order in which modules first gave a NaN or Inf."""
+def _mixer(
+    subject: Subject, point: Point, precision: Precision, device: torch.device
+) -> tuple[Mixer, Yardstick]:
+    """Causes are measured from the all-wide run, so a module that changes nothing gets zero."""
+    reference = Reference(subject, device, for_fp64=precision == FP64)
+    exact = Yardstick(Forward(reference).observe(point).outputs)
+    if precision.is_16_bit:
+        try:
+            mixer = Mixer(subject, precision, device, isolating=True)
+            outputs = mixer.all_wide().run(point)
+        except Exception:  # It casts to 16 bits by itself, which only the float64 run undoes.
+            outputs = {}
+        if exact.error(outputs) < _WIDE_ENOUGH * precision.unit_roundoff:
+            return mixer, Yardstick(outputs)
+    return Mixer(subject, precision, device, "float64", isolating=True), exact
 
 
-class _Ledger:
-    def __init__(self) -> None:
-        self.accounts: dict[str | None, _Account] = {}
-        self._actual: dict[Crossing, list[Tensor]] = {}
-        self._overflows = 0
-
-    def record(self, crossing: Crossing, author: str | None, tensors: list[Tensor]) -> None:
-        self._actual[crossing] = [tensor.detach().clone() for tensor in tensors]
-        self.accounts.setdefault(author, _Account()).calls += crossing.leaving
-
-    def compare(self, crossing: Crossing, author: str | None, tensors: list[Tensor]) -> None:
-        actuals = self._actual.pop(crossing, None)
-        if actuals is None and (crossing.leaving or author not in self.accounts):
-            return  # Inside a call that only float64 makes, for which its caller was blamed.
-        account = self.accounts.setdefault(author, _Account())
-        if actuals is None or [t.shape for t in actuals] != [t.shape for t in tensors]:
-            account.error = math.inf  # Rounding sent its code down another branch.
-            return
-        for tensor, actual in zip(tensors, actuals, strict=True):
-            if tensor.layout == torch.strided and not tensor.is_nested:
-                self._charge(account, tensor, actual)
-                _overwrite(tensor, actual)
-
-    def _charge(self, account: _Account, tensor: Tensor, actual: Tensor) -> None:
-        if tensor.is_floating_point():
-            tensor = tensor.masked_fill(tensor < _MASKED, -math.inf)
-        expected = Expected(tensor)
-        distance, nonfinite = expected.distance(actual)
-        account.error = max(account.error, ratio(distance.l2, expected.size.l2))
-        if nonfinite and not account.nonfinite:
-            account.first_nonfinite, self._overflows = self._overflows, self._overflows + 1
-        account.nonfinite += nonfinite
-
-    def frame(self, types: dict[str, str], unit_roundoff: float) -> pd.DataFrame:
-        accounts = dict(self.accounts)
-        # Casting the inputs gets a row only when it costs more than a rounding: over- or underflow.
-        if not accounts[None].nonfinite and accounts[None].error <= unit_roundoff:
-            del accounts[None]
-        ranked = sorted(accounts.items(), key=lambda p: (p[1].first_nonfinite, -p[1].error))
-        return pd.DataFrame(
-            {
-                "module": _INPUTS if name is None else name or _ROOT,
-                "type": "" if name is None else types[name],
-                "calls": account.calls,
-                "error": account.error,
-                "nonfinite": account.nonfinite,
-            }
-            for name, account in ranked
-        )
+def _cause(mixer: Mixer, unit: frozenset[str], point: Point, yardstick: Yardstick) -> float:
+    others = (other for other in mixer.units if other != unit)
+    return _outcome(mixer.mixed(mixer.keeping(others)), point, yardstick)
 
 
-def _overwrite(tensor: Tensor, actual: Tensor) -> None:
-    """In place, so that a residual or an in-place module that holds `tensor` sees it too."""
-    for axis, stride in enumerate(tensor.stride()):
-        if stride == 0 and tensor.shape[axis] > 1:  # An expanded axis has one place to write to.
-            tensor, actual = tensor.narrow(axis, 0, 1), actual.narrow(axis, 0, 1)
-    tensor.detach().copy_(actual)
+def _outcome(instance: Any, point: Point, yardstick: Yardstick) -> float:
+    try:
+        return yardstick.error(instance.run(point))
+    except Exception:  # It takes a tensor from outside its arguments, which no cast can reach.
+        return math.nan
+
+
+def _ranked(
+    accounts: dict[str, Account], causes: dict[str, float], events: list[Event], nonfinite: bool
+) -> list[Record]:
+    by_module = {event.site.module: event for event in events}
+    if INPUTS in accounts and events and events[0].site.on_entry:
+        by_module.setdefault(INPUTS, events[0])
+    sizes = {n: accounts[n].error if math.isnan(causes[n]) else causes[n] for n in accounts}
+    largest = max(sizes.values())
+    if nonfinite and largest < math.inf:  # It takes several modules' rounding to get there.
+        sizes |= dict.fromkeys(by_module.keys() & sizes.keys(), math.inf)
+        largest = max(sizes.values())
+    order = list(by_module)
+
+    def rank(name: str) -> tuple[float, ...]:
+        starts = name in by_module and sizes[name] >= _TIE * largest
+        place = order.index(name) if starts else math.inf
+        return place, -sizes[name], accounts[name].first_nonfinite, -accounts[name].error
+
+    large = {name for name, size in sizes.items() if size and size >= _BLAMED_SHARE * largest}
+    # What merely receives a value that is out of range is not to blame for it.
+    starters = {n for n in large if n in by_module or (nonfinite and accounts[n].nonfinite)}
+    blamed = starters or large
+    blamed -= {above for name in blamed - {INPUTS} for above in lineage(name)[1:]}
+    return [
+        {
+            "module": name,
+            "type": account.type,
+            "calls": account.calls,
+            "error": account.error,
+            "nonfinite": account.nonfinite,
+            "cause": causes[name],
+            "accumulated": account.accumulated,
+            "responsible": name in blamed,
+            "status": "",
+            "event": event.kind if event else "",
+            "op": event.op if event else "",
+            "source": event.site.source if event else "",
+        }
+        for name in sorted(accounts, key=rank)
+        for account, event in [(accounts[name], by_module.get(name))]
+    ]

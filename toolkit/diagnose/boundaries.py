@@ -1,52 +1,92 @@
-"""The tensors that cross module boundaries during one run."""
+"""Following a run from module to module, under the names that the user knows them by."""
 
 import functools
-from collections import Counter
+import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from toolkit import trees
-from toolkit.deploy.dispatcher import plainly
-from toolkit.measure.instances import Instance
+from toolkit.cases.fingerprint import global_names
+from toolkit.cases.snapshot import Function
+from toolkit.mixed import Port
 
-
-class Crossing(NamedTuple):
-    """One entry to a module or exit from it. It names the same event in two runs of a model."""
-
-    module: str
-    leaving: bool
-    call: int
+ROOT, INPUTS = "(root)", "(inputs)"
 
 
-Visit = Callable[[Crossing, str | None, list[Tensor]], None]
-"""Gets a crossing, the module whose own code led to it (None before the root) and its tensors."""
+class Calls:
+    """Hooks a private model for good. Subclasses hear of each call, with its arguments by port."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.running: list[str] = []
+        self.modules = named_modules(model)
+        self._ports: dict[str, tuple[str, ...]] = {}
+        for name, module in self.modules.items():
+            before, after = (functools.partial(f, name) for f in (self._before, self._after))
+            module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+            module.register_forward_hook(after, with_kwargs=True, always_call=True)
+
+    @property
+    def current(self) -> str:
+        """The module whose own code is running."""
+        return self.running[-1] if self.running else INPUTS
+
+    def by_port(self, name: str, args: Any, kwargs: Any) -> dict[Port, Any]:
+        if name not in self._ports:
+            self._ports[name] = positional_names(self.modules[name])
+        names = self._ports[name]
+        return {names[i] if i < len(names) else i: v for i, v in enumerate(args)} | kwargs
+
+    def enter(self, name: str, args: Any, kwargs: Any) -> None:
+        """`current` is still the caller."""
+
+    def leave(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        """`current` is the caller again."""
+
+    def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        try:
+            self.enter(name, args, kwargs)
+        finally:
+            self.running.append(name)
+
+    def _after(self, name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        self.running.pop()
+        self.leave(name, args, kwargs, result)
 
 
-def run_visiting(instance: Instance, visit: Visit) -> None:
-    """Run a private instance once on its given inputs. It keeps the hooks, so it is used up."""
-    running: list[str] = []
-    counts: Counter[tuple[str, bool]] = Counter()
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Of a private model. What a function refers to is renamed after the variable that holds it."""
+    if isinstance(model, Function):
+        variables = {id(value): name for name, value in _variables(model.function).items()}
+        for old, module in list(model._modules.items()):
+            if (new := variables.get(id(module))) and not hasattr(model, new):
+                model._modules[new] = model._modules.pop(old)
+    return {name or ROOT: module for name, module in model.named_modules()}
 
-    def cross(name: str, leaving: bool, author: str | None, values: Any) -> None:
-        counts[name, leaving] += 1
-        visit(Crossing(name, leaving, counts[name, leaving]), author, trees.flatten(values)[0])
 
-    def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        cross(name, False, running[-1] if running else None, (args, kwargs))
-        running.append(name)
+def parent_of(name: str) -> str | None:
+    return None if name == ROOT else name.rpartition(".")[0] or ROOT
 
-    def leave(name: str, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        # The arguments too, since an in-place module delivers its work through them.
-        cross(name, True, running.pop(), (result, args, kwargs))
 
-    for name, module in instance.model.named_modules():
-        if not isinstance(module, torch.jit.ScriptModule):  # Those take no hooks.
-            on_entry, on_exit = functools.partial(enter, name), functools.partial(leave, name)
-            module.register_forward_pre_hook(on_entry, prepend=True, with_kwargs=True)
-            module.register_forward_hook(on_exit, with_kwargs=True, always_call=True)
-    args, kwargs = instance.arguments(instance.subject.points[0])
-    with plainly(), torch.no_grad(), instance.arithmetic():
-        instance.module(*args, **kwargs)
+def lineage(name: str) -> list[str]:
+    """The module, then each one that holds it, up to the root."""
+    return [name, *lineage(parent)] if (parent := parent_of(name)) else [name]
+
+
+def positional_names(module: nn.Module) -> tuple[str, ...]:
+    function = module.function if isinstance(module, Function) else module.forward
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Built-in ops have no signature.
+        return ()
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def _variables(function: Callable[..., Any]) -> dict[str, Any]:
+    if inspect.ismethod(function):
+        return {"self": function.__self__}
+    if not inspect.isfunction(function):
+        return {}
+    scope = function.__globals__
+    used = {name: scope[name] for name in global_names(function.__code__) if name in scope}
+    return used | dict(inspect.getclosurevars(function).nonlocals)

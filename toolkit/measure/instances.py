@@ -29,6 +29,10 @@ class Instance:
         for module in copy.module.modules():
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()  # Or cuDNN would pack the weights on every call.
+        self.schemes = copy.schemes
+        for scheme in copy.schemes:
+            scheme.device_type = device.type
+            scheme.use(precision if precision.is_16_bit else None)
         self.model, self.loss, self._inputs = copy.module, copy.loss, copy.inputs
         self.module = self._wrap(copy.module)
         self._places = {id(weight): index for index, weight in enumerate(self._weights)}
@@ -49,7 +53,7 @@ class Instance:
 
     def arguments(self, point: Point) -> Arguments:
         """Fresh `(args, kwargs)`, since a model may change its inputs."""
-        storage = self.precision.storage
+        storage = self._input_storage()
         tensors = trees.map_aliased(lambda tensor: self.hold(tensor, storage), point.tensors)
         if self.subject.mode == "backward":
             for index in self.subject.snapshot.inputs_with_grad:
@@ -82,9 +86,13 @@ class Instance:
 
     def _storage(self, index: int) -> str:
         snapshot, precision = self.subject.snapshot, self.precision
-        if index >= snapshot.first_loss_weight and precision.is_16_bit:
+        if precision.is_16_bit and (index >= snapshot.first_loss_weight or index in snapshot.kept):
             return "float32"
         return precision.master if index in snapshot.norm_weights else precision.storage
+
+    def _input_storage(self) -> str:
+        unrounded = self.subject.snapshot.casts_inputs and self.precision.is_16_bit
+        return "float32" if unrounded else self.precision.storage
 
     def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
         return with_autocast(module, self.precision, self.device)
@@ -101,6 +109,8 @@ class Reference(Instance):
     def __init__(self, subject: Subject, device: torch.device, for_fp64: bool = False) -> None:
         self._float32_constants = not for_fp64
         super().__init__(subject, self._nominal, device)
+        for scheme in self.schemes:
+            scheme.use(None)
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
         return tensor.to(self.device, widened(tensor.dtype), copy=True)

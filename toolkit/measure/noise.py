@@ -53,7 +53,7 @@ class Float64(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.is_view:
             return op(*args, **kwargs)
-        kept = _written_arguments(op)
+        kept = written_arguments(op)
         args = [*args[:kept], *map(_widen, args[kept:])]
         kwargs = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
         return self._run(op, args, kwargs)
@@ -89,7 +89,7 @@ class Rounding(Float64):
         if not (computes(op) or accumulates):
             return op(*args, **kwargs)
         if sums:
-            kept = _written_arguments(op)
+            kept = written_arguments(op)
             args = [*args[:kept], *(self._operand(arg, name) for arg in args[kept:])]
         result = op(*args, **kwargs)
         results = [tensor for tensor in trees.flatten(result)[0] if _is_noisable(tensor)]
@@ -186,7 +186,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
     return _TORCH_RMS_NORM(input, normalized_shape, weight, _finfo().eps if eps is None else eps)
 
 
-def _written_arguments(op: Any) -> int:
+def written_arguments(op: Any) -> int:
     """1 for an in-place op, whose first argument must stay the very same tensor."""
     first = op._schema.arguments[0].alias_info if op._schema.arguments else None
     return int(first is not None and first.is_write)

@@ -1,0 +1,130 @@
+"""`opgauge explain`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from toolkit.cli.options import Format, FormatOption, StoreOption
+from toolkit.cli.streams import CHECK_FAILED, stdout_to_stderr, tell, write
+from toolkit.runner.progress import Progress
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+TargetArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="TARGET",
+        help="One case: a case file (model.py), a family's case (conv3d/same) or a family with "
+        "parameters (conv3d:padding=SAME).",
+    ),
+]
+PrecisionOption = Annotated[
+    str, Option("-p", "--precision", metavar="NAME", help="Such as fp16, bf16 or amp-fp16.")
+]
+BackendOption = Annotated[
+    str, Option("-b", "--backend", metavar="NAME", help="Such as inductor:mode=max-autotune.")
+]
+DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU.")]
+TimeoutOption = Annotated[float, Option(help="Seconds after which a trial or a pass is stopped.")]
+
+_MOST_MODULES, _WIDEST_NAME = 15, 44
+_SECONDS_BETWEEN_LINES = 2.0
+
+
+def explain(
+    target: TargetArgument,
+    precision: PrecisionOption = "fp16",
+    backend: BackendOption = "eager",
+    device: DeviceOption = None,
+    store: StoreOption = None,
+    layout: FormatOption = Format.table,
+    timeout: TimeoutOption = 300,
+) -> None:
+    """Find the module that causes an error, and the op that overflows."""
+    with diagnosing() as progress:
+        from toolkit import diagnose
+
+        records = diagnose.explain(
+            target,
+            precision,
+            backend=backend,
+            device=device,
+            store=store,
+            timeout=timeout,
+            progress=progress,
+        )
+    from toolkit.cli.formats import show
+    from toolkit.store import load
+
+    if layout is Format.table:
+        write(sys.stdout, _report(records))
+    else:
+        for line in records.attrs["summary"].splitlines():
+            tell(line)
+        show(load(store, "blame", run_id=records.attrs["run_id"]), layout, "blame")
+
+
+@contextlib.contextmanager
+def diagnosing() -> Iterator[bool | Progress]:
+    """Gives a bar for a terminal or lines for a log, and makes a lost worker one sentence."""
+    last = -_SECONDS_BETWEEN_LINES
+
+    def log(done: int, total: int, label: str) -> None:
+        nonlocal last
+        if label and time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            tell(f"{100 * done // total:3}% {label}")
+
+    with stdout_to_stderr():
+        from toolkit.runner.session import WorkerFailed
+
+        try:
+            yield sys.stderr.isatty() or log
+        except WorkerFailed as failure:
+            tell(f"{failure.status}: {failure.message}")
+            raise typer.Exit(CHECK_FAILED) from None
+
+
+def _report(records: "pd.DataFrame") -> str:
+    from toolkit.analysis.wording import counted, error_text
+    from toolkit.cli.page import Columns, Page
+
+    page = Page()
+    for line in records.attrs["summary"].splitlines():
+        page.line(line)
+    rows = [
+        row
+        for place, row in enumerate(records.to_dict("records"))
+        if place < _MOST_MODULES or row["event"] or row["status"] not in ("", "ok")
+    ]
+    header = ("module", "cause", "local", "accumulated", "")
+    cells = []
+    for row in rows:
+        notes = [
+            "responsible" * row["responsible"],
+            row["event"] and f"{row['event']} in {row['op']}",
+            row["nonfinite"] and f"{row['nonfinite']} NaN or Inf",
+            row["status"] and f"{row['status']} when compiled",
+        ]
+        errors = (error_text(row[name]) for name in ("cause", "error", "accumulated"))
+        cells.append((row["module"], *errors, ", ".join(filter(None, notes))))
+    columns = Columns([header, *cells], right=(1, 2, 3), widest=_WIDEST_NAME)
+    page.line()
+    page.row(header, columns, "dim")
+    for row, line in zip(rows, cells, strict=True):
+        page.row(line, columns, "bold" * row["responsible"])
+    page.line()
+    if len(rows) < len(records):
+        page.line(f"--format csv has all {counted(len(records), 'module')}.", "dim")
+    page.line(
+        "cause: the output's error with only this module in the precision. local: the error of its "
+        "own code. accumulated: the error of its output. inf: NaN or Inf.",
+        "dim",
+    )
+    return page.text()

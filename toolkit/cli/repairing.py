@@ -1,0 +1,95 @@
+"""`opgauge repair`."""
+
+import json
+import math
+import sys
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from toolkit.cli.explaining import (
+    BackendOption,
+    DeviceOption,
+    PrecisionOption,
+    TargetArgument,
+    TimeoutOption,
+    diagnosing,
+)
+from toolkit.cli.options import Format, FormatOption, StoreOption
+from toolkit.cli.streams import CHECK_FAILED, write
+
+if TYPE_CHECKING:
+    from toolkit.diagnose import Repair
+
+_FIELDS = ["keep_fp32", "keep_low", "met", "confirmed", "error", "fp32_share"]
+_FIELDS += ["latency_ms", "latency_cost", "message", "code"]
+
+
+def repair(
+    target: TargetArgument,
+    precision: PrecisionOption = "fp16",
+    budget: Annotated[float, Option(help="The largest relative L2 error to accept.")] = 1e-2,
+    backend: BackendOption = "eager",
+    device: DeviceOption = None,
+    store: StoreOption = None,
+    layout: FormatOption = Format.table,
+    timeout: TimeoutOption = 300,
+    threads: Annotated[int, Option(help="CPU threads to time with.")] = 1,
+    timing_budget: Annotated[float, Option(help="The most seconds to time a trial for.")] = 2.0,
+) -> None:
+    """Find the least work to keep in fp32 to meet an error budget.
+
+    Exits with 1 if no set of modules meets it.
+    """
+    with diagnosing() as progress, warnings.catch_warnings():
+        from toolkit import diagnose
+
+        warnings.filterwarnings("ignore", module=__name__)  # The report says that it is not met.
+        fixed = diagnose.repair(
+            target,
+            precision,
+            budget,
+            backend=backend,
+            device=device,
+            store=store,
+            timeout=timeout,
+            threads=threads,
+            timing_budget=timing_budget,
+            progress=progress,
+        )
+    write(sys.stdout, _report(fixed) if layout is Format.table else _data(fixed, budget, layout))
+    if not fixed.met:
+        raise typer.Exit(CHECK_FAILED)
+
+
+def _report(fixed: "Repair") -> str:
+    from toolkit.analysis.wording import visible
+    from toolkit.cli.page import Page
+
+    page = Page()
+    for line in fixed.message.splitlines():
+        page.line(line)
+    if not fixed.met:
+        return page.text()
+    page.line()
+    page.line("To make the model, for tk.inference, tk.sweep or torch.onnx.export:", "dim")
+    return f"{page.text()}{visible(fixed.code)}\n"  # Unwrapped, so that it can be pasted.
+
+
+def _data(fixed: "Repair", budget: float, layout: Format) -> str:
+    import pandas as pd
+
+    from toolkit.store.exchange import csv_bytes
+
+    row = fixed.rows.iloc[0]
+    record: dict[str, Any] = {
+        name: row[name] for name in ("run_id", "case", "backend", "precision")
+    }
+    record |= {"budget": budget} | {name: getattr(fixed, name) for name in _FIELDS}
+    if layout is Format.csv:
+        lists = {name: json.dumps(record[name]) for name in ("keep_fp32", "keep_low")}
+        return csv_bytes(pd.DataFrame([record | lists])).decode()
+    unknown = [k for k, v in record.items() if isinstance(v, float) and not math.isfinite(v)]
+    return f"[\n{json.dumps(record | dict.fromkeys(unknown))}\n]\n"

@@ -1,0 +1,115 @@
+"""The smallest submodule that a backend still gets wrong when it compiles that alone."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit import trees
+from toolkit.arithmetic import dtype_of
+from toolkit.backends.contract import Backend
+from toolkit.cases.case import Case
+from toolkit.diagnose.boundaries import ROOT, Calls, named_modules
+from toolkit.diagnose.mixing import Mixer
+from toolkit.diagnose.survey import MASKED
+from toolkit.measure.instances import Instance
+from toolkit.measure.routines import Forward
+from toolkit.measure.subject import Subject
+from toolkit.measure.trial import Bench, Settings
+from toolkit.precisions import FP32, Precision
+from toolkit.runner.progress import Progress
+from toolkit.runner.session import Session, WorkerFailed
+from toolkit.store.schema import worst_status
+
+# Statuses that are one fault, seen at different sizes.
+_ALIKE = ({"inaccurate", "nonfinite"}, {"error", "crash"})
+_MOST_CALLS = 3
+
+
+@dataclass
+class Bisection:
+    smallest: str = ROOT
+    statuses: dict[str, str] = field(default_factory=dict)
+    """Of each module that was compiled alone."""
+
+
+def bisect(
+    session: Session,
+    case: Case,
+    backend: Backend,
+    precision: Precision,
+    label: str,
+    status: str,
+    report: Progress,
+) -> Bisection:
+    """Go down from the root, each time into the first child that fails as the whole did."""
+    wrong = next((group for group in _ALIKE if status in group), {status})
+    callees = session.call(call_tree, case)
+    found = Bisection(statuses={ROOT: status})
+    waiting = list(callees[ROOT])
+    while waiting:
+        if (name := waiting.pop(0)) in found.statuses:  # A shared module.
+            continue
+        done = len(found.statuses)
+        report(done, done + len(waiting) + 1, f"compiling {name} alone")
+        try:
+            found.statuses[name] = session.call(judge_alone, case, name, backend, precision, label)
+        except WorkerFailed as failure:
+            found.statuses[name] = failure.status
+        if found.statuses[name] in wrong:
+            found.smallest, waiting = name, list(callees[name])
+    return found
+
+
+def call_tree(subject: Subject, device: torch.device, report: Progress) -> dict[str, list[str]]:
+    """For each module, those that it calls, in order. Ones that run no op are left out."""
+    roles = Mixer(subject, FP32, device).survey.roles
+    callees = {name: [n for n, role in roles.items() if name in role.callers] for name in roles}
+    return {name: [n for n in own if roles[n].work or callees[n]] for name, own in callees.items()}
+
+
+def judge_alone(
+    subject: Subject,
+    device: torch.device,
+    report: Progress,
+    name: str,
+    backend: Backend,
+    precision: Precision,
+    label: str,
+) -> str:
+    """The module's verdict on the inputs that it gets in a float32 run of the whole."""
+    point = next(point for point in subject.points if point.label == label)
+    tapped = Instance(subject, FP32, device)
+    tap = _Tap(tapped.model, name, torch.finfo(dtype_of(precision.storage)).min)
+    Forward(tapped).observe(point)
+    module = named_modules(Instance(subject, FP32, device).model)[name]
+    statuses = ["ok"]
+    for args, kwargs in list(tap.calls.values())[:_MOST_CALLS]:
+        report(0, 1, name)
+        torch.compiler.reset()
+        alone = replace(Subject.of(Case(module, args, kwargs)), seed=subject.seed)
+        bench = Bench(alone, Settings(str(device)))
+        statuses.append(bench.run(backend, precision, timed=False).row["status"])
+    return worst_status(*statuses)
+
+
+class _Tap(Calls):
+    def __init__(self, model: torch.nn.Module, name: str, lowest: float) -> None:
+        super().__init__(model)
+        self._name, self._lowest = name, lowest
+        self.calls: dict[Any, Any] = {}
+        """The first for each set of shapes."""
+
+    def enter(self, name: str, args: Any, kwargs: Any) -> None:
+        if name == self._name:
+            shapes = tuple(tensor.shape for tensor in trees.flatten((args, kwargs))[0])
+            if shapes not in self.calls:
+                self.calls[shapes] = trees.map_tensors(self._copy, (args, kwargs))
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """In the precision, the model would have made its masks from that dtype's `finfo`."""
+        twin = tensor.detach().clone()
+        if twin.is_floating_point() and self._lowest > torch.finfo(twin.dtype).min:
+            twin.masked_fill_((twin < MASKED) & twin.isfinite(), self._lowest)
+        return twin

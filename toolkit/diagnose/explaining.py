@@ -1,0 +1,137 @@
+"""`explain`: which submodule causes a trial's error, and at which op it starts."""
+
+import math
+
+import pandas as pd
+import torch
+
+from toolkit.analysis.wording import error_text
+from toolkit.backends.contract import Backend
+from toolkit.backends.eager import Eager
+from toolkit.cases.targets import Target
+from toolkit.diagnose.bisection import Bisection, bisect
+from toolkit.diagnose.blame import Blame, examine
+from toolkit.diagnose.boundaries import ROOT
+from toolkit.diagnose.stages import stages
+from toolkit.diagnose.targets import require_judgeable, single_case, usable_backend
+from toolkit.precisions import find_precision
+from toolkit.runner.progress import Progress
+from toolkit.runner.session import Session, WorkerFailed
+from toolkit.store import database
+from toolkit.store.schema import FAILURES, STATUSES, Outcome, Record
+
+_WRONG = (*FAILURES, "unsupported")
+_MOST_NAMED = 3
+_VERBS = {"overflow": "overflow", "underflow": "underflow", "nan": "give a NaN"}
+
+
+def explain(
+    case: Target,
+    precision: str = "fp16",
+    *,
+    backend: str | Backend = "eager",
+    device: str | torch.device | None = None,
+    store: database.StorePath = None,
+    timeout: float = 300,
+    progress: bool | Progress = True,
+) -> pd.DataFrame:
+    """Which module causes the error, or the first NaN or Inf: one row a module, worst first.
+
+        df = tk.explain("case.py", precision="amp-fp16")
+        df.iloc[0][["module", "cause", "event", "source"]]
+        print(df.attrs["summary"])
+
+    Rows are ranked by `cause`, the output's error with only that module in the precision. If a
+    compiled `backend` fails where eager does not, the smallest submodule that still fails when
+    compiled alone comes first. The trial's row and these records go into the store.
+
+    Raises:
+        UsageError: for a wrong call, or a model that is random or cannot run in the precision.
+        WorkerFailed: if the model crashes in eager PyTorch, or one pass outlasts `timeout`.
+    """
+    chosen, compiler = find_precision(precision), usable_backend(backend, device)
+    case = single_case(case, "explain")
+    session = Session("explain", device=device, store=store, timeout=timeout)
+    with session, stages(progress) as stage:
+        stage.at(0, f"judging {case.name} on {compiler.name} in {chosen.name}")
+        outcome = session.trial(case, compiler, chosen, timed=False)
+        require_judgeable(outcome)
+        row, label = outcome.row, _worst_point(outcome)
+        suspected = compiler.name != "eager" and row["status"] in _WRONG
+        try:
+            if row["status"] in ("crash", "timeout") and compiler.name == "eager":
+                raise WorkerFailed(row["status"], row["message"])
+            stage.at(10, "following the error from module to module")
+            watch = stage.until(50 if suspected else 100)
+            blame: Blame = session.call(examine, case, chosen, label, progress=watch)
+            records = [record | {"source": str(record["source"])} for record in blame.records]
+            sentences = _about_the_precision(blame, records, chosen.name)
+            if suspected:
+                eager = session.trial(case, Eager(), chosen, timed=False).row["status"]
+                found = bisect(
+                    session, case, compiler, chosen, label, row["status"], stage.until(100)
+                )
+                at_fault = eager not in _WRONG
+                records = _with_bisection(records, found, at_fault)
+                about = _about_the_backend(found, compiler.name, eager)
+                sentences = [about] if at_fault else [*sentences, about]
+            elif compiler.name != "eager":
+                sentences.append("The ranking is that of eager PyTorch; nothing was bisected.")
+            outcome.details["blame"] = records
+        finally:
+            session.keep(outcome)
+    frame = pd.DataFrame(records)
+    summary = "\n".join([_about_the_row(row, compiler.name), *sentences])
+    frame.attrs = {"summary": summary, "status": row["status"], "run_id": session.run_id}
+    return frame
+
+
+def _worst_point(outcome: Outcome) -> str:
+    """The given inputs, unless another shape of a dynamic range has a worse verdict."""
+    points = outcome.details.get("shapes") or [{"point": "given", "status": "ok"}]
+    return str(max(points, key=lambda record: list(STATUSES).index(record["status"]))["point"])
+
+
+def _with_bisection(records: list[Record], found: Bisection, at_fault: bool) -> list[Record]:
+    records = [r | {"status": found.statuses.get(r["module"], "")} for r in records]
+    if not at_fault:
+        return records
+    records = [record | {"responsible": record["module"] == found.smallest} for record in records]
+    return sorted(records, key=lambda record: not record["responsible"])
+
+
+def _about_the_row(row: Record, backend: str) -> str:
+    error = row.get("error")
+    measured = f", with error {error_text(error)}" if error is not None and error < math.inf else ""
+    verdict = f"{row['case']} on {backend} in {row['precision']} is {row['status']}{measured}."
+    return verdict if error is not None else f"{verdict} {row['message']}".strip()
+
+
+def _about_the_precision(blame: Blame, records: list[Record], precision: str) -> list[str]:
+    blamed = [record["module"] for record in records if record["responsible"]]
+    if not blamed:
+        return [f"No module causes any error in {precision}."]
+    more = f" and {len(blamed) - _MOST_NAMED} more" if len(blamed) > _MOST_NAMED else ""
+    sentences = [f"The largest cause is in {', '.join(blamed[:_MOST_NAMED])}{more}."]
+    if event := blame.first_event:
+        op = f"the {event.op}" if event.site.on_entry else event.op
+        where = f", at {event.site.source}" if event.site.source.file else "."
+        first = f"The first op to {_VERBS[event.kind]} is {op} in {event.site.module}{where}"
+        sentences.append(first)
+    return sentences
+
+
+def _about_the_backend(found: Bisection, backend: str, eager: str) -> str:
+    status = found.statuses[found.smallest]
+    beside = f"Eager is {eager} too." if eager in _WRONG else f"Eager is {eager}."
+    if found.smallest != ROOT:
+        return (
+            f"{beside} The smallest submodule that is still {status} when {backend} compiles it "
+            f"alone is {found.smallest}."
+        )
+    if len(found.statuses) == 1:
+        return f"{beside} The model has no submodule to compile alone."
+    return (
+        f"{beside} Only the whole model is {status} on {backend}: no submodule is when compiled "
+        "alone, so look at the model's own ops and at what is fused across modules."
+    )

@@ -1,0 +1,221 @@
+"""Private copies of a case with some modules wide and the others in the precision."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toolkit import trees
+from toolkit.arithmetic import dtype_of, with_autocast
+from toolkit.cases.case import Case
+from toolkit.cases.snapshot import freeze
+from toolkit.cases.targets import Target
+from toolkit.deploy import inference
+from toolkit.deploy.dispatcher import plainly
+from toolkit.deploy.reach import Reach
+from toolkit.diagnose.boundaries import named_modules
+from toolkit.diagnose.placement import place_casts, remove_casts
+from toolkit.diagnose.selection import Selection, units
+from toolkit.diagnose.survey import LowDtypes, Survey, Surveyor
+from toolkit.diagnose.targets import narrow_precision, single_case
+from toolkit.errors import UsageError, summarise
+from toolkit.measure.instances import Instance
+from toolkit.measure.noise import Float64, in_float64
+from toolkit.measure.subject import Point, Subject
+from toolkit.mixed import Originals, Scheme
+from toolkit.precisions import FP64, Precision
+
+_Slot = tuple[str, dict[str, Any], str]
+"""A module's name, one of its dicts of tensors, and a key."""
+
+
+def mixed_precision(
+    case: Target,
+    precision: str = "fp16",
+    *,
+    keep_fp32: Iterable[str],
+    keep_low: Iterable[str] = (),
+) -> nn.Module:
+    """A copy of the case's model in `precision`, with the named modules kept in float32.
+
+        mixed_precision("case.py", "fp16", keep_fp32=["conv", "norm"])
+
+    This rebuilds what `repair` found, without searching or judging. The model runs twice on the
+    case's inputs, in this process, to show where the casts belong.
+    """
+    chosen, selection = narrow_precision(precision), Selection.named(keep_fp32, keep_low)
+    return mixed_model(single_case(case, "mixed_precision"), chosen, selection)
+
+
+def mixed_model(case: Case, precision: Precision, selection: Selection) -> nn.Module:
+    tensors = [*Reach(case.model).tensors, *trees.flatten((case.args, case.kwargs))[0]]
+    device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
+    case = replace(case, dynamic=None)
+    subject = replace(Subject.of(case), snapshot=freeze(case, local=True))
+    instance = Mixer(subject, precision, device).mixed(selection)
+    instance.remember_originals()
+    return instance.model
+
+
+class Mixer:
+    """Makes such copies cheaply: they share one cast of each parameter to each dtype."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        precision: Precision,
+        device: torch.device,
+        wide: str = "float32",
+        isolating: bool = False,
+    ) -> None:
+        """When `isolating`, a module under autocast gets the dtypes that it would really get."""
+        self.subject, self.precision, self.device, self.wide = subject, precision, device, wide
+        self.parameters: dict[tuple[int, torch.dtype], Tensor] = {}
+        self.survey = Survey()
+        whole = self.all_wide()
+        surveyor = Surveyor(whole.model, whole.weights, self.survey)
+        try:
+            whole.run(subject.points[0], surveyor.ops)
+        except Exception as error:
+            raise UsageError(
+                f"The model fails in {wide} ({summarise(error)}): make it run so first."
+            ) from error
+        owners = {i: {name for name, _, _ in slots} for i, slots in whole.slots.items()}
+        self._owners, self.units = owners, units(self.survey, owners)
+        if isolating or not precision.autocast:
+            low = Mixed(self, wide_weights=(), wide_inputs=False)
+            LowDtypes(low.model, self.survey)
+            low.module = with_autocast(low.model, precision, device)
+            with contextlib.suppress(Exception):  # An op may have no kernel for the precision.
+                low.run(subject.points[0])
+
+    def all_wide(self) -> "Mixed":
+        """With no casts at all."""
+        return Mixed(self, range(len(self.subject.snapshot.weights)))
+
+    def keeping(self, kept: Iterable[frozenset[str]]) -> Selection:
+        return Selection.of(frozenset().union(*kept), self.survey)
+
+    def mixed(self, selection: Selection) -> "Mixed":
+        wide = selection.wide(self.survey.names)
+        deciders = self._owners | dict(self.survey.readers)
+        instance = Mixed(self, {index for index, names in deciders.items() if names & wide})
+        instance.split_ties(wide)
+        instance.scheme = Scheme(self.precision, wide, self.device.type, dtype_of(self.wide))
+        instance.scheme.simulator = instance.switch
+        place_casts(instance.modules, self.survey, instance.scheme)
+        return instance
+
+
+class Mixed(Instance):
+    scheme: Scheme
+
+    def __init__(self, mixer: Mixer, wide_weights: Iterable[int], wide_inputs: bool = True) -> None:
+        self._mixer, self._wide, self._wide_inputs = mixer, set(wide_weights), wide_inputs
+        snapshot = mixer.subject.snapshot
+        self._shareable = {id(snapshot.weights[index]) for index in snapshot.parameters}
+        super().__init__(mixer.subject, mixer.precision, mixer.device)
+        self.modules, self.weights = named_modules(self.model), self._weights
+        for module in self.modules.values():
+            inference.undo(module)
+        remove_casts(self.modules)  # It may be a repaired model already.
+        in_64_bits = wide_inputs and mixer.wide == "float64" and mixer.precision != FP64
+        self.switch = _Switch(mixer.precision) if in_64_bits else None
+        self.slots: dict[int, list[_Slot]] = defaultdict(list)
+        for name, module in self.modules.items():
+            for held in (module._parameters, module._buffers, vars(module)):
+                for key, value in held.items():
+                    if id(value) in self._places:
+                        self.slots[self._places[id(value)]].append((name, held, key))
+
+    def run(self, point: Point, mode: Any = None) -> dict[str, Tensor]:
+        """The outputs. A dispatch `mode` sees the ops as they run in the end."""
+        args, kwargs = self.arguments(point)
+        widening = in_float64(self.switch, True) if self.switch else contextlib.nullcontext()
+        with plainly(), torch.no_grad(), self.arithmetic():  # noqa: SIM117
+            with mode or contextlib.nullcontext(), widening:
+                result = self.module(*args, **kwargs)
+        return {name: t.to_dense() for name, t in trees.named_tensors(result, "output").items()}
+
+    def split_ties(self, wide: frozenset[str]) -> None:
+        """A module in the precision gets its own cast of a weight that a kept one shares."""
+        for index in self._wide & self.slots.keys():
+            readers = self._mixer.survey.readers.get(index, set())
+            if readers <= {name for name, _, _ in self.slots[index]}:
+                low = [slot for slot in self.slots[index] if slot[0] in readers - wide]
+                weight, storage = self.weights[index], self._low_storage(index)
+                if low and dtype_of(storage) != weight.dtype:
+                    twin = self.hold(self.subject.snapshot.weights[index], storage)
+                    if isinstance(weight, nn.Parameter):
+                        twin = nn.Parameter(twin, weight.requires_grad)
+                    for _, held, key in low:
+                        held[key] = twin
+
+    def remember_originals(self) -> None:
+        slots: list[tuple[dict[Any, Any], Any, Tensor | None]] = []
+        for index, weight in enumerate(self.weights[: self.subject.snapshot.first_loss_weight]):
+            if not weight.is_floating_point():
+                continue
+            original = self.subject.snapshot.weights[index]
+            places = [slot[1:] for slot in self.slots.get(index, [])] or [({"": weight}, "")]
+            kept = [index in self._wide and held[key] is weight for held, key in places]
+            # A copy, since the user may go on to change their own model.
+            exact = all(held[key].itemsize >= original.itemsize for held, key in places)
+            twin = None if exact else original.clone()
+            for (held, key), is_kept in zip(places, kept, strict=True):
+                if is_kept or twin is not None:
+                    slots.append((held, key, None if is_kept else twin))
+        self.scheme.originals = Originals(slots)
+
+    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
+        if id(tensor) not in self._shareable:
+            return super().hold(tensor, dtype_name)
+        if (key := (id(tensor), dtype_of(dtype_name))) not in self._mixer.parameters:
+            self._mixer.parameters[key] = super().hold(tensor, dtype_name)
+        return self._mixer.parameters[key]
+
+    def _storage(self, index: int) -> str:
+        return self._mixer.wide if index in self._wide else self._low_storage(index)
+
+    def _low_storage(self, index: int) -> str:
+        is_norm = index in self.subject.snapshot.norm_weights
+        return self.precision.master if is_norm else self.precision.storage
+
+    def _input_storage(self) -> str:
+        return self._mixer.wide if self._wide_inputs else self.precision.storage
+
+    def _wrap(self, module: nn.Module) -> nn.Module:
+        return module  # Its root's boundary turns autocast on.
+
+
+class _Switch(Float64):
+    """For float64 as the wide type: it undoes a model's own `.float()` in wide modules only."""
+
+    def __init__(self, precision: Precision) -> None:
+        super().__init__()
+        self._precision, self._on = precision, True
+
+    @contextlib.contextmanager
+    def region(self, wide: bool, device_type: str) -> Iterator[None]:
+        was_on, default = self._on, torch.get_default_dtype()
+        self._on = wide
+        torch.set_default_dtype(torch.float64 if wide else torch.float32)
+        narrow = dtype_of(self._precision.compute) if self._precision.autocast else None
+        try:
+            with torch.autocast(device_type, narrow, enabled=bool(narrow) and not wide):
+                yield
+        finally:
+            self._on = was_on
+            torch.set_default_dtype(default)
+
+    def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._on:
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        return op(*args, **(kwargs or {}))

@@ -1,0 +1,97 @@
+"""Where the casts of a mixed-precision model go.
+
+A tensor is cast when it reaches code that computes with it, and no earlier. Modules that are all
+in one precision get a single boundary around them.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.cases.snapshot import Function
+from toolkit.diagnose.boundaries import INPUTS, ROOT, parent_of, positional_names
+from toolkit.diagnose.survey import Role, Side, Survey
+from toolkit.mixed import Boundary, Casts, Port, Scheme, Target, boundary_of
+
+
+def place_casts(modules: dict[str, nn.Module], survey: Survey, scheme: Scheme) -> None:
+    wide = scheme.kept
+    roles = {n: survey.roles.get(n) or Role(callers={parent_of(n) or INPUTS}) for n in modules}
+    callers = {name: role.callers - {INPUTS} for name, role in roles.items()}
+    switching = {n for n in modules if any((c in wide) != (n in wide) for c in callers[n])}
+    mixed = _with_callers({c for name in switching for c in callers[name]}, callers)
+    busy = _with_callers({n for n in modules if roles[n].work or n not in survey.roles}, callers)
+    for name, module in modules.items():
+        if name != ROOT and not (callers[name] & mixed and name in busy):
+            continue
+        if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+            continue  # A ModuleList is never called.
+        role = roles[name]
+        vars(module)["forward"] = Boundary(
+            module,
+            scheme,
+            wide=name in wide,
+            switches=name == ROOT or name in switching,
+            entering=_entering(role, name, name in mixed, scheme),
+            leaving=Casts("caller") if name == ROOT else _leaving(role, scheme),
+            names=positional_names(module),
+            written=tuple(sorted(role.written, key=str)),
+            inner=vars(module).get("forward"),
+            is_root=name == ROOT,
+            wraps_function=isinstance(module, Function),
+        )
+        if name in mixed and isinstance(module, nn.TransformerEncoderLayer):
+            module.register_forward_pre_hook(_no_fast_path)
+
+
+def remove_casts(modules: dict[str, nn.Module]) -> None:
+    for module in modules.values():
+        if boundary := boundary_of(module):
+            del vars(module)["forward"]
+            if boundary.inner:
+                vars(module)["forward"] = boundary.inner
+
+
+def _no_fast_path(module: nn.Module, args: Any) -> None:
+    """Without a hook, torch runs the layer as one kernel and never calls its children."""
+
+
+def _with_callers(names: set[str], callers: dict[str, set[str]]) -> set[str]:
+    while more := {caller for name in names for caller in callers[name]} - names:
+        names = names | more
+    return names
+
+
+def _entering(role: Role, name: str, mixed: bool, scheme: Scheme) -> Casts:
+    side, wide = role.entering, name in scheme.kept
+    targets: dict[Port, Target] = {}
+    for port in sorted(side.seen | role.filled, key=str):
+        handed_on = mixed and not wide and not side.used_by.get(port)
+        # A cache that comes from outside is copied, or its dtype would be wrong for good.
+        from_outside = name == ROOT and port in side.seen
+        leave = not from_outside if port in role.filled else handed_on
+        targets[port] = None if leave else _target(side, port, wide, scheme)
+    objects = tuple(port for port in targets if port in side.objects)
+    return Casts("wide" if wide else "low", targets, tuple(sorted(side.masks, key=str)), objects)
+
+
+def _leaving(role: Role, scheme: Scheme) -> Casts:
+    def target(users: set[str], port: Port) -> Target:
+        kinds = {user in scheme.kept for user in users}
+        if len(kinds) > 1:  # A shared module, whose callers differ.
+            return "caller"
+        return _target(side, port, kinds.pop(), scheme) if kinds else None
+
+    side = role.leaving
+    targets = {port: target(side.used_by.get(port, set()), port) for port in sorted(side.seen)}
+    return Casts(target(role.callers, -1), targets, tuple(sorted(side.masks, key=str)))
+
+
+def _target(side: Side, port: Port, wide: bool, scheme: Scheme) -> Target:
+    dtypes = side.low_dtypes.get(port, set())
+    if dtypes == {torch.float64}:  # The model's own choice.
+        return None
+    if wide:
+        return "wide"
+    return next(iter(dtypes)) if len(dtypes) == 1 and scheme.low not in dtypes else "low"

@@ -1,0 +1,168 @@
+"""What `repair` does in the worker: finding the least work to keep in float32.
+
+Modules that break the budget all alone must be kept, and halving finds those in a few passes. If
+the rest still break it together, each has a cause and a cost, and the choice is a knapsack.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from toolkit.backends.contract import Backend
+from toolkit.diagnose.boundaries import ROOT
+from toolkit.diagnose.mixing import Mixed, Mixer
+from toolkit.diagnose.selection import Selection, Unit
+from toolkit.diagnose.yardstick import Yardstick
+from toolkit.measure.instances import Reference
+from toolkit.measure.routines import Forward
+from toolkit.measure.subject import Subject
+from toolkit.precisions import Precision
+from toolkit.runner.progress import Progress
+
+Measure = Callable[[Collection[Unit]], float]
+"""The output's error with these units in the precision and all others kept."""
+
+# When every module is needed, up to this many are named, which says more than `(root)` does.
+_FEW = 8
+_CELLS = 2000
+_CALIBRATIONS = 7
+# Errors add in quadrature only roughly, so a unit gets its try until the sum is this far over.
+_WORTH_A_TRY = 1.2
+
+
+@dataclass(frozen=True)
+class Found:
+    selection: Selection
+    error: float
+    share: float
+    """Of the model's floating-point operations, those that are kept."""
+    passes: int
+
+
+def search(
+    subject: Subject,
+    device: torch.device,
+    report: Progress,
+    precision: Precision,
+    budget: float,
+    backend: Backend | None = None,
+) -> Found:
+    """With a `backend`, each candidate must meet the budget both eagerly and compiled."""
+    report(0, 1, "counting each module's work")
+    gauge = _Gauge(Mixer(subject, precision, device), budget, backend, report)
+    roles, units = gauge.mixer.survey.roles, gauge.mixer.units
+    work = {unit: sum(roles[name].work for name in unit) for unit in units}
+    low = choose(work, gauge.error, budget)
+    kept = [unit for unit in units if unit not in low]
+    share = sum(work[unit] for unit in kept) / max(1, sum(work.values()))
+    selection, named = gauge.selection(low), gauge.mixer.keeping(kept)
+    if not low and len(named.keep_fp32) <= _FEW and gauge.error_of(named) <= budget:
+        selection = named
+    return Found(selection, gauge.error_of(selection), share, gauge.passes)
+
+
+def choose(work: dict[Unit, int], measure: Measure, budget: float) -> set[Unit]:
+    """The units to leave in the precision; none if not even that meets the budget."""
+    units = list(work)
+    if measure(units) <= budget:
+        return set(units)
+    if (least := measure([])) > budget:
+        return set()
+    needed = _too_much_alone(units, measure, budget)
+    rest = [unit for unit in units if unit not in needed]
+    if measure(rest) <= budget:
+        return set(rest)
+    # What each adds to the square of the error. The budget leaves `room` for that.
+    loads = {unit: max(0.0, measure([unit]) ** 2 - least**2) for unit in rest}
+    room, low = budget**2 - least**2, set[Unit]()
+    fits, too_large, scale = 0.0, math.inf, 1.0
+    for _ in range(_CALIBRATIONS):
+        packed = _knapsack(loads, work, scale * room)
+        if measure(packed) <= budget:
+            fits, low = scale, max(low, packed, key=lambda units: sum(work[u] for u in units))
+        else:
+            too_large = scale
+        scale = 2 * fits if too_large == math.inf else (fits + too_large) / 2
+    for unit in sorted(set(rest) - low, key=lambda unit: (-work[unit], units.index(unit))):
+        hopeful = measure(low) ** 2 + loads[unit] <= (_WORTH_A_TRY * budget) ** 2
+        if hopeful and measure(low | {unit}) <= budget:
+            low.add(unit)
+    return low
+
+
+def _too_much_alone(units: list[Unit], measure: Measure, budget: float) -> set[Unit]:
+    if not units or measure(units) <= budget:
+        return set()
+    if len(units) == 1:
+        return set(units)
+    halves = units[: len(units) // 2], units[len(units) // 2 :]
+    return {unit for half in halves for unit in _too_much_alone(half, measure, budget)}
+
+
+def _knapsack(loads: dict[Unit, float], work: dict[Unit, int], room: float) -> set[Unit]:
+    """The most work whose loads fit."""
+    sizes = {u: math.ceil(_CELLS * load / room) for u, load in loads.items() if load < room}
+    best, taken = np.zeros(_CELLS + 1), []
+    for unit, size in sizes.items():
+        with_it = np.full_like(best, -1)
+        with_it[size:] = best[: len(best) - size] + work[unit]
+        taken.append(with_it > best)
+        best = np.maximum(best, with_it)
+    packed, left = set(), _CELLS
+    for (unit, size), takes in reversed(list(zip(sizes.items(), taken, strict=True))):
+        if takes[left]:
+            packed.add(unit)
+            left -= size
+    return packed
+
+
+class _Gauge:
+    """Measures candidates against float64, at every shape of the case's ranges."""
+
+    def __init__(
+        self, mixer: Mixer, budget: float, backend: Backend | None, report: Progress
+    ) -> None:
+        self.mixer, self.passes = mixer, 0
+        self._budget, self._backend, self._report = budget, backend, report
+        reference = Forward(Reference(mixer.subject, mixer.device))
+        points = sorted(mixer.subject.points, key=lambda p: sum(t.numel() for t in p.tensors))
+        self._yardsticks = {point: Yardstick(reference.observe(point).outputs) for point in points}
+        self._known: dict[Selection, float] = {}
+
+    def selection(self, low: Collection[Unit]) -> Selection:
+        kept = [unit for unit in self.mixer.units if unit not in low]
+        return self.mixer.keeping(kept) if low else Selection((ROOT,))
+
+    def error(self, low: Collection[Unit]) -> float:
+        count = f"{len(low)} of {len(self.mixer.units)} modules"
+        return self.error_of(self.selection(low), f"{count} in {self.mixer.precision.name}")
+
+    def error_of(self, selection: Selection, label: str = "checking") -> float:
+        if selection not in self._known:
+            # Halving takes about this many passes; a knapsack more, and then the bar slows down.
+            halvings = len(self.mixer.units).bit_length()
+            expected = max(4 * halvings, self.passes + halvings)
+            self._report(self.passes, expected, f"pass {self.passes + 1}: {label}")
+            self.passes += 1
+            try:
+                self._known[selection] = self._measure(self.mixer.mixed(selection))
+            except Exception:  # An op has no 16-bit kernel, or got tensors of two dtypes.
+                self._known[selection] = math.inf
+        return self._known[selection]
+
+    def _measure(self, instance: Mixed) -> float:
+        worst = 0.0
+        for point, yardstick in self._yardsticks.items():
+            worst = max(worst, yardstick.error(instance.run(point)))
+            if worst > self._budget:
+                return worst
+        if self._backend is None:
+            return worst
+        torch.compiler.reset()
+        with torch.no_grad(), instance.arithmetic():
+            routine = Forward(instance, self._backend.compile(instance.program()))
+        errors = (y.error(routine.observe(point).outputs) for point, y in self._yardsticks.items())
+        return max(worst, *errors)

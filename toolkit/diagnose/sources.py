@@ -1,0 +1,51 @@
+"""The line of the user's code that an op or an exception comes from."""
+
+import linecache
+import sys
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+import toolkit
+
+_OURS = Path(toolkit.__file__).parent
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{_OURS}/")
+_MODELS = (f"{_OURS / 'ops'}/", f"{_OURS / 'cases' / 'families'}/")
+_LAYERS = f"{Path(torch.__file__).parent / 'nn' / 'modules'}/"
+_RUNNERS = ("run", "_run")
+
+
+class Source(NamedTuple):
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        """Call this in the user's process: only that has the text of a notebook's cells."""
+        code = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}: {code}".removesuffix(": ") if self.file else ""
+
+
+def calling_line() -> Source:
+    return _users(traceback.walk_stack(sys._getframe(1)))
+
+
+def raising_line(error: BaseException) -> Source:
+    return _users(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _users(frames: Iterable[tuple[FrameType, int]]) -> Source:
+    """Innermost first. A model made of torch's layers alone gets the line of the layer."""
+    layer = Source()
+    for frame, line in frames:
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        if file.startswith(_MODELS) or not file.startswith(_LIBRARIES):
+            return Source(file, line)
+        if file.startswith(f"{_OURS}/") and function in _RUNNERS:
+            break
+        if not layer.file and file.startswith(_LAYERS) and function.endswith("forward"):
+            layer = Source(file, line)
+    return layer

@@ -1,0 +1,187 @@
+"""One wide run, to learn what each module's own code computes with and how much work that is.
+
+A module that only hands a tensor on must not cast it: that is how a value too large for float16
+gets from one kept module to the next.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from toolkit import trees
+from toolkit.deploy.watch import has_storage
+from toolkit.diagnose.boundaries import Calls
+from toolkit.measure.noise import written_arguments
+from toolkit.mixed import Port
+from toolkit.tracing import Trace, computes
+
+MASKED = -1e30
+"""Masks use the most negative float32, and nothing else comes near it."""
+
+
+@dataclass
+class Side:
+    """The ports with floating-point tensors, on the way into a module or out of it."""
+
+    seen: set[Port] = field(default_factory=set)
+    used_by: dict[Port, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """The modules that got it here and computed with it in their own code."""
+    masks: set[Port] = field(default_factory=set)
+    objects: set[Port] = field(default_factory=set)
+    low_dtypes: dict[Port, set[torch.dtype]] = field(default_factory=lambda: defaultdict(set))
+    """What it has when the whole model runs in the precision."""
+
+
+@dataclass
+class Role:
+    work: int = 0
+    """Floating-point operations in its own code."""
+    callers: set[str] = field(default_factory=set)
+    entering: Side = field(default_factory=Side)
+    leaving: Side = field(default_factory=Side)
+    written: set[Port] = field(default_factory=set)
+    filled: set[Port] = field(default_factory=set)
+    """Lists and caches that it adds to, which a cast would replace by a copy."""
+
+
+@dataclass
+class Survey:
+    roles: dict[str, Role] = field(default_factory=lambda: defaultdict(Role))
+    """Of the modules that ran, in the order of their first calls."""
+    readers: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each weight, the modules whose own code computes with it."""
+    names: list[str] = field(default_factory=list)
+    """Of all modules."""
+
+
+class _Mark(NamedTuple):
+    """Says that `holder` got a tensor through this port."""
+
+    holder: str
+    module: str
+    leaving: bool
+    port: Port
+
+
+class Surveyor(Calls):
+    """Fills in a survey during the runs that are made under `ops`."""
+
+    def __init__(self, model: nn.Module, weights: list[Tensor], survey: Survey) -> None:
+        super().__init__(model)
+        self.survey, self.ops = survey, _Ops(self)
+        survey.names = list(self.modules)
+        self._marks = WeakIdKeyDictionary()  # By storage, so that views share them.
+        self._weights = {
+            id(w.untyped_storage()): i for i, w in enumerate(weights) if has_storage(w)
+        }
+        self._storages = [weight.untyped_storage() for weight in weights if has_storage(weight)]
+        self._given: list[dict[Port, tuple[list[Tensor], trees.Spec]]] = []
+
+    def enter(self, name: str, args: Any, kwargs: Any) -> None:
+        self.survey.roles[name].callers.add(self.current)
+        ports = self.by_port(name, args, kwargs)
+        self._given.append({port: trees.flatten(value) for port, value in ports.items()})
+        self._mark(name, name, False, ports)
+
+    def leave(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        given = self._given.pop()
+        for port, value in self.by_port(name, args, kwargs).items():
+            (before, _), (after, _) = given.get(port, ([], ())), trees.flatten(value)
+            if len(before) != len(after) or not all(map(is_, before, after)):
+                self.survey.roles[name].filled.add(port)
+        self._mark(self.current, name, True, result_ports(result))
+
+    def note(self, op: Any, args: Any, kwargs: Any, result: Any, flops: int) -> None:
+        operands, results, name = floats((args, kwargs)), floats(result), self.current
+        storages = [operand.untyped_storage() for operand in operands]
+        if op.is_view or not (operands or results) or name not in self.survey.roles:
+            return
+        marks = {mark for storage in storages for mark in self._marks.get(storage, ())}
+        weights = [self._weights[id(s)] for s in storages if id(s) in self._weights]
+        if written_arguments(op) and (target := floats(args[0])):
+            for mark in self._marks.get(target[0].untyped_storage(), ()):
+                if not mark.leaving and mark.module in self.running:
+                    self.survey.roles[mark.module].written.add(mark.port)
+        # A ReLU or a copy between two children works in whichever dtype it is given.
+        if self.modules[name]._modules and len(operands) == 1 and not (computes(op) or weights):
+            for tensor in results:
+                self._marks.setdefault(tensor.untyped_storage(), set()).update(marks)
+            return
+        self.survey.roles[name].work += max(flops, *(t.numel() for t in results or operands), 1)
+        for index in weights:
+            self.survey.readers[index].add(name)
+        for mark in marks:
+            if mark.holder == name:
+                role = self.survey.roles[mark.module]
+                (role.leaving if mark.leaving else role.entering).used_by[mark.port].add(name)
+
+    def _mark(self, holder: str, name: str, leaving: bool, ports: dict[Port, Any]) -> None:
+        role = self.survey.roles[name]
+        side = role.leaving if leaving else role.entering
+        for port, value in ports.items():
+            for tensor in floats(value):
+                side.seen.add(port)
+                mark = _Mark(holder, name, leaving, port)
+                self._marks.setdefault(tensor.untyped_storage(), set()).add(mark)
+                with self.ops.paused():
+                    if tensor.numel() and -torch.inf < float(tensor.min()) < MASKED:
+                        side.masks.add(port)
+                if not (leaving or isinstance(value, Tensor | tuple | list | dict)):
+                    side.objects.add(port)
+
+
+class LowDtypes(Calls):
+    """Adds to a survey the dtypes of a run in the precision: some stay float32 on purpose."""
+
+    def __init__(self, model: nn.Module, survey: Survey) -> None:
+        super().__init__(model)
+        self._roles = survey.roles
+
+    def enter(self, name: str, args: Any, kwargs: Any) -> None:
+        if name in self._roles:
+            self._note(self._roles[name].entering, self.by_port(name, args, kwargs))
+
+    def leave(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        if name in self._roles:
+            self._note(self._roles[name].leaving, result_ports(result))
+
+    def _note(self, side: Side, ports: dict[Port, Any]) -> None:
+        for port, value in ports.items():
+            side.low_dtypes[port].update(tensor.dtype for tensor in floats(value))
+
+
+class _Ops(Trace):
+    def __init__(self, surveyor: Surveyor) -> None:
+        super().__init__()
+        self._surveyor, self._paused = surveyor, False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self.flops
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if not self._paused:
+            self._surveyor.note(op, args, kwargs, result, self.flops - before)
+        return result
+
+
+def result_ports(result: Any) -> dict[Port, Any]:
+    return dict(enumerate(result)) if type(result) is tuple else {0: result}
+
+
+def floats(tree: Any) -> list[Tensor]:
+    tensors = trees.flatten(tree)[0]
+    return [t for t in tensors if t.is_floating_point() and has_storage(t) and not t.is_nested]

@@ -1,0 +1,52 @@
+"""Checking what `explain` and `repair` are given."""
+
+import os
+
+import torch
+
+from toolkit.backends.contract import Backend
+from toolkit.backends.registry import find_backend
+from toolkit.cases.case import Case
+from toolkit.cases.targets import Target, makers
+from toolkit.errors import UsageError
+from toolkit.precisions import PRECISIONS, Precision, find_precision
+from toolkit.runner import machine
+from toolkit.runner.serve import IN_WORKER
+from toolkit.store.schema import Outcome
+
+
+def single_case(target: Target, tool: str) -> Case:
+    if IN_WORKER in os.environ:
+        raise UsageError(f"A module calls {tool} when imported: guard it with `if __name__`.")
+    if not isinstance(target, Case | str | os.PathLike | list | tuple):
+        raise UsageError(
+            f"{tool} takes a Case, a case file's path or a case's name, not a "
+            f"{type(target).__name__}: write {tool}(tk.Case(model, (x,)))."
+        )
+    found = makers(target)
+    if len(found) != 1:
+        example = f", such as {found[0]().name}" if found else ""
+        raise UsageError(f"{tool} takes one case and this is {len(found)}: name one{example}.")
+    return found[0]()
+
+
+def narrow_precision(name: str) -> Precision:
+    precision = find_precision(name)
+    if not precision.is_16_bit:
+        narrow = ", ".join(p.name for p in PRECISIONS.values() if p.is_16_bit)
+        raise UsageError(f"In {name} no module is held in 16 bits: choose from {narrow}.")
+    return precision
+
+
+def usable_backend(spec: str | Backend, device: str | torch.device | None) -> Backend:
+    backend = find_backend(spec)
+    if problem := machine.probe(backend, machine.find_device(device)).problem:
+        raise UsageError(problem)
+    return backend
+
+
+def require_judgeable(outcome: Outcome) -> None:
+    """Refuse a model that is random, or has no float64 run, whatever the backend and precision."""
+    row = outcome.row
+    if row["stage"] == "reference" and row["status"] in ("unsupported", "error"):
+        raise UsageError(row["message"])

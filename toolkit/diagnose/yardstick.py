@@ -1,0 +1,23 @@
+"""One number for how far a run's outputs are from another run's."""
+
+import math
+
+from torch import Tensor
+
+from toolkit.measure.accuracy import Expected, ratio
+from toolkit.measure.noise import widened
+
+
+class Yardstick:
+    def __init__(self, outputs: dict[str, Tensor]) -> None:
+        self._expected = [Expected(t.to(widened(t.dtype), copy=True)) for t in outputs.values()]
+
+    def error(self, outputs: dict[str, Tensor]) -> float:
+        """The worst relative L2 error, as in a row; infinite for a NaN or Inf that is new."""
+        if len(outputs) != len(self._expected):
+            return math.inf
+        worst = 0.0
+        for expected, actual in zip(self._expected, outputs.values(), strict=True):
+            distance, nonfinite = expected.distance(actual)
+            worst = max(worst, math.inf if nonfinite else ratio(distance.l2, expected.size.l2))
+        return worst
