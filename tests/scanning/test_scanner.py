@@ -31,7 +31,7 @@ def test_a_fault_in_same_padding_at_stride_2_on_odd_sizes_is_found_and_shrunk(sc
     result = scan("conv3d", OddSame(), examples=30, seed=seed)
     (failure,) = result.failures
     assert (failure.status, result.ok) == ("inaccurate", False)
-    assert result.passed > result.failed == failure.count
+    assert result.passed > result.failed == failure.count and not failure.notes
     smallest = params(failure)
     # One cell, and the shortest kernel that needs a cell of padding before it.
     assert (smallest["shape"], smallest["filters"]) == ((1, 1, 1, 1, 1), 1)

@@ -96,6 +96,10 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
         mode=mode,
         settings="".join(f", {name}={value!r}" for name, value in settings.items()),
     )
+    stands_alone = bool(functions) or _is(backend, "eager")
+    if not stands_alone:
+        warning = f"This checks eager. For {backend.name}, see the top of the file."
+        main = main.replace("\n", f"\n    print({warning!r})\n", 1)
     copied = ["data", "leaves", "Prepared", "on_eager", *functions, mode, "check"]
     definitions = [
         transcript.model(),
@@ -107,7 +111,7 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
     ]
     body = "\n\n\n".join(definitions)
     imports = "".join(f"import {name}\n" for name in _STANDARD_MODULES if f"{name}." in body)
-    docstring = _docstring(row, backend, precision, bool(functions) or _is(backend, "eager"))
+    docstring = _docstring(row, backend, precision, stands_alone)
     return f"{docstring}\n\n{imports}{_IMPORTS}\n\n\n{body}"
 
 
@@ -189,7 +193,7 @@ def _docstring(row: Record, backend: Backend, precision: Precision, stands_alone
         run = f"Plain Python has no {spec} backend, so running this file checks eager instead."
     elif precision.is_16_bit and backend.name in ("onnxruntime", "tensorrt"):
         run += " The scan also widened any ONNX node whose operands mix 16 and 32 bits."
-    versions = ", ".join(f"{name} {version}" for name, version in row["versions"].items())
+    versions = ", ".join(f"{name} {version}" for name, version in row["versions"].items() if version)
     facts = {
         "Finding": re.sub(r"tk\.explain shows where that starts; ", "", row["message"]),
         "Stage": row["stage"],

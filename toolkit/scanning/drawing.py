@@ -20,7 +20,7 @@ from toolkit.cases.distributions import DISTRIBUTIONS
 from toolkit.errors import UsageError, unknown
 
 # Hypothesis starts small and follows each draw with near copies, so a scan samples a larger pool.
-_POOL_FACTOR, _SMALLEST_POOL = 2, 200
+_POOL_FACTOR, _SMALLEST_POOL = 2, 100
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 The source comes from watching one call, so a new family needs no second definition.
 """
 
+import ast
 import base64
 import inspect
 import itertools
@@ -122,6 +123,13 @@ def _source(value: Any, name_of: Callable[[Any], str | None]) -> str:
     return repr(value)
 
 
+def _is_literal(value: Any) -> bool:
+    try:
+        return bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
+
+
 def _path(root: nn.Module, module: nn.Module) -> str:
     return next(name for name, other in root.named_modules() if other is module)
 
@@ -141,5 +149,8 @@ def _class_source(name: str, root: nn.Module, module: nn.Module) -> str:
     lines += [
         f"self.{own} = {_class_name(root, child)}()" for own, child in module.named_children()
     ]
+    if module is root:  # The calls show only what came of its settings, such as SAME padding.
+        settings = {k: v for k, v in vars(root).items() if k not in vars(nn.Module())}
+        lines += [f"self.{k} = {v!r}" for k, v in settings.items() if _is_literal(v)]
     body = textwrap.indent("\n".join(lines), " " * 8)
     return f"class {name}(nn.Module):\n    def __init__(self):\n{body}"
