@@ -41,6 +41,9 @@ def summary(form: run_form.Form, known: Offer) -> tuple[str, bool]:
     return f"**{trials}**: {factors}", True
 
 
+with st.container():
+    if SWEEPS.job:
+        run_results.show(SWEEPS.job)
 bar = st.container(horizontal=True, vertical_alignment="center")
 notice = st.container()
 starter, count = bar.container(width="content"), bar.container(width="stretch")
@@ -50,9 +53,6 @@ if bar.button(
     help="A small case of each family, under the backends and precisions that this machine runs.",
 ):
     start(QUICK)
-with st.container():
-    if SWEEPS.job:
-        run_results.show(SWEEPS.job)
 
 try:
     with st.spinner("Finding out what this machine can run..."):

@@ -1,12 +1,12 @@
 """A background job on a page: its progress while it runs, and how it ended."""
 
-from collections.abc import Callable
-
 import streamlit as st
 
 from toolkit.analysis.wording import visible
 from toolkit.jobs.access import is_local
 from toolkit.jobs.job import Job
+
+_LOG_LINES = 12
 
 
 def visitor_is_local() -> bool:
@@ -21,8 +21,9 @@ def complain(heading: str, text: str) -> None:
 
 # Only this part is redrawn meanwhile: redrawing a whole page would disturb the timings.
 @st.fragment(run_every=1)
-def follow(job: Job, steps: str, more: Callable[[], None] | None = None) -> None:
-    if not job.active:
+def follow(job: Job, steps: str, shown: int | None = None) -> None:
+    """The whole page is drawn again at the end, and when more steps are done than `shown`."""
+    if not job.active or shown not in (None, job.progress.done):
         st.rerun()
     progress = job.progress
     text = "Starting..."
@@ -40,15 +41,17 @@ def follow(job: Job, steps: str, more: Callable[[], None] | None = None) -> None
             "Cancel", icon=":material/stop:", on_click=job.cancel, disabled=job.state != "running"
         )
     st.progress(progress.done / (progress.total or 1))
-    if more:
-        more()
 
 
-def failure(job: Job, subject: str) -> None:
+def failure(job: Job, subject: str, remark: str = "") -> None:
     """Say why a job was refused or died, if it was or did."""
     if job.state == "refused":
-        complain(f"{subject} {'stopped' if job.progress.done else 'cannot run'}.", job.problem)
+        complain(
+            f"{subject} {'stopped' if job.progress.done else 'cannot run'}. {remark}", job.problem
+        )
     elif job.state == "died":
-        complain(f"{subject} died.", job.problem)
+        complain(f"{subject} died. {remark}", job.problem)
         if job.log:
-            st.code("\n".join(map(visible, job.log)), language=None, wrap_lines=True, height=200)
+            st.code(
+                "\n".join(map(visible, list(job.log)[-_LOG_LINES:])), language=None, wrap_lines=True
+            )

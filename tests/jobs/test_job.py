@@ -3,12 +3,12 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 
 import psutil
 import pytest
 
 from tests.analysis.rows import ROOT
+from tests.jobs.waiting import living, until
 from toolkit.errors import UsageError
 from toolkit.jobs.job import Job, Slot
 
@@ -44,28 +44,9 @@ def module(tmp_path, monkeypatch):
     return write
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return value
-
-
 def spawned(folder):
     until((folder / "pids").exists)
     return [int(pid) for pid in (folder / "pids").read_text().split()]
-
-
-def living(pids):
-    found = []
-    for pid in pids:
-        try:
-            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                found.append(pid)
-        except psutil.NoSuchProcess:
-            pass
-    return found
 
 
 def test_progress_output_and_arguments_come_through(module):

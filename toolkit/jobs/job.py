@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import IO, Generic, Literal, TypeVar
 
 import toolkit
+from toolkit.cli.streams import WRONG_CALL
 from toolkit.errors import UsageError
 
 State = Literal["running", "cancelling", "finished", "cancelled", "refused", "died"]
 
-WRONG_CALL = 2
 _LOG_LINES, _LONGEST_LINE = 40, 4000
 # How the command line announces each step in a log: the third of ten starts now.
 _STEP = re.compile(r"(\d{1,9})/(\d{1,9}) ?(.*)")

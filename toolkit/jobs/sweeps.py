@@ -5,15 +5,12 @@ import sys
 import uuid
 from pathlib import Path
 
-import pandas as pd
-
 import toolkit
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell
 from toolkit.errors import UsageError
 from toolkit.jobs.access import require_harmless
 from toolkit.jobs.job import Job, Slot
 from toolkit.jobs.request import Request
-from toolkit.store import load
 
 # A first look should not take long. Noisier timings show as wider intervals.
 QUICK = Request(("quick",), settings={"timing_budget": 0.5})
@@ -22,7 +19,6 @@ QUICK = Request(("quick",), settings={"timing_budget": 0.5})
 class Sweep(Job):
     def __init__(self, request: Request, store: Path) -> None:
         self.request, self.store, self.run_id = request, store, uuid.uuid4().hex[:12]
-        self._read: tuple[object, pd.DataFrame] | None = None
         arguments = request.settings | {
             "backends": request.backends,
             "precisions": request.precisions,
@@ -30,17 +26,6 @@ class Sweep(Job):
             "run_id": self.run_id,
         }
         super().__init__(__name__, json.dumps(arguments), *request.targets)
-
-    def rows(self) -> pd.DataFrame:
-        """The rows so far. The store is read once for each, as polling would disturb timings."""
-        moment = (self.progress.done, self.active)
-        if self._read is None or self._read[0] != moment:
-            stored = self.store.is_file() and (self.progress.total or self.state == "finished")
-            self._read = (
-                moment,
-                load(self.store, run_id=self.run_id) if stored else pd.DataFrame(),
-            )
-        return self._read[1]
 
 
 SWEEPS: Slot[Sweep] = Slot("sweep")
