@@ -3,15 +3,15 @@
 import os
 import platform
 import sys
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import toolkit
-from toolkit.analysis.wording import counted
 from toolkit.cli.page import Columns, Page
 from toolkit.cli.streams import stdout_to_stderr, write
 from toolkit.errors import UsageError
 from toolkit.home import cache_directory, default_store
-from toolkit.store import load
 
 if TYPE_CHECKING:
     import torch
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 Entry = tuple[str, str, str]
 """A name, its state, and its version or how to get it."""
 
-_STYLES = {"ready": "", "builds only": "yellow", "missing": "yellow", "broken": "red"}
+_STYLES = {"builds only": "yellow", "missing": "yellow", "broken": "red", "failed": "red"}
+_ENGINE_TIMEOUT_S = 120
 
 
 def doctor() -> None:
-    """List the devices and backends, and how to get the missing ones."""
+    """List the devices and backends, say how to get the missing ones, and try a TensorRT engine."""
     with stdout_to_stderr():
         sections = _examine()
     page = Page()
@@ -45,6 +46,7 @@ def _examine() -> dict[str, list[Entry]]:
 
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     sections: dict[str, list[Entry]] = {"Devices": []}
+    tried: set[str] = set()
     for name in ["cpu", *(gpus or ["cuda"])]:
         device = machine.find_device(name)
         if problem := machine.device_problem(device):
@@ -52,8 +54,12 @@ def _examine() -> dict[str, list[Entry]]:
             continue
         cuda = f", CUDA {torch.version.cuda}" if device.type == "cuda" else ""
         sections["Devices"].append((name, "ready", machine.machine_name(device) + cuda))
-        sections[f"Backends on {name}"] = [_backend(n, device) for n in backend_names()]
-    return sections | {"Files (OPGAUGE_HOME moves them)": _files()}
+        sections[f"Backends on {name}"] = entries = [_backend(n, device) for n in backend_names()]
+        runs = any(entry[:2] == ("tensorrt", "ready") for entry in entries)
+        if runs and (model := machine.machine_name(device)) not in tried:  # One GPU of each kind.
+            tried.add(model)
+            sections.setdefault("A TensorRT engine against eager", []).append(_try_engine(device))
+    return sections | {"Clusters": [_ray()], "Files (OPGAUGE_HOME moves them)": _files()}
 
 
 def _backend(name: str, device: "torch.device") -> Entry:
@@ -72,7 +78,54 @@ def _backend(name: str, device: "torch.device") -> Entry:
     )
 
 
+def _try_engine(device: "torch.device") -> Entry:
+    """Build and run a tiny engine as a sweep would: in a worker, which may crash or hang."""
+    import torch
+
+    from toolkit.backends.registry import find_backend
+    from toolkit.cases.case import Case
+    from toolkit.cases.files import seeded
+    from toolkit.cases.shapes import ShapeRange
+    from toolkit.precisions import FP32
+    from toolkit.runner.session import Session
+
+    with seeded(0):
+        model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Softmax(-1))
+        rows = ShapeRange(min=(1, 16), opt=(4, 16), max=(8, 16))
+        case = Case(model, (torch.randn(4, 16),), dynamic={"input": rows})
+    print(f"Trying a TensorRT engine on {device}.", file=sys.stderr)
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            store = Path(folder) / "doctor.db"
+            with Session(
+                "doctor", device=device, store=store, timeout=_ENGINE_TIMEOUT_S
+            ) as session:
+                row = session.trial(
+                    case, find_backend("tensorrt:reload=false"), FP32, timed=False
+                ).row
+    except (UsageError, OSError) as error:
+        return (str(device), "failed", str(error))
+    if row["status"] != "ok":
+        state = "builds only" if row["status"] == "built" else "failed"
+        return (str(device), state, f"{row['status']}: {row['message']}")
+    ratio = row.get("error_vs_eager")
+    beside = f", {ratio:.2g} times eager's" if ratio else ""
+    return (str(device), "passed", f"Its fp32 error is {row['error']:.1e}{beside}.")
+
+
+def _ray() -> Entry:
+    from importlib import metadata
+
+    try:
+        return ("ray", "ready", f"ray {metadata.version('ray')}. Use it with sweep --ray ADDRESS.")
+    except metadata.PackageNotFoundError:
+        return ("ray", "optional", 'For sweep --ray ADDRESS: pip install "opgauge[ray]".')
+
+
 def _files() -> list[Entry]:
+    from toolkit.analysis.wording import counted
+    from toolkit.store import load
+
     try:
         store = ("store", counted(len(load()), "row"), str(default_store()))
     except UsageError as error:
