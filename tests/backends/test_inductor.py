@@ -1,8 +1,15 @@
 import pytest
 import torch
 from torch import nn
+from torch._inductor.cudagraph_utils import (
+    format_default_skip_message,
+    log_cudagraph_skip_and_bump_counter,
+)
 
 import toolkit as tk
+from tests.backends.fake_cuda import FakeCuda
+from toolkit.backends import inductor
+from toolkit.backends.inductor_evidence import GraphUse
 
 X = torch.linspace(-1, 1, 64)
 
@@ -48,3 +55,31 @@ def test_the_backward_kernels_are_listed(trial):
     row = trial("instance_norm:shape=2x3x8", "inductor", mode="backward").row
     assert row["status"] == "ok"
     assert "native_batch_norm_backward" in row["kernels"]
+
+
+def test_skipped_cuda_graphs_are_reported_with_inductors_reason(trial, monkeypatch):
+    """On a CPU it really skips them."""
+    monkeypatch.setattr(inductor, "graph_problem", lambda device: "")
+    case = tk.Case(torch.sin, X)
+    asked = trial(case, "inductor:cuda_graphs=true").row
+    implied = trial(case, "inductor:mode=reduce-overhead").row
+    assert (asked["status"], implied["status"]) == ("unsupported", "ok")
+    assert all("Inductor used no CUDA graph" in row["message"] for row in (asked, implied))
+    assert "cuda_graph" not in implied["kernels"]
+
+
+def test_replays_are_counted_and_a_part_left_out_is_named(monkeypatch):
+    FakeCuda().install(monkeypatch)
+    use = GraphUse()
+    with use.watched():
+        torch.cuda.CUDAGraph().replay()
+        assert (use.replays, use.shortfall()) == (1, "")
+        log_cudagraph_skip_and_bump_counter(
+            format_default_skip_message("mutated inputs (1 instances). Found from : \n x")
+        )
+    assert use.shortfall().endswith("out of its CUDA graphs (mutated inputs (1 instances)).")
+
+
+def test_contradicting_options_are_refused():
+    with pytest.raises(tk.UsageError, match="contradicts"):
+        inductor.Inductor(mode="max-autotune-no-cudagraphs", cuda_graphs=True)

@@ -100,7 +100,7 @@ class _Function:
 
         self._counters, self._folder = counters, Path(cache_dir())
         self._how = "" if backend.mode == "default" else backend.mode
-        tend_once(self._folder)
+        has_gaps = tend_once(self._folder)
         options = list_mode_options(backend.mode) | (
             {_CUDA_GRAPHS: True} if backend.cuda_graphs else {}
         )
@@ -123,7 +123,7 @@ class _Function:
         self._given_code = self._code[traced:] or self._code
         self._breaks = counters["graph_break"] - breaks
         self._build_seconds()  # Recorded now, in case nobody asks for the evidence.
-        if not all(event.cached for event in self._compiles):
+        if has_gaps or not all(event.cached for event in self._compiles):  # It wrote new files.
             tend(self._folder)
         if backend.cuda_graphs and not self._graph_use.replays:
             raise Unsupported(f"{self._graph_use.shortfall()[:-1]}: leave out cuda_graphs.")

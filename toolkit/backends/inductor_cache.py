@@ -72,15 +72,16 @@ def build_seconds(
 
 
 @functools.cache
-def tend_once(folder: Path) -> None:
+def tend_once(folder: Path) -> bool:
     """Before a process first uses the folder."""
-    tend(folder)
+    return tend(folder)
 
 
-def tend(folder: Path) -> None:
-    """Remove what is damaged, note what is new, and drop the oldest files beyond the limit."""
+def tend(folder: Path) -> bool:
+    """Note what is new, and remove what is damaged or beyond the limit. True if anything went."""
+    removed = False
     if folder != _own_folder():
-        return
+        return removed
     with contextlib.suppress(OSError), FileLock(folder / ".ledger.lock"):
         try:
             ledger = dict(json.loads((folder / _LEDGER).read_text()))
@@ -95,10 +96,12 @@ def tend(folder: Path) -> None:
                 if note and room >= 0:
                     kept[name] = note
                 else:
+                    removed = True
                     _remove(folder, name)
         if kept != ledger:
             (draft := folder / f"{_LEDGER}.draft").write_text(json.dumps(kept))
             draft.replace(folder / _LEDGER)
+    return removed
 
 
 def _own_folder() -> Path:
