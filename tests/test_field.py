@@ -1,4 +1,7 @@
-"""The field cases. Most faults belong to particular library versions, and say so."""
+"""The field cases. Most faults belong to particular library versions, and say so.
+
+tests/gpu/test_field_cases.py has those that need a GPU.
+"""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -96,22 +99,3 @@ def test_an_overflow_is_counted_and_traced_to_the_convolution(row):
     assert (found["status"], found["nonfinite_count"]) == ("nonfinite", 1296)
     case = tk.load_case(FIELD / "conv3d_groupnorm_autocast_nan.py")
     assert tk.explain(case, precision="amp-fp16")["module"].iloc[0] == "conv"
-
-
-@pytest.mark.gpu
-def test_fp32_and_tf32_are_separate_rows_on_a_gpu(row):
-    if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs a GPU with TF32")
-    exact, fast = (
-        row("gpu_conv3d_tf32_default", "eager", name, device="cuda:0") for name in ("fp32", "tf32")
-    )
-    assert exact["status"] == fast["status"] == "ok"
-    assert (exact["tf32"], fast["tf32"]) == (False, True)
-    assert fast["error"] > 20 * exact["error"]
-    assert 0 < exact["device_ms"] < 2 * exact["latency_ms"]
-
-
-@pytest.mark.gpu
-def test_outputs_that_cuda_graphs_reuse_are_copied(row):
-    found = row("gpu_cudagraph_output_reuse", "inductor:mode=reduce-overhead", device="cuda:0")
-    assert found["status"] == "ok"

@@ -1,0 +1,73 @@
+"""`device_ms`, peak memory and TF32, each against a figure that is known beforehand."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import toolkit as tk
+from toolkit.measure.device_time import device_time
+from toolkit.measure.timing import Work
+
+GPU = "cuda:0"
+MEBIBYTE = 2**18  # In float32 entries.
+
+
+def test_peak_memory_is_the_result_and_what_is_alive_beside_it(trial, device):
+    x = torch.randn(40 * MEBIBYTE // (1 if device == "cpu" else 2))
+    size = x.nbytes / 2**20
+    row = trial(tk.Case(lambda x: x.neg().abs(), x), device=device).row
+    assert row["peak_memory_mb"] == pytest.approx(2 * size, rel=0.1)
+
+
+@pytest.mark.gpu
+def test_device_time_leaves_out_the_gaps_that_latency_has(trial):
+    def dawdling(x):
+        y = x.sin()
+        time.sleep(0.005)
+        return y.cos()
+
+    row = trial(tk.Case(dawdling, torch.randn(64)), device=GPU).row
+    assert 0 < row["device_ms"] < 1 < 5 < row["latency_ms"]
+    assert row["launch_bound"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [False, True], ids=["by events", "by the profiler"])
+def test_device_time_grows_with_the_work_whether_or_not_the_call_waits(waits):
+    x = torch.ones(256 * MEBIBYTE, device=GPU)
+
+    def measure(passes):
+        def call():
+            for _ in range(passes):
+                x.neg_()
+            if waits:
+                torch.cuda.synchronize()
+                time.sleep(0.02)
+
+        return device_time(Work(lambda: call), torch.device(GPU), latency_ms=20)["device_ms"]
+
+    assert measure(8) / measure(2) == pytest.approx(4, rel=0.25)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("needs_tf32")
+@pytest.mark.parametrize("backend", ["eager", "inductor", "eager:cuda_graphs=true"])
+def test_tf32_rounds_a_matmul_and_fp32_does_not(trial, backend):
+    case = tk.Case(nn.Linear(512, 512), torch.randn(512, 512))
+    # TF32 comes first, so that fp32 would show a flag or a compiled kernel that it left behind.
+    fast, exact = (trial(case, backend, name, device=GPU).row for name in ("tf32", "fp32"))
+    assert [(row["status"], row["tf32"]) for row in (fast, exact)] == [("ok", True), ("ok", False)]
+    assert exact["error"] < 2e-6 < 1e-4 < fast["error"]
+
+
+@pytest.mark.gpu
+def test_the_largest_built_in_case_fits(trial):
+    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    row = trial("instance_norm/2x32x128x128x128", "eager", "fp16", device=GPU).row
+    assert row["status"] == "ok", row["message"]
+    assert row["peak_memory_mb"] >= 256
+    assert not row["launch_bound"]
+    assert 0 < row["roofline_share"] < 1.1

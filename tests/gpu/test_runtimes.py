@@ -1,0 +1,62 @@
+"""TensorRT and ONNX Runtime on a real GPU. Each skips where it is not installed for one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import toolkit as tk
+from toolkit.backends.registry import find_backend
+from toolkit.cases.catalog import FAMILIES
+from toolkit.cases.targets import resolve
+from toolkit.cli import main
+
+pytestmark = pytest.mark.gpu
+GPU = "cuda:0"
+FIELD = Path(__file__).parents[1] / "field"
+
+
+@pytest.fixture(params=["tensorrt", "onnxruntime"])
+def runtime(request):
+    probe = find_backend(request.param).probe(torch.device(GPU))
+    if probe.problem or probe.builds_only:
+        pytest.skip(probe.problem or probe.builds_only)
+    return request.param
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_accurate(trial, runtime, family, precision):
+    case = next(case for case in resolve("quick") if case.name.startswith(f"{family}/"))
+    row = trial(case, runtime, precision, device=GPU).row
+    assert row["status"] == "ok", row["message"]
+    assert row["kernels"]
+    assert row["device_ms"] > 0
+
+
+def test_one_engine_serves_a_range(trial, runtime):
+    row = trial("conv3d/dynamic", runtime, device=GPU).row
+    assert row["status"] == "ok", row["message"]
+
+
+def test_inputs_and_outputs_of_every_kind(trial, runtime):
+    def function(unused, x, keep, ids):
+        return torch.where(keep, x, 0.0), keep & (x > 0), ids + 2**40, x
+
+    x = torch.randn(4, 3).T
+    case = tk.Case(function, (torch.ones(2), x, x < 0.5, torch.arange(3)))
+    row = trial(case, runtime, device=GPU).row
+    assert row["status"] == "ok", row["message"]
+
+
+@pytest.mark.parametrize("runtime", ["tensorrt"], indirect=True)
+def test_the_doctors_engine_passes(runtime, capfd):
+    assert main(["doctor"]) == 0
+    assert "cuda:0 passed" in " ".join(capfd.readouterr().out.split())
+
+
+def test_a_variance_beyond_float16_is_right_or_is_reported(trial, runtime):
+    row = trial(FIELD / "gpu_tensorrt_instancenorm_fp16.py", runtime, "fp16", device=GPU).row
+    # Statistics kept in float16 leave only the bias, an error near 1; sound ones give 3e-4.
+    assert row["status"] in (("ok",) if row["error"] < 0.01 else ("inaccurate", "nonfinite"))
+    assert runtime != "tensorrt" or "[float" in row["kernels"]
