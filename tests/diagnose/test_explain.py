@@ -7,25 +7,17 @@ import torch
 from torch import nn
 
 import toolkit as tk
+from tests.diagnose.models import Cancels
 
 FIELD = Path(__file__).parents[1] / "field"
 FP16_ROUNDING = 2.0**-11
 
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 def explain(model, *args, precision="fp16", **kwargs):
-    return tk.explain(tk.Case(model, args, kwargs), precision, device="cpu").set_index("module")
-
-
-class Cancels(nn.Module):
-    """The identity on paper; in float16 it rounds to quarters."""
-
-    def forward(self, x):
-        return (x + 300) - 300
+    case = tk.Case(model, args, kwargs)
+    return tk.explain(case, precision, device="cpu", progress=False).set_index("module")
 
 
 def test_the_overflowing_conv_is_blamed_and_not_the_norm_that_it_poisons():
@@ -192,7 +184,8 @@ def test_a_decorated_model_is_explained_as_plain_pytorch():
     [
         (nn.ReLU(), "fp16", "takes a Case"),
         ("missing.py", "fp16", "no case file"),
-        (tk.Case(nn.ReLU(), torch.ones(2)), "float16", "did you mean 'fp16'"),
+        ("conv3d", "fp16", "takes one case .* such as conv3d/"),
+        (tk.Case(nn.ReLU(), torch.ones(2)), "fpp16", "did you mean 'fp16'"),
         (tk.Case(torch.rand_like, torch.ones(2)), "fp16", "random"),
     ],
 )

@@ -11,7 +11,7 @@ import pickle
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor, jit, nn
@@ -174,8 +174,11 @@ class _Saver(Saver):
         self._places: dict[int, int] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        # Its tensors take the place of the weights that were cast from them.
-        return (Originals, ()) if isinstance(value, Originals) else super().reducer_override(value)
+        if isinstance(value, Originals):  # Its tensors stand in for the weights cast from them.
+            return Originals, ()
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which `explain` needs.
+            return _in_file, (*self.dispatch_table[CodeType](value), value.co_filename)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in (Tensor, nn.Parameter):
@@ -219,6 +222,10 @@ class _Loader(pickle.Unpickler):
         if module.startswith("cloudpickle") and name in adapt:
             return functools.partial(adapt[name], found)
         return found
+
+
+def _in_file(make: Callable[..., CodeType], args: tuple[Any, ...], file: str) -> CodeType:
+    return make(*args).replace(co_filename=file)
 
 
 def _homeless_function(make: Callable[..., Any], code: Any, scope: Any, *args: Any) -> Any:

@@ -22,6 +22,9 @@ def place_casts(modules: dict[str, nn.Module], survey: Survey, scheme: Scheme) -
     switching = {n for n in modules if any((c in wide) != (n in wide) for c in callers[n])}
     mixed = _with_callers({c for name in switching for c in callers[name]}, callers)
     busy = _with_callers({n for n in modules if roles[n].work or n not in survey.roles}, callers)
+    # A module with callers of both kinds tells them apart by its input, so that must be theirs.
+    shared = [name for name in modules if len({c in wide for c in callers[name]}) > 1]
+    handing_on = mixed - {caller for name in shared for caller in callers[name]}
     for name, module in modules.items():
         if name != ROOT and not (callers[name] & mixed and name in busy):
             continue
@@ -33,7 +36,7 @@ def place_casts(modules: dict[str, nn.Module], survey: Survey, scheme: Scheme) -
             scheme,
             wide=name in wide,
             switches=name == ROOT or name in switching,
-            entering=_entering(role, name, name in mixed, scheme),
+            entering=_entering(role, name, name in handing_on, scheme),
             leaving=Casts("caller") if name == ROOT else _leaving(role, scheme),
             names=positional_names(module),
             written=tuple(sorted(role.written, key=str)),
@@ -63,11 +66,11 @@ def _with_callers(names: set[str], callers: dict[str, set[str]]) -> set[str]:
     return names
 
 
-def _entering(role: Role, name: str, mixed: bool, scheme: Scheme) -> Casts:
+def _entering(role: Role, name: str, hands_on: bool, scheme: Scheme) -> Casts:
     side, wide = role.entering, name in scheme.kept
     targets: dict[Port, Target] = {}
     for port in sorted(side.seen | role.filled, key=str):
-        handed_on = mixed and not wide and not side.used_by.get(port)
+        handed_on = hands_on and not wide and not side.used_by.get(port)
         # A cache that comes from outside is copied, or its dtype would be wrong for good.
         from_outside = name == ROOT and port in side.seen
         leave = not from_outside if port in role.filled else handed_on

@@ -220,7 +220,9 @@ def _choice(found: Found, row: Record, budget: float, error: float, confirmed: b
         return f"Nothing needs to be kept in fp32. {result}"
     if found.share == 1:
         whole = f"No part can stay in {precision}: keep the whole model in fp32"
-        return f"{whole} ({', '.join(keep)}).\n{result}" if keep != (ROOT,) else f"{whole}.\n{result}"
+        return (
+            f"{whole} ({', '.join(keep)}).\n{result}" if keep != (ROOT,) else f"{whole}.\n{result}"
+        )
     but = f", but for {', '.join(low)}" if low else ""
     share = f"{found.share:.1%}" if found.share >= 0.001 else "under 0.1%"
     return (

@@ -152,6 +152,9 @@ class Simulation(Reference):
         unscaled = backward and self.subject.mode == "backward"
         underflow = unscaled and self.precision.compute == "float16"
         noise = Rounding(self.precision, self._gain, self._generator, underflow)
+        for scheme in self.schemes if self.precision.is_16_bit else ():
+            scheme.use(self.precision)
+            scheme.simulator = noise
         return in_float64(noise, self._float32_constants)
 
 

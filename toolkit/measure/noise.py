@@ -14,6 +14,7 @@ from torch.distributions import Distribution
 
 from toolkit import trees
 from toolkit.arithmetic import dtype_of
+from toolkit.measure.accuracy import NARROW_LIMIT, WIDE_LIMIT
 from toolkit.precisions import FP32, Precision
 from toolkit.tracing import TorchDispatchMode, computes, op_name
 
@@ -73,13 +74,37 @@ class Rounding(Float64):
         self, precision: Precision, gain: float, generator: torch.Generator, underflow: bool
     ) -> None:
         super().__init__()
+        self._precision, self._underflow = precision, underflow
+        self._gain, self._generator = gain, generator
+        self._round_as(wide=False)
+
+    @contextlib.contextmanager
+    def region(self, wide: bool, device_type: str = "") -> Iterator[None]:
+        """A part of a mixed-precision model. One that is kept rounds as float32 does."""
+        before = self._wide
+        self._round_as(wide)
+        try:
+            yield
+        finally:
+            self._round_as(before)
+
+    def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A cast between such parts."""
+        if dtype.itemsize > 2:
+            return tensor
+        with self.region(wide=False):
+            return tensor * 1  # This mode rounds the product.
+
+    def _round_as(self, wide: bool) -> None:
+        self._wide, precision = wide, FP32 if wide else self._precision
+        # The whole is held to the narrow limit, and float32 kernels need the wide one.
+        gain = self._gain * (WIDE_LIMIT / NARROW_LIMIT if wide else 1)
         self._unit = gain * precision.unit_roundoff
         # Kernels of the narrow types accumulate in float32.
         self._accumulator_unit = gain * min(precision.unit_roundoff, FP32.unit_roundoff)
         self._dropped_bits = (1 << (53 - min(precision.bits, FP32.bits))) - 1
-        self._absolute = gain * _HALF_SUBNORMAL_STEP if underflow else 0.0
+        self._absolute = gain * _HALF_SUBNORMAL_STEP if self._underflow and not wide else 0.0
         self._narrow = dtype_of(precision.compute) if precision.is_16_bit else None
-        self._gain, self._generator = gain, generator
 
     def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name, sums = op_name(op), torch.Tag.pointwise not in op.tags

@@ -1,0 +1,37 @@
+import contextlib
+import uuid
+
+import pytest
+import torch
+
+from toolkit.diagnose import explaining, repairing
+from toolkit.measure.subject import Subject
+from toolkit.measure.trial import Bench, Settings
+from toolkit.store import database
+
+
+class InProcess(contextlib.ExitStack):
+    """A session without the five seconds that its worker takes to start, and without timing."""
+
+    def __init__(self, tool, device, store, **options):
+        super().__init__()
+        self.run_id, self.store = uuid.uuid4().hex, database.store_path(store)
+        database.prepare(self.store)
+
+    def trial(self, case, backend, precision, timed=True):
+        outcome = Bench(Subject.of(case), Settings()).run(backend, precision, timed=False)
+        names = {"case": case.name, "backend": backend.name, "precision": precision.name}
+        outcome.row |= names | {"run_id": self.run_id, "trial_key": uuid.uuid4().hex}
+        return outcome
+
+    def keep(self, outcome):
+        database.append(self.store, outcome)
+
+    def call(self, function, case, *args, progress=None):
+        return function(Subject.of(case), torch.device("cpu"), progress or (lambda *_: None), *args)
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    for module in (explaining, repairing):
+        monkeypatch.setattr(module, "Session", InProcess)
