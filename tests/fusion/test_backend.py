@@ -45,7 +45,10 @@ def test_runs_like_the_module_and_lists_the_ops_after_the_pass():
         "aten.tanh": 1,
         "aten.layer_norm": 1,
     }
-    assert evidence.note == "Fused 1 of 2 layer norms (last: its input is aten.tanh, not an add)."
+    assert evidence.note == (
+        "Fused 1 of 2 layer norms (last: its input is aten.tanh, not an add). "
+        "Triton needs a GPU, so the fused ops ran torch's own CPU kernels."
+    )
 
 
 @torch.no_grad()

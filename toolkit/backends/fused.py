@@ -1,5 +1,7 @@
-"""The exported graph, with each fc -> add -> layer norm replaced by one op."""
+"""The exported graph, with its norms and 3-D convolutions swapped for Triton kernels."""
 
+import contextlib
+import functools
 import importlib.util
 from collections import Counter
 from collections.abc import Callable
@@ -12,19 +14,25 @@ from torch.fx import CodeGen, GraphModule
 
 from toolkit.arithmetic import Autocast
 from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program, Unsupported
+from toolkit.backends.cuda_graphs import graph_problem, graphed
 from toolkit.backends.exported import export
 from toolkit.fusion import Fusion, fuse
 from toolkit.precisions import FP32
+
+_NO_TRITON = "Triton needs a GPU, so the fused ops ran torch's own CPU kernels."
+_NO_TF32 = "Its kernels use no tensor cores here, so it computed in float32."
 
 
 @dataclass(frozen=True)
 class Fused(Backend):
     name = "fused"
 
+    cuda_graphs: bool = False
+
     def probe(self, device: torch.device) -> Probe:
         versions = f"torch {torch.__version__}"
         if device.type == "cpu":
-            return Probe(versions)
+            return Probe(versions, graph_problem(device) if self.cuda_graphs else "")
         if device.type != "cuda":
             return Probe(versions, f"The fused op has no {device.type} kernel: use cpu or cuda.")
         if importlib.util.find_spec("triton") is None:
@@ -33,7 +41,7 @@ class Fused(Backend):
 
     def warm_up(self, device: torch.device) -> None:
         module, x = _Residual().to(device).eval(), torch.ones(2, 4, device=device)
-        self.compile(Program(module, (x,), {}, FP32, device))
+        Fused().compile(Program(module, (x,), {}, FP32, device))
 
     def compile(self, program: Program) -> Compiled:
         if program.needs_grad:
@@ -41,15 +49,15 @@ class Fused(Backend):
         exported = export(program)
         fusion = _with_own_names(fuse(exported.graph), program)
         if not fusion.count:
-            raise Unsupported(f"There is no fc -> add -> layer norm to fuse ({fusion.reason}).")
+            raise Unsupported(f"There is nothing to fuse ({fusion.reason}).")
         forward = _flat_forward(fusion.module, static=not any(program.ranges))
         _build_kernels(forward, program)
-        evidence = Evidence(kernels=Counter(fusion.ops), note=_note(fusion))
-        return Compiled(
+        compiled = Compiled(
             exported.structured(lambda tensors: forward(*tensors)),
-            lambda rerun: evidence,
+            functools.partial(_inspect, fusion, program),
             exported.covers,
         )
+        return graphed(compiled, program) if self.cuda_graphs else compiled
 
 
 class _Residual(nn.Module):
@@ -79,16 +87,36 @@ def _flat_forward(module: GraphModule, static: bool) -> Callable[..., Any]:
 
 
 def _build_kernels(forward: Callable[..., Any], program: Program) -> None:
-    """Triton compiles in the first call, so make it here, and undo what it does to buffers."""
-    buffers = {buffer: buffer.clone() for buffer in program.module.buffers()}
-    with torch.no_grad():
+    """Triton compiles in the first call, so make it here, and let the kernels' plans race."""
+    tuning: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if program.device.type == "cuda":
+        from toolkit.fusion.kernels import choice
+
+        tuning = choice.tuning()
+    with torch.no_grad(), program.buffers_restored(), tuning:
         forward(*program.tracing_inputs()[0])
-        for buffer, before in buffers.items():
-            if not torch.equal(buffer, before):
-                buffer.copy_(before)
 
 
-def _note(fusion: Fusion) -> str:
+def _inspect(fusion: Fusion, program: Program, rerun: Callable[[], object]) -> Evidence:
+    """The graph's ops, and on a GPU the Triton kernels that they were seen to launch."""
+    kernels, note = Counter(fusion.ops), _left_alone(fusion)
+    if program.device.type != "cuda":
+        return Evidence(kernels, note=f"{note} {_NO_TRITON}".strip())
+    from toolkit.fusion.kernels import choice
+
+    with choice.watching() as used:
+        rerun()
+    launches = [(c.plan, launch, n) for c, n in used.items() for launch in c.plan.launches]
+    for plan, launch, count in launches:
+        kernels[f"triton.{launch.kernel.__name__}[{plan.name}]"] += count
+    tensor_cores = any(launch.values.get("TF32") for _, launch, _ in launches)
+    in_float32 = program.precision.tf32 and not tensor_cores
+    only_fused = all(op.startswith("opgauge.") for op in fusion.ops)
+    return Evidence(kernels, _NO_TF32 if in_float32 and only_fused else "", note=note)
+
+
+def _left_alone(fusion: Fusion) -> str:
     if fusion.count == len(fusion.sites):
         return ""
-    return f"Fused {fusion.count} of {len(fusion.sites)} layer norms ({fusion.reason})."
+    kinds = " and ".join(dict.fromkeys(f"{site.kind}s" for site in fusion.sites))
+    return f"Fused {fusion.count} of {len(fusion.sites)} {kinds} ({fusion.reason})."

@@ -1,4 +1,4 @@
-"""A graph pass that turns fc -> add -> layer norm into one op."""
+"""A graph pass that swaps fc -> add -> layer norm, instance norm and conv3d for Triton kernels."""
 
 from toolkit.fusion.rewrite import Fusion, Site, fuse
 

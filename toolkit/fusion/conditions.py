@@ -16,6 +16,11 @@ def check(match: Match, in_autocast: bool) -> None:
     _check_dtypes(match, in_autocast)
 
 
+def check_device(tensor: torch.Tensor) -> None:
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise Refusal(f"the fused op has no kernel for {tensor.device.type}")
+
+
 def _check_shapes(match: Match) -> None:
     fc_shape, addend_shape = value(match.fc.chain[0]).shape, value(match.addend).shape
     if not same_shape(fc_shape, addend_shape):
@@ -46,8 +51,7 @@ def _check_readers(match: Match) -> None:
 def _check_dtypes(match: Match, in_autocast: bool) -> None:
     """The op may round less often than the three did, but never anywhere else."""
     fc, product = match.fc, value(match.fc.chain[-1])
-    if product.device.type not in ("cpu", "cuda", "meta"):
-        raise Refusal(f"the fused op has no kernel for {product.device.type}")
+    check_device(product)
     operands = [value(node) for node in (fc.x, fc.weight, fc.bias, match.addend) if node]
     if not product.is_floating_point() or any(t.layout != torch.strided for t in operands):
         raise Refusal("the fc is not a product of dense float tensors")

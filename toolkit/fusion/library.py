@@ -6,26 +6,19 @@ The result has the addend's shape and dtype. The `stats` overload adds each row'
 variance, shaped like the addend's first `stats_rank` axes.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toolkit.fusion.registration import define, on_gpu
+
 _ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor? bias, Tensor addend, Tensor? scale, Tensor? shift, "
     "float epsilon, bool relu, bool transposed"
 )
-
-# The plain Library API, because `torch.library.custom_op` adds its own checks to every timed call.
-_LIBRARY = torch.library.Library("opgauge", "FRAGMENT")
-_LIBRARY.define(f"fused_fc_add_layer_norm({_ARGUMENTS}) -> Tensor")
-_LIBRARY.define(
-    f"fused_fc_add_layer_norm.stats({_ARGUMENTS}, int stats_rank) -> (Tensor, Tensor, Tensor)"
-)
-FUSED = torch.ops.opgauge.fused_fc_add_layer_norm
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -73,17 +66,6 @@ def _flat(row: Tensor | None) -> Tensor | None:
     return row if row is None or row.dim() == 1 else row.reshape(-1)
 
 
-def _cuda(x: Tensor, *arguments: Any) -> Result:
-    try:
-        from toolkit.fusion.launch import launch
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise
-        raise RuntimeError("the fused op needs Triton on CUDA: pip install triton") from error
-    with torch.cuda.device(x.device):
-        return launch(x, *arguments)
-
-
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, addend: Tensor, *rest: Any) -> Tensor:
     return addend.new_empty(addend.shape)
 
@@ -95,27 +77,12 @@ def _fake_stats(
     return addend.new_empty(addend.shape), addend.new_empty(rows), addend.new_empty(rows)
 
 
-class _NoBackward(torch.autograd.Function):
-    """Torch's own answer to an op with no derivative is a warning and missing gradients."""
-
-    @staticmethod
-    def forward(context: Any, kernel: Callable[..., Result], *arguments: Any) -> Any:
-        # Detached, since autograd forbids later in-place ops on a view that was made in here.
-        result = kernel(*arguments)
-        return result.detach() if isinstance(result, Tensor) else tuple(t.detach() for t in result)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError("fused_fc_add_layer_norm is for inference: train the unfused model")
-
-
-def _run(kernel: Callable[..., Result], *arguments: Any) -> Result:
-    # `register_autograd` would double the cost of a small call, with gradients on or off.
-    return _NoBackward.apply(kernel, *arguments) if torch.is_grad_enabled() else kernel(*arguments)
-
-
-for _overload, _fake_version in ((FUSED.default, _fake), (FUSED.stats, _fake_stats)):
-    _LIBRARY.impl(_overload, partial(_run, _cpu), "CPU")
-    _LIBRARY.impl(_overload, partial(_run, _cuda), "CUDA")
-    _LIBRARY.impl(_overload, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(_overload, _fake_version, lib=_LIBRARY)
+_cuda = partial(on_gpu, "fc_plans")
+define(f"fused_fc_add_layer_norm({_ARGUMENTS}) -> Tensor", _cpu, _cuda, _fake)
+define(
+    f"fused_fc_add_layer_norm.stats({_ARGUMENTS}, int stats_rank) -> (Tensor, Tensor, Tensor)",
+    _cpu,
+    _cuda,
+    _fake_stats,
+)
+FUSED = torch.ops.opgauge.fused_fc_add_layer_norm

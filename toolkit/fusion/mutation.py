@@ -24,27 +24,33 @@ _OUTSIDE = "outside"
 Memory = dict[Node, set[Node | str]]
 
 
-def hazard(absorbed: Collection[Node], add: Node, addend: Node, norm: Node) -> str:
-    """Why one op at `norm` would not do what the `absorbed` nodes did; empty if it would."""
+def overwritten(absorbed: Collection[Node], place: Node) -> str:
+    """Why the `absorbed` nodes' operands cannot be read as late as `place`; empty if they can."""
     start = min(absorbed)
     writes = [
         (node, target)
-        for node in norm.graph.nodes
-        if start < node < norm and node not in absorbed
+        for node in place.graph.nodes
+        if start < node < place and node not in absorbed
         for target in _written(node)
     ]
-    writes_addend = addend in _written(add)
-    if not writes and not writes_addend:
+    if not writes:
         return ""
-
-    memory = _memory(norm.graph)
+    memory = _memory(place.graph)
     for reader in absorbed:
         for operand in reader.all_input_nodes:
             for writer, target in writes:
                 if reader < writer and operand not in absorbed and memory[operand] & memory[target]:
-                    return f"{describe(writer)} may change {describe(operand)} before the norm"
-    if not writes_addend:
+                    return f"{describe(writer)} may change {describe(operand)}"
+    return ""
+
+
+def hazard(absorbed: Collection[Node], add: Node, addend: Node, norm: Node) -> str:
+    """Why one op at `norm` would not do what the `absorbed` nodes did; empty if it would."""
+    if reason := overwritten(absorbed, norm):
+        return f"{reason} before the norm"
+    if addend not in _written(add):
         return ""
+    memory = _memory(norm.graph)
     if _OUTSIDE in memory[addend]:
         return "the add writes in place to an input or a weight"
     for alias in memory:

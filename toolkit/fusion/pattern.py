@@ -19,7 +19,7 @@ _PRODUCTS = {
 
 
 class Refusal(Exception):
-    """Why a layer norm stays as it is."""
+    """Why a site stays as it is."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""The pass: try each layer norm of an exported program, and replace the sites that qualify."""
+"""The pass: try each site of an exported program, and replace those that qualify."""
 
 import copy
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,23 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from toolkit.fusion import conditions, mutation, nodes, pattern
+from toolkit.fusion import conditions, mutation, nodes, pattern, swaps
+from toolkit.fusion.editing import cast, substitute
 from toolkit.fusion.library import FUSED
 from toolkit.fusion.nodes import arguments, aten_name, value
 from toolkit.fusion.pattern import Match, Refusal
 
+_Replace = Callable[[Node, bool], None]
+
 
 @dataclass(frozen=True)
 class Site:
-    """One layer norm of the model. `reason` says why it was left alone; empty if it was fused."""
+    """One norm or conv3d. `reason` says why it was left alone; empty if it was fused."""
 
     name: str
     reason: str
+    kind: str = "layer norm"
+    """Or "instance norm" or "conv3d"."""
 
     @property
     def fused(self) -> bool:
@@ -30,7 +35,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The model after the pass, called like the original, and what happened at each layer norm."""
+    """The model after the pass, called like the original, and what happened at each site."""
 
     module: GraphModule
     sites: tuple[Site, ...]
@@ -44,7 +49,7 @@ class Fusion:
     def reason(self) -> str:
         """Why the other sites were not, with the first site that each reason applies to."""
         if not self.sites:
-            return "the graph has no layer norm"
+            return "the graph has no layer norm, instance norm or conv3d"
         names: dict[str, list[str]] = {}
         for site in self.sites:
             if not site.fused:
@@ -61,7 +66,9 @@ class Fusion:
 
 
 def fuse(program: ExportedProgram) -> Fusion:
-    """Replace each fc -> add -> layer norm that qualifies. `program` itself is not changed.
+    """Replace each fc -> add -> layer norm, instance norm and conv3d that qualifies by one op.
+
+    `program` itself is not changed.
 
     fusion = fuse(torch.export.export(model.eval(), (x,)))
     y = fusion.module(x)
@@ -77,8 +84,10 @@ def fuse(program: ExportedProgram) -> Fusion:
 def _fuse_graph(module: GraphModule, in_autocast: bool) -> list[Site]:
     sites = []
     for node in list(module.graph.nodes):
-        if aten_name(node) in ("layer_norm", "native_layer_norm"):
-            sites.append(_fuse_site(node, in_autocast))
+        for kind, (matches, replace) in _KINDS.items():
+            if matches(node):
+                sites.append(_fuse_site(node, kind, replace, in_autocast))
+                break
         for name, region in nodes.regions(node).items():
             # The module shares its subgraphs with the program that it came from.
             private = GraphModule(region, copy.deepcopy(region.graph))
@@ -89,23 +98,36 @@ def _fuse_graph(module: GraphModule, in_autocast: bool) -> list[Site]:
     return sites
 
 
-def _fuse_site(norm: Node, in_autocast: bool) -> Site:
-    paths = [path for path, _ in norm.meta.get("nn_module_stack", {}).values()]
-    name = paths[-1] if paths and paths[-1] else norm.name
+def _fuse_site(node: Node, kind: str, replace: _Replace, in_autocast: bool) -> Site:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    name = paths[-1] if paths and paths[-1] else node.name
     try:
-        matches = pattern.candidates(norm)
+        replace(node, in_autocast)
     except Refusal as refusal:
-        return Site(name, str(refusal))
-    reasons = []
-    for match in matches:
+        return Site(name, str(refusal), kind)
+    return Site(name, "", kind)
+
+
+def _is_layer_norm(node: Node) -> bool:
+    return aten_name(node) in ("layer_norm", "native_layer_norm")
+
+
+def _fuse_layer_norm(norm: Node, in_autocast: bool) -> None:
+    refusals = []
+    for match in pattern.candidates(norm):
         try:
             conditions.check(match, in_autocast)
-            _replace(match)
+            return _replace(match)
         except Refusal as refusal:
-            reasons.append(str(refusal))
-        else:
-            return Site(name, "")
-    return Site(name, reasons[0])
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+_KINDS = {
+    "layer norm": (_is_layer_norm, _fuse_layer_norm),
+    "instance norm": (swaps.is_instance_norm, swaps.swap_instance_norm),
+    "conv3d": (swaps.is_conv3d, swaps.swap_conv3d),
+}
 
 
 def _replace(match: Match) -> None:
@@ -122,18 +144,15 @@ def _replace(match: Match) -> None:
     with graph.inserting_before(norm):
         # The casts that autocast and type promotion made out of sight.
         fc_dtype = value(fc.chain[-1]).dtype
-        operands = [node and _cast(node, fc_dtype) for node in (x, fc.weight, fc.bias)]
-        addend = _cast(match.addend, value(norm).dtype)
+        operands = [node and cast(node, fc_dtype) for node in (x, fc.weight, fc.bias)]
+        addend = cast(match.addend, value(norm).dtype)
         args = (*operands, addend, scale, shift, given["eps"], fc.relu, fc.transposed)
         if match.stats is None:
             y = graph.call_function(FUSED.default, args)
         else:
             y = _call_with_stats(args, norm, match.stats)
             absorbed |= {match.stats, *match.stats.users}
-    y.meta = norm.meta
-    norm.replace_all_uses_with(y)
-    for node in sorted({norm, *absorbed}, reverse=True):
-        _erase(node)
+    substitute(norm, y, absorbed)
 
 
 def _call_with_stats(args: tuple[Any, ...], norm: Node, var_mean: Node) -> Node:
@@ -146,7 +165,7 @@ def _call_with_stats(args: tuple[Any, ...], norm: Node, var_mean: Node) -> Node:
         new = graph.call_function(operator.getitem, (results, 1 if old.args[1] else 2))
         new.meta["val"] = row
         # CUDA's autocast widens the norm of a 16-bit sum, but not its var_mean.
-        old.replace_all_uses_with(_cast(new, value(old).dtype))
+        old.replace_all_uses_with(cast(new, value(old).dtype))
     return graph.call_function(operator.getitem, (results, 0))
 
 
@@ -158,21 +177,6 @@ def _before_reshape(node: Node | None, reader: Node, absorbed: set[Node]) -> Nod
         return node
     absorbed.add(node)
     return nodes.source(node)
-
-
-def _cast(node: Node, dtype: torch.dtype) -> Node:
-    if value(node).dtype == dtype:
-        return node
-    cast = node.graph.call_function(torch.ops.aten.to.dtype, (node, dtype))
-    cast.meta["val"] = value(node).to(dtype)
-    return cast
-
-
-def _erase(node: Node) -> None:
-    for user in list(node.users):
-        if nodes.is_assertion(user):
-            node.graph.erase_node(user)
-    node.graph.erase_node(node)
 
 
 def _ops(module: GraphModule) -> Iterator[str]:

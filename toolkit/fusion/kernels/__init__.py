@@ -1,0 +1,1 @@
+"""The Triton kernels, and the plans that launch them. Importing a module here imports Triton."""

@@ -1,0 +1,121 @@
+"""Which plan serves a call. Plans race only inside `tuning()`, so a timed call never tunes."""
+
+import contextlib
+import statistics
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from toolkit.fusion.kernels.plan import Call, Compiled, Gpu
+
+# A smaller call takes about as long as its launch, whatever the plan.
+_WORTH_TUNING_BYTES = 2**21
+_TUNING_ROUNDS = 15
+# About half a millisecond, in which the CPU queues a call behind the GPU's back.
+_HEAD_START_CYCLES = 10**6
+
+Race = dict[str, float]
+"""Microseconds by plan name."""
+
+_chosen: dict[Hashable, Compiled] = {}
+_raced: dict[Hashable, Race] = {}
+_races: ContextVar[list[Race] | None] = ContextVar("races", default=None)
+_used: ContextVar[Counter[Compiled] | None] = ContextVar("used", default=None)
+
+
+def run(call: Call) -> Any:
+    """Compute the call on the current device and stream."""
+    tensors = call.tensors
+    y = tensors["y"]
+    assert y is not None
+    if not y.numel():
+        return call.result
+    # Triton compiles for each pointer's type, and for whether it is aligned.
+    pointers = [t if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors.values()]
+    key = call.planner, call.problem, y.device, *pointers
+    races = _races.get()
+    if races is not None and _is_worth_tuning(call):
+        if key not in _raced:
+            _chosen[key], _raced[key] = _race(call)
+        races.append(_raced[key])
+    if (compiled := _chosen.get(key)) is None:
+        compiled = _chosen[key] = next(usable(call))
+    compiled(tensors)
+    if (used := _used.get()) is not None:
+        used[compiled] += 1
+    return call.result
+
+
+@contextlib.contextmanager
+def tuning() -> Iterator[list[Race]]:
+    """Calls in here time all their plans, and keep the fastest for the rest of the process."""
+    races: list[Race] = []
+    token = _races.set(races)
+    try:
+        yield races
+    finally:
+        _races.reset(token)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[Counter[Compiled]]:
+    """How often each plan runs in here."""
+    used: Counter[Compiled] = Counter()
+    token = _used.set(used)
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+
+
+def usable(call: Call) -> Iterator[Compiled]:
+    """The plans that this GPU has the resources for, each compiled when it is asked for."""
+    facts = torch.cuda.get_device_properties(torch.cuda.current_device())
+    gpu = Gpu(facts.multi_processor_count, facts.shared_memory_per_block_optin)
+    plans, refused = call.planner(call.problem, gpu), []
+    for plan in plans:
+        try:
+            yield Compiled(plan, call.tensors)
+        except OutOfResources as error:
+            refused.append(f"{plan.name} needs {error.required} of {error.name}")
+    if len(refused) == len(plans):
+        raise RuntimeError(f"no kernel fits this GPU ({'; '.join(refused)}): use inductor")
+
+
+def cold_times(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """Each call's median microseconds between two events, taken in turns, with L2 flushed.
+
+    The GPU is kept busy while the CPU queues a call, so the time has no launch cost in it.
+    """
+    device = torch.cuda.current_device()
+    cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    eraser = torch.empty(4 * cache_bytes, dtype=torch.uint8, device=device)
+    marks: list[list[Any]] = [[] for _ in calls]
+    for _ in range(1 + rounds):
+        for call, pairs in zip(calls, marks, strict=True):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.cuda._sleep(_HEAD_START_CYCLES)
+            eraser.zero_()
+            start.record()
+            call()
+            end.record()
+            pairs.append((start, end))
+    torch.cuda.synchronize()
+    return [1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs[1:]) for pairs in marks]
+
+
+def _is_worth_tuning(call: Call) -> bool:
+    size = sum(tensor.nbytes for tensor in call.tensors.values() if tensor is not None)
+    return size >= _WORTH_TUNING_BYTES and not torch.cuda.is_current_stream_capturing()
+
+
+def _race(call: Call) -> tuple[Compiled, Race]:
+    runners = list(usable(call))
+    times = cold_times([partial(runner, call.tensors) for runner in runners], _TUNING_ROUNDS)
+    race = {runner.plan.name: time for runner, time in zip(runners, times, strict=True)}
+    return runners[times.index(min(times))], race
