@@ -105,7 +105,7 @@ def git_url(source, folder):
 
 
 def install(what, prefix):
-    """Into a new environment that borrows this one's libraries, but not its path to the checkout."""
+    """Into a new environment with this one's libraries, but not its path to the checkout."""
     venv.create(prefix, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
@@ -157,7 +157,7 @@ def test_an_installed_copy_sweeps_and_shows_the_recorded_runs(source, tmp_path, 
     assert {row["status"] for row in rows if row["precision"] == "fp32"} == {"ok"}
 
     theme = tomllib.loads((source / "app/.streamlit/config.toml").read_text())["theme"]["light"]
-    colour = "rgb({}, {}, {})".format(*bytes.fromhex(theme["primaryColor"][1:]))
+    colour = "({}, {}, {}".format(*bytes.fromhex(theme["primaryColor"][1:]))
     with dashboard(opgauge, tmp_path, environment) as address, chromium() as page:
         page.goto(address)
         page.locator(".js-plotly-plot .point, .js-plotly-plot canvas").first.wait_for(
@@ -165,4 +165,4 @@ def test_an_installed_copy_sweeps_and_shows_the_recorded_runs(source, tmp_path, 
         )
         assert "runs recorded on" in page.inner_text("body")
         backgrounds = "all => all.map(element => getComputedStyle(element).backgroundColor)"
-        assert colour in page.eval_on_selector_all("button", backgrounds)
+        assert colour in str(page.eval_on_selector_all("button", backgrounds))

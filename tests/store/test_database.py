@@ -1,3 +1,4 @@
+import contextlib
 import math
 import os
 import shutil
@@ -158,3 +159,22 @@ def test_a_store_of_format_1_opens_whole_and_takes_more_rows(tmp_path):
     database.append(path, new)
     assert tk.load(path)["tool"].tolist() == ["", "", "explain"]
     assert tk.load(path, "blame")["module"].tolist() == ["conv"]
+
+
+def test_a_store_of_format_2_opens_whole_and_takes_more_rows(tmp_path):
+    """The file was written by a real sweep and `explain`. It must open in every later release."""
+    original = Path(__file__).with_name("format-2.db")
+    path = Path(shutil.copy(original, tmp_path))
+    with contextlib.closing(sqlite3.connect(f"{original.as_uri()}?immutable=1", uri=True)) as file:
+        assert file.execute("PRAGMA user_version").fetchone() == (2,)
+        tables = ("trials", "outputs", "shapes", "steps", "samples", "residuals", "blame")
+        stored = {table: pd.read_sql(f"SELECT * FROM {table}", file) for table in tables}
+    database.prepare(path)
+    for table, rows in stored.items():
+        assert len(rows)
+        loaded = tk.load(path, table)
+        for name in rows.columns.difference(["id", "trial_id", "created_at"]):
+            given = rows[name].dropna()
+            assert loaded[name][given.index].tolist() == given.tolist()
+    database.append(path, outcome("new", tool="scan"))
+    assert tk.load(path)["tool"].tolist() == ["sweep", "sweep", "explain", "scan"]

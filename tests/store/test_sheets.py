@@ -68,7 +68,8 @@ def test_a_csv_of_the_first_release_reads_as_pandas_reads_it(imported):
     found, expected = imported(file.read_bytes()), pd.read_csv(file)
     for name in expected.columns.drop("created_at"):
         given = expected[name].dropna()
-        assert found[name][given.index].tolist() == pytest.approx(given.tolist(), rel=1e-14, abs=0)
+        read = found[name][given.index].astype(given.dtype)
+        pd.testing.assert_series_equal(read, given, rtol=1e-14, atol=0)
 
 
 SAME = {
