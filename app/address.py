@@ -19,6 +19,7 @@ PAGES = {
 }
 FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
 FILTERS_WHERE_VARIED = ("distribution", "threads")
+SHOWN_PAGE = "shown_page"
 ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
 _SHARED = ("source", *ALL_FILTERS, "budget")
 
@@ -99,8 +100,10 @@ def drop(*names: str) -> None:
 # values that the store no longer has.
 def follow(name: str, value: Any) -> None:
     """Make a widget show what the URL says."""
-    if st.session_state.get(name) != value:
-        st.session_state[name] = value
+    # Setting it on every run would undo a click made meanwhile. Each page has its own widget.
+    state, page = st.session_state, st.session_state.get(SHOWN_PAGE)
+    if state.get(name) != value or state.get(f"{name}_was_on") != page:
+        state[name], state[f"{name}_was_on"] = value, page
 
 
 def _write(name: str, *resets: str) -> None:

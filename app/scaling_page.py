@@ -72,7 +72,10 @@ elif shown == "shapes":
     st.caption("One compiled model, judged and timed at points across its range of shapes.")
     download = functools.partial(view.source.details, "shapes", rows[[*KEY, "mode", "machine"]])
 elif shown == "roofline":
-    charts.show(plots.roofline(selection.of(paged(selection.groups, _LISTED_CASES))), "roofline")
+    measured = (rows["status"] == "ok") & (rows["flops"] > 0) & (rows["peak_gflops"] > 0)
+    if not (groups := paged(sorted(set(rows.loc[measured, "group"])), _LISTED_CASES)):
+        nothing("None of these trials has a time and a FLOP count.", "opgauge sweep quick")
+    charts.show(plots.roofline(selection.of(groups)), "roofline")
     st.caption("Under the slope a case is limited by memory, under the flat roof by arithmetic.")
 elif shown == "payback":
     if not (groups := paged(sorted(set(break_even(rows)["group"])), _LISTED_CASES)):

@@ -21,6 +21,7 @@ pages = [
 ]
 # Streamlit's own menu would drop the filters from the URL.
 page = st.navigation(pages, position="hidden")
+st.session_state[address.SHOWN_PAGE] = page.url_path
 with st.container(horizontal=True, key="menu", gap="xsmall"):
     for path, (_, title, _) in address.PAGES.items():
         address.link(path, title)

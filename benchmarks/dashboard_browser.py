@@ -15,6 +15,7 @@ from playwright.sync_api import Page, sync_playwright
 ROOT = Path(__file__).parents[1]
 MARKS = ".scatterlayer .trace:has(.errorbar) .point"
 _PATIENCE_S = 120
+_BROWSER_START_S = 2  # It keeps the processor busy for a while after its first page is there.
 
 
 @contextlib.contextmanager
@@ -40,9 +41,12 @@ def served(store: Path) -> Iterator[str]:
 def tab(width: int = 1280, height: int = 800, **options: Any) -> Iterator[Page]:
     """A page in a new browser, with nothing in its cache."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
+    # Without a GPU, Chromium would emulate one, which is slower than drawing without it.
+    flags: dict[str, Any] = {"executable_path": chromium, "args": ["--disable-gpu"]}
+    with sync_playwright() as driver, driver.chromium.launch(**flags) as browser:
         page = browser.new_page(viewport={"width": width, "height": height}, **options)
         page.set_default_timeout(1e3 * _PATIENCE_S)
+        page.wait_for_timeout(1e3 * _BROWSER_START_S)
         yield page
 
 

@@ -1,21 +1,28 @@
+import io
 import json
-import re
-import threading
-import time
+from urllib.parse import parse_qs
 
+import pandas as pd
 import pytest
+import streamlit as st
 from streamlit.testing.v1 import AppTest
 
 import toolkit as tk
 from tests.analysis.rows import ROOT, python, refused, row, write_store
+from toolkit.store.recorded import recorded_files
 
 SCRIPT = ROOT / "app" / "streamlit_app.py"
+HOSTILE = "=[norm](x) <img src=x> **b** :red[c] $d$ " + "long" * 100
 ROWS = (
-    row(kernels="aten.conv3d"),
+    row(kernels="aten.conv3d", target="conv3d/same", tool="sweep"),
     row("inductor", "bf16", 3, 1e-2),
-    refused("onnxruntime", message="No **bf16** here."),
-    row(case="[norm](x)", minute=1),
+    refused("onnxruntime", message="No **bf16** <b>here</b>."),
+    row(case="norm", minute=1),
 )
+VIEWS = [("tradeoffs", {}), ("matrix", {}), ("trial", {}), ("compare", {})]
+VIEWS += [
+    ("scaling", {"view": v}) for v in ("parameters", "shapes", "roofline", "payback", "drift")
+]
 
 
 @pytest.fixture
@@ -26,10 +33,24 @@ def store(tmp_path, monkeypatch):
     return tmp_path / "runs.db"
 
 
-def opened():
-    page = AppTest.from_file(str(SCRIPT), default_timeout=60).run()
+def opened(name="tradeoffs", **query):
+    script = SCRIPT if name == "tradeoffs" else SCRIPT.with_name(f"{name}_page.py")
+    page = AppTest.from_file(str(SCRIPT), default_timeout=120)
+    if script != SCRIPT:
+        page.query_params["backend"] = "none such"  # The first page then ends early.
+        page.run().switch_page(script.name)
+    page.query_params = query
+    page.run()
     assert not page.exception
     return page
+
+
+def every_view():
+    page = opened()
+    for name, query in VIEWS:
+        page.query_params = dict(query)
+        assert not page.switch_page(f"{name}_page.py").run().exception
+        yield name, page
 
 
 def fastest(page):
@@ -37,35 +58,49 @@ def fastest(page):
     return dict(zip(table["case"], table["choice"], strict=True))
 
 
+def traces(page):
+    return json.loads(page.get("plotly_chart")[0].proto.spec)["data"]
+
+
 def plotted(page):
-    traces = json.loads(page.get("plotly_chart")[0].proto.spec)["data"]
-    return sorted(x for trace in traces if "hovertext" in trace for x in trace["x"])
+    return sorted(x for trace in traces(page) if "hovertext" in trace for x in trace["x"])
 
 
-def test_without_results_it_says_how_to_get_some_and_writes_nothing(store):
+def texts(page):
+    return "\n".join(element.value for element in page.text)
+
+
+def html(page):
+    return "".join(element.proto.body for element in page.main.get("html"))
+
+
+def test_an_empty_store_opens_on_the_recorded_runs_and_names_their_machine(store):
+    file = recorded_files()[0]
+    machine = (pd.read_csv(file) if file.suffix == ".csv" else tk.load(file))["machine"][0]
     page = opened()
-    assert page.subheader[0].value == "No results yet"
-    assert page.button[0].label == "Run the quick suite"
+    assert f"Your store is empty, so these are runs recorded on {machine}" in texts(page)
+    assert plotted(page)
+    assert opened(source="store").subheader[0].value == "No results yet"
     assert not store.exists()
 
 
-def test_a_bad_store_is_a_message(store):
+def test_a_bad_store_is_a_message_and_the_recorded_runs_still_open(store):
     store.write_text("not a database" * 20)
     page = opened()
     assert "cannot be read" in page.error[0].value
-    assert str(store) in page.text[0].value
+    assert str(store) in page.main.text[0].value
+    assert "These are runs recorded on" in texts(opened(source="recorded"))
 
 
-def test_it_opens_on_the_default_store(store):
+def test_it_opens_on_the_default_store_and_follows_it(store):
     write_store(store, *ROWS)
     page = opened()
-    assert fastest(page) == {"conv": "inductor bf16", "[norm](x)": "eager fp32"}
+    assert fastest(page) == {"conv": "inductor bf16", "norm": "eager fp32"}
     assert plotted(page) == [1, 1, 3]
-    assert [tab.label for tab in page.tabs] == ["Trade-off", "Trials"]
-    trials = page.dataframe[1].value
-    assert list(trials["status"]) == ["ok", "ok", "unsupported", "ok"]
-    assert (trials["kernels"][0], trials["message"][2]) == ("aten.conv3d", "No **bf16** here.")
-    assert not any("norm" in element.value for element in [*page.markdown, *page.caption])
+    assert "recorded" not in texts(page)
+    assert "No **bf16** &lt;b&gt;here" in html(page)
+    write_store(store, row(case="later", minute=2))
+    assert next(iter(fastest(page.run()))) == "later"
 
 
 def test_it_opens_on_a_named_store(store, monkeypatch):
@@ -74,57 +109,124 @@ def test_it_opens_on_a_named_store(store, monkeypatch):
     assert list(fastest(opened())) == ["elsewhere"]
 
 
-def test_filters_and_the_budget_change_the_answer(store):
+def test_filters_and_the_budget_change_the_answer_and_the_url(store):
     write_store(store, *ROWS)
     page = opened()
     page.multiselect("run").set_value(["run0"]).run()
     assert (fastest(page), plotted(page)) == ({"conv": "inductor bf16"}, [1, 3])
-    page.selectbox("budget").set_value(1e-3).run()
+    assert 'backend="inductor", precision="bf16"' in page.code[0].value
+    page.select_slider("budget").set_value("1e-3").run()
     assert fastest(page) == {"conv": "eager fp32"}
+    assert 'backend="eager", precision="fp32"' in page.code[0].value
+    links = [parse_qs(link.proto.query_string) for link in page.get("page_link")]
+    assert links == [{"run": ["run0"], "budget": ["1e-3"]}] * 6
     page.multiselect("backend").set_value(["onnxruntime"]).run()
     assert (fastest(page), plotted(page)) == ({"conv": "none"}, [])
-    page.multiselect("precision").set_value(["bf16"]).run()
+
+
+def test_a_stale_url_says_what_is_missing_and_can_be_cleared(store):
+    write_store(store, *ROWS)
+    page = opened(run="gone", budget="nan", page="-3", cases="0", source="else")
     assert "No trial matches" in page.info[0].value
+    assert "no run gone" in texts(page)
+    assert len(fastest(page.button("clear_all").click().run())) == 2
+    assert "do not hold the trial" in opened("trial", trial="gone").warning[0].value
 
 
-def test_shapes_and_drift_appear_where_they_exist(store):
-    shapes = [{"shape": shape, "status": "ok", "error": 1e-7} for shape in ("1x8", "32x8")]
-    steps = [{"step": 1, "loss_error": 1e-7}]
-    write_store(
-        store,
-        row(details={"shapes": shapes}),
-        row(mode="train", details={"shapes": shapes[:1], "steps": steps}),
+def test_a_failure_on_another_page_is_listed_beside_the_chart(store):
+    crash = refused("mine", status="crash", case="last")
+    write_store(store, *(row(case=f"c{n}") for n in range(4)), crash)
+    page = opened()
+    assert len(plotted(page)) == 4
+    assert "crash" in html(page) and "mine fp32" in html(page)
+
+
+def test_each_machine_gets_its_own_answer(store):
+    write_store(store, row(), row("a", speedup=2), row(minute=1, machine="M2"))
+    assert fastest(opened()) == {"conv (Test CPU)": "a fp32", "conv (M2)": "eager fp32"}
+
+
+def test_downloads_hold_every_filtered_row_and_no_formula(store, monkeypatch):
+    write_store(store, *ROWS, row(case=HOSTILE, kernels="k"))
+    files = {}
+    monkeypatch.setattr(
+        st, "download_button", lambda _, data, name, *a, **k: files.update({name: data})
     )
-    page = opened()
-    assert [tab.label for tab in page.tabs] == ["Trade-off", "Trials", "Shapes", "Drift"]
-    assert list(page.dataframe[2].value["shape"]) == ["1x8", "32x8"]
-    assert len(page.get("plotly_chart")) == 2
+    opened("matrix", backend="eager")
+    rows = pd.read_parquet(io.BytesIO(files["opgauge-trials.parquet"]()))
+    assert sorted(rows["case"]) == [HOSTILE, "conv", "norm"]
+    assert set(rows["kernels"]) == {"aten.conv3d", "", "k"}
+    cases = pd.read_csv(io.BytesIO(files["opgauge-trials.csv"]()))["case"]
+    assert len(cases) == 3 and not cases.str.startswith("=").any()
+    opened(backend=["inductor", "onnxruntime"], budget="1e-3")
+    answers = pd.read_parquet(io.BytesIO(files["opgauge-fastest.parquet"]()))
+    assert list(answers["caveats"]) == ["1 over the error budget, 1 unsupported"]
 
 
-def test_the_button_shows_progress_and_then_whatever_the_sweep_left(store, monkeypatch):
-    halfway, go_on = threading.Event(), threading.Event()
+def test_the_trial_page_shows_the_named_row_whatever_the_filters(store):
+    write_store(store, *ROWS, row(minute=2, status="inaccurate"))
+    page = opened("trial", trial=ROWS[0]["trial_key"], of="run0", backend="inductor")
+    assert "eager fp32 is correct" in texts(page)
+    repeat, deploy, explain, kernels = (code.value for code in page.code)
+    assert repeat == "opgauge sweep conv3d/same -b eager -p fp32 --device cpu"
+    assert deploy.startswith("model = tk.inference(") and kernels == "aten.conv3d"
+    assert explain.startswith("opgauge explain conv3d/same -p fp32 -b eager")
+    assert "eager fp32 is wrong" in texts(opened("trial"))
 
-    def sweep(target, *, store, progress, **_):
-        progress(0, 2, "first")
-        write_store(store, row(case=target))
-        progress(1, 2, "second")
-        halfway.set()
-        go_on.wait(60)
-        raise tk.UsageError("The disk is full.")
 
-    monkeypatch.setitem(vars(tk), "sweep", sweep)
-    page = opened()
-    page.button[0].click().run()
-    assert halfway.wait(60)
-    page.run()
-    assert page.button[0].disabled
-    assert re.fullmatch(r"1 of 2 trials done, about \d+ s left. Now: second", page.text[0].value)
-    go_on.set()
-    deadline = time.monotonic() + 60
-    while page.run().button[0].disabled and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert page.text[0].value == "The disk is full."
-    assert list(fastest(page)) == ["quick"]
+def test_blame_of_another_row_of_the_trial_is_shown(store):
+    blame = [{"module": "encoder.fc", "cause": 1.0, "responsible": True}]
+    write_store(
+        store, ROWS[0], row(speedup=None, minute=1, tool="explain", details={"blame": blame})
+    )
+    page = opened("trial", trial=ROWS[0]["trial_key"], of="run0")
+    assert "encoder.fc" in page.get("plotly_chart")[0].proto.spec
+    assert not any("opgauge explain" in code.value for code in page.code)
+
+
+def test_a_series_holds_its_own_cases_when_the_newest_run_comes_first(store):
+    def sized(size, speedup, **changes):
+        return row(speedup=speedup, case=f"n{size}", family="net", params={"n": size}, **changes)
+
+    later = {"mode": "backward", "minute": 1}
+    write_store(store, sized(1, 2), sized(8, 3), sized(1, 5, **later), sized(8, 7, **later))
+    lines = [trace for trace in traces(opened("scaling")) if "error_y" in trace]
+    assert [line["y"] for line in lines] == [[5, 7], [2, 3]]
+
+
+def test_compare_takes_the_newest_run_and_the_last_one_like_it(store):
+    write_store(store, row("a"), row(case="other", minute=1), row("a", minute=2, status="crash"))
+    page = opened("compare")
+    assert page.error[0].value == "1 trial compared: 1 regression."
+    assert list(page.dataframe[0].value["status"]) == ["ok -> crash"]
+
+
+def test_every_view_takes_hostile_names_and_shows_them_as_text(store):
+    named = dict.fromkeys(["family", "message", "machine", "kernels"], HOSTILE)
+    details = {
+        "shapes": [{"shape": s, "status": "ok", "error": 1e-7} for s in ("1x8", "32x8")],
+        "steps": [{"step": 1, "loss_error": 1e-7}],
+    }
+    measured = dict.fromkeys(["flops", "bytes", "peak_gflops", "peak_gbps", "compile_s"], 1.0)
+    rows = [
+        row(HOSTILE, speedup=2, minute=minute, case=f"{HOSTILE}{n}", params={"n": n, "dynamic": {}})
+        | {"mode": "train", "baseline_ms": 1.0, "details": details, **named, **measured}
+        for minute in (0, 1)
+        for n in (1, 2)
+    ]
+    write_store(store, *rows, refused(HOSTILE, status="error", case=HOSTILE, **named))
+    for name, page in every_view():
+        assert name == "trial" or any("hovertext" in trace for trace in traces(page))
+        marked_up = [*page.markdown, *page.caption, *page.info, *page.error, *page.warning]
+        assert not any("norm" in element.value for element in marked_up)
+        assert "<img" not in html(page)
+
+
+def test_every_view_of_a_store_of_failures_says_what_to_do(store):
+    write_store(store, refused("a", status="crash"), refused("b", status="timeout"))
+    for name, page in every_view():
+        assert page.info or name in ("tradeoffs", "matrix")
+    assert "No choice qualifies: 1 crash, 1 timeout." in texts(opened())
 
 
 def test_viewing_results_never_imports_torch(store):
@@ -134,8 +236,10 @@ import sys
 from streamlit.testing.v1 import AppTest
 
 sys.path.insert(0, {str(SCRIPT.parent)!r})
-page = AppTest.from_file({str(SCRIPT)!r}, default_timeout=60).run()
-assert page.get("plotly_chart") and not page.exception
+page = AppTest.from_file({str(SCRIPT)!r}, default_timeout=120).run()
+assert page.get("plotly_chart")
+for name in ("matrix", "scaling", "trial", "compare"):
+    assert not page.switch_page(f"{{name}}_page.py").run().exception
 assert "torch" not in sys.modules
 """
     done = python("-c", script)

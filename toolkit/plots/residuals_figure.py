@@ -34,7 +34,7 @@ def residuals(df: pd.DataFrame) -> go.Figure:
     pitch = _PANEL_PX + _GAP_PX + _HEADING_PX
     height = (len(tensors) - 1) * pitch + _PANEL_PX
     traces: list[Trace] = []
-    layout: dict[str, Any] = {"annotations": [], "bargap": 0.05}
+    layout: dict[str, Any] = {"annotations": []}
     numbers = itertools.count(1)
     for line, tensor in enumerate(tensors):
         top, dims = 1 - line * pitch / height, json_value(tensor["dims"], list)
@@ -64,7 +64,8 @@ def _heading(tensor: Row, dims: list[int], histogram: dict[str, Any]) -> str:
     facts = [f"{exact:,} of {total:,} entries exact", f"{nonfinite:,} NaN or Inf" * bool(nonfinite)]
     if (worst := json_value(tensor["worst_index"], list)) and exact < total:
         facts.append(f"worst at {worst}")
-    name = f"{tensor['tensor']} {dims}" + (f" for inputs {tensor['shape']}" * bool(tensor["shape"]))
+    shape = tensor["shape"]
+    name = f"{tensor['tensor']} {dims}" + f" for inputs {shape}" * bool(pd.notna(shape) and shape)
     return f"<b>{plain(name, 110, lines=1)}</b><br>{plain(', '.join(filter(None, facts)))}"
 
 
@@ -76,6 +77,7 @@ def _histogram(histogram: dict[str, Any]) -> Axes:
         "type": "bar",
         "x": [(low + high) / 2 for low, high in bins],
         "y": counts,
+        "width": [0.94 * (high - low) for low, high in bins],
         "marker": {"color": GOOD},
         "hovertext": [f"{s}: {counted(n, 'value')}" for s, n in zip(spans, counts, strict=False)],
         "hoverinfo": "text",
@@ -123,7 +125,8 @@ def _plane(plane: dict[str, Any], dims: list[int], largest: float) -> Axes:
 def _stretches(size: int, count: int) -> list[str]:
     if count >= size:
         return [f"index {n}" for n in range(count)]
-    return [f"about {n * size // count} to {(n + 1) * size // count - 1}" for n in range(count)]
+    starts = [math.ceil(n * size / count) for n in range(count + 1)]
+    return [f"indices {start} to {end - 1}" for start, end in itertools.pairwise(starts)]
 
 
 def _heat(
