@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from toolkit.backends import inductor_cache
 from toolkit.backends.inductor_cache import Compile, build_seconds, tend
+from toolkit.backends.inductor_shortcuts import shortcuts
 
 LIBRARY = Path(sys.executable).resolve()  # Any whole binary will do.
 
@@ -112,3 +113,22 @@ def test_another_process_hits_the_cache_and_rebuilds_what_is_damaged(folder):
     assert all(path.stat().st_size > size for path, size in sizes.items() if path.suffix == ".so")
     truncate("fxgraph/*/*/*", "aotautograd/*/*")
     assert not sweep()["cache_hit"]
+
+
+def test_a_precompiled_header_is_looked_for_once_while_it_lasts(tmp_path, monkeypatch):
+    from torch._inductor import codecache
+
+    searches = []
+
+    def find(header, command):
+        searches.append(command)
+        put(tmp_path, f"{command}.h.gch")
+        return str(put(tmp_path, f"{command}.h"))
+
+    monkeypatch.setattr(codecache, "_precompile_header", find)
+    with shortcuts(tmp_path):
+        found = [codecache._precompile_header("prefix.h", command) for command in "aab"]
+        (tmp_path / "a.h.gch").unlink()
+        codecache._precompile_header("prefix.h", "a")
+    assert [Path(path).name for path in found] == ["a.h", "a.h", "b.h"]
+    assert searches == ["a", "b", "a"]

@@ -1,4 +1,4 @@
-"""`torch.compile` with Inductor. This file holds all use of Dynamo's and Inductor's internals."""
+"""`torch.compile` with Inductor. Only the `inductor*` files use Dynamo's and its internals."""
 
 import contextlib
 import itertools
@@ -40,6 +40,7 @@ from toolkit.backends.inductor_evidence import (
     ops_outside_graphs,
     ran_a_graph,
 )
+from toolkit.backends.inductor_shortcuts import shortcuts
 from toolkit.errors import UsageError, unknown
 
 __all__ = ["CACHE_VARIABLE", "Inductor", "cache_folder"]
@@ -95,24 +96,34 @@ class _Function:
 
     def __init__(self, backend: Inductor, program: Program) -> None:
         from torch._dynamo.utils import counters
-        from torch._inductor import config, list_mode_options
         from torch._inductor.runtime.cache_dir_utils import cache_dir
 
         self._counters, self._folder = counters, Path(cache_dir())
         self._how = "" if backend.mode == "default" else backend.mode
-        has_gaps = tend_once(self._folder)
-        options = list_mode_options(backend.mode) | (
-            {_CUDA_GRAPHS: True} if backend.cuda_graphs else {}
-        )
+        self._compiles: list[Compile] = []
+        self._code: list[str] = []
+        self._graph_use = GraphUse()
+        has_gaps, breaks = tend_once(self._folder), counters["graph_break"].copy()
+        with shortcuts(self._folder), self._graph_use.watched():
+            self._compile(backend, program)
+        self._breaks = counters["graph_break"] - breaks
+        self._build_seconds()  # Recorded now, in case nobody asks for the evidence.
+        if has_gaps or not all(event.cached for event in self._compiles):  # It wrote new files.
+            tend(self._folder)
+        if backend.cuda_graphs and not self._graph_use.replays:
+            raise Unsupported(f"{self._graph_use.shortfall()[:-1]}: leave out cuda_graphs.")
+
+    def _compile(self, backend: Inductor, program: Program) -> None:
+        from torch._inductor import config, list_mode_options
+
+        options = dict(list_mode_options(backend.mode))
+        if backend.cuda_graphs:
+            options[_CUDA_GRAPHS] = True
         self._wants_graphs = options.get(_CUDA_GRAPHS, config.triton.cudagraphs)
         self._compiled = torch.compile(
             _own_entry(program.module), options=options or None, fullgraph=backend.fullgraph
         )
-        self._compiles: list[Compile] = []
-        self._code: list[str] = []
-        self._graph_use = GraphUse()
-        breaks = counters["graph_break"].copy()
-        with _keeping_code(self._code), _convolutions_at_any_size(), self._graph_use.watched():
+        with _keeping_code(self._code), _convolutions_at_any_size():
             if any(program.ranges):
                 self._settle(program, _marked_inputs)
             traced = len(self._code)
@@ -121,12 +132,6 @@ class _Function:
             if self._wants_graphs:  # A shape's first call is a rehearsal, and its second records.
                 self._call_s = self._settle(program, _given_inputs)
         self._given_code = self._code[traced:] or self._code
-        self._breaks = counters["graph_break"] - breaks
-        self._build_seconds()  # Recorded now, in case nobody asks for the evidence.
-        if has_gaps or not all(event.cached for event in self._compiles):  # It wrote new files.
-            tend(self._folder)
-        if backend.cuda_graphs and not self._graph_use.replays:
-            raise Unsupported(f"{self._graph_use.shortfall()[:-1]}: leave out cuda_graphs.")
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         stats, cache = self._counters["stats"], self._counters["inductor"]
