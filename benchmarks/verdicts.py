@@ -2,6 +2,7 @@
 
     python -m benchmarks.verdicts               # on seeds that calibration never sees
     python -m benchmarks.verdicts --calibrate   # the margins behind the limits
+    python -m benchmarks.verdicts --device cuda --check   # whether the limits hold on a GPU
 
 Beside it, on the same outputs: `torch.testing.assert_close` with its default tolerances, against
 float64 on rounded inputs, and `torch._dynamo.utils.same`, given eager and float64 results.
@@ -20,7 +21,7 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from benchmarks.faults import ALL, CONV, FAULTS, FC, NET, NORM, Planted
+from benchmarks.faults import ALL, CONV, FAULTS, FC, NET, NORM, SOFTMAX, Planted
 from toolkit.arithmetic import dtype_of
 from toolkit.backends import Backend
 from toolkit.backends.registry import find_backend
@@ -32,13 +33,13 @@ from toolkit.measure.oracle import routine_for
 from toolkit.measure.subject import Subject
 from toolkit.measure.trial import Bench, Settings
 from toolkit.precisions import PRECISIONS, Precision
-from toolkit.runner.machine import machine_name, versions
+from toolkit.runner.machine import find_device, machine_name, probe, versions
 from toolkit.store.schema import MODES
 
 CALIBRATION_SEED, EVALUATION_SEED = 0, 100_000
 ALARMS = ("inaccurate", "nonfinite")
+_KERNEL_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 JUDGES = ["opgauge", "assert_close", "dynamo same"]
-CPU = torch.device("cpu")
 
 
 def draw_case(family: str, seed: int, for_faults: bool) -> Case:
@@ -76,9 +77,9 @@ def draw_case(family: str, seed: int, for_faults: bool) -> Case:
 
 
 class _RoundedReference(Reference):
-    def __init__(self, subject: Subject, precision: Precision) -> None:
+    def __init__(self, subject: Subject, precision: Precision, device: torch.device) -> None:
         self._nominal = precision
-        super().__init__(subject, CPU)
+        super().__init__(subject, device)
 
     def hold(self, tensor: torch.Tensor, dtype_name: str) -> torch.Tensor:
         return rounded(super().hold(tensor, dtype_name), dtype_name)
@@ -88,18 +89,19 @@ def judge(bench: Bench, backend: Backend, precision: Precision) -> dict[str, Any
     """One trial, and whether each judge raises an alarm."""
     from torch._dynamo.utils import same
 
-    subject, row = bench.subject, bench.run(backend, precision).row
+    subject, row = bench.subject, bench.run(backend, precision, timed=False).row
     found = {"precision": precision.name, "mode": subject.mode, **row}
     if row.get("error") is None:
         return found
-    point, instance = subject.points[0], Instance(subject, precision, CPU)
+    point, instance = subject.points[0], Instance(subject, precision, bench.device)
     eager = routine_for(instance).observe(point).tensors
     instance.reset()
-    with torch.set_grad_enabled(subject.mode != "forward"):
+    with torch.set_grad_enabled(subject.mode != "forward"), instance.arithmetic():
         compiled = backend.compile(instance.program())
     actual = routine_for(instance, compiled).observe(point).tensors
     exact = {name: e.values for name, e in bench.oracle(precision).expected(point).items()}
-    on_rounded = routine_for(_RoundedReference(subject, precision)).observe(point).tensors
+    reference = _RoundedReference(subject, precision, bench.device)
+    on_rounded = routine_for(reference).observe(point).tensors
     dtype = torch.float16 if precision.tf32 else dtype_of(precision.compute)
     try:
         torch.testing.assert_close(
@@ -113,34 +115,39 @@ def judge(bench: Bench, backend: Backend, precision: Precision) -> dict[str, Any
     return found | dict(zip(JUDGES, (row["status"] in ALARMS, not close, not agrees), strict=True))
 
 
-def bench_for(case: Case, mode: str) -> Bench:
-    return Bench(Subject.of(case, mode, steps=3), Settings(timing_budget=1e-4))
+def bench_for(case: Case, mode: str, device: torch.device) -> Bench:
+    return Bench(Subject.of(case, mode, steps=3), Settings(device=str(device)))
 
 
-def healthy_trials(first_seed: int, cases: int, compiled: int) -> Iterator[dict[str, Any]]:
+def healthy_trials(
+    first_seed: int, cases: int, compiled: int, device: torch.device
+) -> Iterator[dict[str, Any]]:
     """Every precision on torch's kernels and on hand-written ones; some on the compilers too."""
+    onnxruntime = find_backend("onnxruntime")
     combinations = itertools.cycle(itertools.product(MODES, ALL))
     for index in tqdm(range(cases), "healthy cases"):
         mode, family = next(combinations)
         case = draw_case(family, first_seed + index, for_faults=False)
-        bench = bench_for(case, mode)
+        bench = bench_for(case, mode, device)
         trials = list(itertools.product([find_backend("eager"), Planted()], PRECISIONS.values()))
         if index < compiled:
             rng = random.Random(first_seed + index)
             trials.append((find_backend("inductor"), rng.choice(list(PRECISIONS.values()))))
-            if mode == "forward":
-                trials += [(find_backend("onnxruntime"), PRECISIONS[p]) for p in ("fp32", "fp16")]
+            if mode == "forward" and not probe(onnxruntime, device).problem:
+                trials += [(onnxruntime, PRECISIONS[p]) for p in ("fp32", "fp16")]
+            if mode == "forward" and device.type == "cuda" and family != SOFTMAX:
+                trials += [(find_backend("fused"), PRECISIONS[p]) for p in _KERNEL_PRECISIONS]
             torch.compiler.reset()
         for backend, precision in trials:
             origin = dataclasses.asdict(case._origin)
             yield origin | {"backend": backend.name} | judge(bench, backend, precision)
 
 
-def fault_trials(first_seed: int, rounds: int) -> Iterator[dict[str, Any]]:
+def fault_trials(first_seed: int, rounds: int, device: torch.device) -> Iterator[dict[str, Any]]:
     for seed, family in tqdm(list(itertools.product(range(rounds), ALL)), "cases with faults"):
         variants = stressed(draw_case(family, first_seed + seed, for_faults=True))
         for (index, case), mode in itertools.product(enumerate(variants), MODES):
-            bench = bench_for(case, mode)
+            bench = bench_for(case, mode, device)
             for fault, (fault_mode, families) in FAULTS.items():
                 if fault_mode != mode or family not in families:
                     continue
@@ -201,17 +208,22 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=90, help="healthy cases, 18 trials each")
     parser.add_argument("--compiled", type=int, default=45, help="of those, how many to compile")
     parser.add_argument("--rounds", type=int, default=2, help="cases with faults, per family")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--check", action="store_true", help="fail on a false alarm or an error")
     options = parser.parse_args()
+    device = find_device(options.device)
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     seed = CALIBRATION_SEED if options.calibrate else EVALUATION_SEED
-    print(f"{machine_name(CPU)}, torch {versions()['torch']}, seeds from {seed}\n")
+    print(f"{machine_name(device)}, torch {versions()['torch']}, seeds from {seed}\n")
     if options.rounds:
-        print_faults(pd.DataFrame(fault_trials(seed, options.rounds)))
+        print_faults(pd.DataFrame(fault_trials(seed, options.rounds, device)))
     if options.cases:
-        healthy = pd.DataFrame(healthy_trials(seed, options.cases, options.compiled))
+        healthy = pd.DataFrame(healthy_trials(seed, options.cases, options.compiled, device))
         print_healthy(healthy, margins=options.calibrate)
+        if options.check and (wrong := healthy["status"].isin([*ALARMS, "error"]).sum()):
+            raise SystemExit(f"{wrong} healthy trials raised an alarm or an error: see above.")
 
 
 if __name__ == "__main__":

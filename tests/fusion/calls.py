@@ -231,10 +231,12 @@ CALLS = QUICK | {
     "conv: ones": conv((1, 1, 1, 1, 1), (1, 1, 1, 1, 1), padding=(0,) * 6),
     "conv: all padding": conv((1, 2, 1, 1, 1), (2, 1, 3, 3, 3), padding=(3, 2, 1, 4, 5, 3)),
     "conv: long runs": conv((2, 1, 8, 3, 8), (1, 1, 3, 3, 3), BF16, bias=False),
-    "conv: 6x6x6": conv((1, 1, 6, 7, 8), (2, 1, 6, 6, 6), HALF, padding=(2, 3) * 3),
+    "conv: 6x6x6": conv((1, 1, 6, 7, 8), (1, 1, 6, 6, 6), HALF, padding=(0, 1, 2, 3, 2, 3)),
     "conv: dilated": conv((1, 2, 5, 5, 8), (2, 1, 2, 2, 3), dilation=(2, 3, 2), padding=(2,) * 6),
     "conv: cropped": conv((1, 1, 5, 5, 16), (1, 1, 2, 2, 2), padding=(-1, 1, 1, -2, -3, 0)),
-    "conv: few channels": conv((1, 6, 3, 4, 6), (16, 3, 2, 1, 2), HALF, "strided"),
+    "conv: few channels": conv(
+        (1, 3, 2, 4, 6), (8, 3, 2, 1, 2), HALF, "strided", padding=(0, 0, 1, 1, 1, 0)
+    ),
     "conv: stride past the kernel": conv((1, 1, 7, 7, 24), (1, 1, 1, 2, 2), stride=(3, 3, 3)),
     "conv: a long row": conv((1, 2, 1, 2, 90), (2, 1, 1, 1, 3), dilation=(1, 1, 40)),
     "conv: unaligned": conv((1, 2, 3, 3, 8), (2, 1, 3, 3, 3), HALF, "unaligned"),

@@ -95,6 +95,8 @@ def _build_kernels(forward: Callable[..., Any], program: Program) -> None:
         tuning = choice.tuning()
     with torch.no_grad(), program.buffers_restored(), tuning:
         forward(*program.tracing_inputs()[0])
+        if program.device.type == "cuda" and any(program.ranges):  # The given shapes may differ.
+            forward(*replace(program, ranges=()).tracing_inputs()[0])
 
 
 def _inspect(fusion: Fusion, program: Program, rerun: Callable[[], object]) -> Evidence:

@@ -1,0 +1,109 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchmarks import gpu_run
+
+pytest.importorskip("triton")
+
+from benchmarks.kernels import TARGETS, Result, report
+from toolkit.cases.catalog import suite_makers
+from toolkit.limits import USUAL
+
+WITHOUT_A_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+
+
+@pytest.mark.parametrize(
+    ("fused", "target", "cells"),
+    [
+        (40, 2.0, ["40.0", "2.00x", "2.50x", "2.00x", "met"]),
+        (80, 2.0, ["80.0", "4.00x", "1.25x", "2.00x", "MISSED"]),
+        (200, 2.0, ["200.0", "10.00x", "0.50x", "2.00x", "MISSED, and LOSES"]),
+        (200, None, ["200.0", "10.00x", "0.50x", "-", "LOSES"]),
+    ],
+)
+def test_a_kernel_is_judged_against_the_faster_baseline(fused, target, cells):
+    result = Result("case", target, 20, {"eager": 300, "inductor": 100, "fused": fused})
+    assert result.cells()[4:9] == cells
+
+
+def test_a_failed_baseline_leaves_no_ratio():
+    result = Result("case", 2.0, 20, {"eager": 300, "fused": 40}, {"inductor": "no compiler"})
+    assert result.cells()[6:9] == ["-", "2.00x", "FAILED: inductor"]
+    assert "case on inductor: no compiler" in report([result], tune=False)
+
+
+def test_every_target_is_a_case_of_the_large_suite():
+    families = tuple({name.partition("/")[0] for name in TARGETS})
+    assert set(TARGETS) <= set(suite_makers("large", families, 0, USUAL))
+
+
+def script(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["gpu_run", *map(str, arguments)])
+    with pytest.raises(SystemExit) as stopped:
+        gpu_run.main()
+    return stopped.value.code
+
+
+def test_the_script_carries_on_past_a_failed_and_a_hung_step(monkeypatch, tmp_path):
+    steps = {
+        "fails": ["no_such_module"],
+        "hangs": ["timeit", "-n1", "import time; time.sleep(600)"],
+        "works": ["this"],
+    }
+    monkeypatch.setattr(gpu_run, "steps", lambda out, dry_run: steps)
+    assert script(monkeypatch, "--out", tmp_path, "--dry-run", "--limit", 0.2, "hangs") == 1
+    assert script(monkeypatch, "--out", tmp_path, "--dry-run", "fails", "works") == 1
+    summary = json.loads((tmp_path / "dry-run/summary.json").read_text())
+    assert {name: step["outcome"] for name, step in summary.items()} == {
+        "hangs": "out of time",
+        "fails": "failed with status 1",
+        "works": "passed",
+    }
+    assert "no_such_module" in (tmp_path / "dry-run/fails.log").read_text().splitlines()[-1]
+
+
+def test_a_repeated_step_leaves_out_only_what_passed(tmp_path):
+    log = tmp_path / "tests.log"
+    log.write_text(
+        "tests/a.py::test_x[fc: ones] PASSED      [ 10%]\n"
+        "[gw1] [ 20%] PASSED tests/a.py::test_x[b[0]-fp16] \n"
+        "tests/a.py::test_x[c] FAILED [ 30%]\n"
+        "tests/a.py::test_y PASSED [ 40%]\n"
+        "tests/a.py::test_y_too[d] "
+    )
+    assert gpu_run.passed_before(log) == [
+        "--deselect=tests/a.py::test_x[fc: ones]",
+        "--deselect=tests/a.py::test_x[b[0]-fp16]",
+    ]
+
+
+@WITHOUT_A_GPU
+def test_without_a_gpu_only_a_dry_run_starts(monkeypatch, tmp_path):
+    assert script(monkeypatch, "--out", tmp_path / "out") == 2
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_dry_run_checks_accuracy_and_prints_no_time(monkeypatch, tmp_path):
+    assert script(monkeypatch, "--out", tmp_path, "--dry-run", "kernels") == 0
+    log = (tmp_path / "dry-run/kernels.log").read_text()
+    rows = [line.split("|") for line in log.splitlines() if "not measured" in line]
+    assert [row[1].strip() for row in rows] == list(TARGETS)
+    assert {cell.strip() for row in rows for cell in row[2:8]} == {"-"}
+    assert log.startswith("DRY RUN")
+
+
+@pytest.mark.slow
+def test_the_gpu_tests_are_collected_on_a_bare_host():
+    missing = ["streamlit", "plotly", "tensorrt", "tensorrt_rtx", "ray", "playwright"]
+    arguments = ["-m", "gpu", "--collect-only", "-q", "-p", "no:xdist", *gpu_run.gpu_test_files()]
+    code = f"import sys, pytest; sys.modules.update(dict.fromkeys({missing}))\n"
+    code += f"sys.exit(pytest.main({arguments}))"
+    done = subprocess.run([sys.executable, "-c", code], cwd=gpu_run.ROOT, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()[-3000:]
+    assert b"test_every_plan_on_a_gpu" in done.stdout
+    assert b"tests/gpu/test_matrix.py::" in done.stdout
