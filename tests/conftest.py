@@ -1,5 +1,6 @@
 import logging
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,6 +10,10 @@ from toolkit.cases.targets import resolve
 from toolkit.measure.subject import Subject
 from toolkit.measure.trial import Bench, Settings
 from toolkit.precisions import PRECISIONS
+
+# A GPU host may lack the dashboard's libraries, and must still collect the GPU tests.
+_NEEDING = {"streamlit": ["app/*"], "plotly": ["app/*", "plots/*"]}
+collect_ignore_glob = [g for name, globs in _NEEDING.items() if not find_spec(name) for g in globs]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,7 +57,7 @@ def test_an_option_at_its_default_is_no_option():
         ("inductor:mod=default", "did you mean 'mode'"),
         ("inductor:mode=max-autotun", "did you mean 'max-autotune'"),
         ("inductor:fullgraph=yes", "true or false"),
-        ("eager:fast=1", "there are none"),
+        ("eager:fast=1", "cuda_graphs"),
         ("tensorrt:workspace=lots", "512MiB"),
         ("onnxruntime:opset=9", "at least 18"),
     ],

@@ -85,6 +85,8 @@ class OnnxRuntime(Backend):
 
     def compile(self, program: Program) -> Compiled:
         model = to_onnx(program, self.opset)
+        if program.device.type == "cuda":
+            torch.cuda.empty_cache()  # ONNX Runtime cannot use what torch keeps in reserve.
         start = time.perf_counter()
         session = self._session(model.path, program)
         seconds = model.seconds + time.perf_counter() - start

@@ -52,15 +52,15 @@ def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
     return backend
 
 
-def _entries() -> dict[str, EntryPoint]:
+def _entries(plug_ins: bool = True) -> dict[str, EntryPoint]:
     entries = {name: EntryPoint(name, value, GROUP) for name, value in BUILT_IN.items()}
-    for entry in entry_points(group=GROUP):
+    for entry in entry_points(group=GROUP) if plug_ins else ():
         entries.setdefault(entry.name, entry)
     return entries
 
 
 def _load(name: str) -> type[Backend]:
-    entries = _entries()
+    entries = _entries(plug_ins=name not in BUILT_IN)  # Finding them reads every package.
     if name not in entries:
         raise unknown("backend", name, entries)
     try:

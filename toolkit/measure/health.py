@@ -10,11 +10,14 @@ _OUT_OF_MEMORY = re.compile(
 
 
 def is_sound(device: torch.device) -> bool:
-    """After a device-side assert or an illegal address, every later CUDA call fails."""
+    """After a device-side assert or an illegal address, every later CUDA call fails.
+
+    After a failed graph capture, only those that draw random numbers do.
+    """
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        return bool(torch.ones(1, device=device).add(1).item() == 2)
+        return bool(torch.rand(1, device=device).add(1).item() >= 1)
     except Exception:
         return False
 

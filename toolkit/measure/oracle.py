@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from toolkit.measure.accuracy import (
     excess_limit,
 )
 from toolkit.measure.instances import Instance, Reference, Simulation, rounded
+from toolkit.measure.memo import Memo, Sizes
 from toolkit.measure.routines import Backward, Forward, Observation
 from toolkit.measure.subject import Point, Subject
 from toolkit.measure.training import Training
@@ -34,9 +36,8 @@ _SECOND_CHANCES = ((8, math.inf), (24, 4.0))
 _LARGE_TENSOR = 100_000
 # Atomic adds on a GPU make two float64 runs differ by far less than this.
 _REPEATABLE = 1e-9
-
-
-Sizes = dict[str, Size]
+# A reference that takes this much CPU time makes its floors worth keeping on disk.
+_WORTH_KEEPING_S = 0.02
 
 
 def routine_for(instance: Instance, compiled: Compiled | None = None) -> Forward:
@@ -51,14 +52,19 @@ class Oracle:
         self._expected: dict[Point, dict[str, Expected]] = {}
         self._outputs: dict[Point, list[str]] = {}
         self._spreads: dict[tuple[Point, Precision, float, int], Sizes] = {}
+        self._memo = Memo(subject)
         self._threads = torch.get_num_threads()
 
     def expected(self, point: Point) -> dict[str, Expected]:
         if point not in self._expected:
+            start = time.process_time()
             observed = self._first_run(point)
+            slow = self.device.type == "cpu" and time.process_time() - start > _WORTH_KEEPING_S
             expected = {name: Expected(tensor) for name, tensor in observed.tensors.items()}
             if point is self.subject.points[0]:
                 self._require_repeatable(expected, self._run_reference(point))
+            if slow:
+                self._memo.watch(point, expected)
             self._expected[point], self._outputs[point] = expected, list(observed.outputs)
         return self._expected[point]
 
@@ -103,7 +109,11 @@ class Oracle:
     @cached_property
     def _changes(self) -> list[Sizes]:
         """How far the answer moves for each set of other inputs."""
-        expected, changes = self.expected(self.subject.points[0]), []
+        expected = self.expected(given := self.subject.points[0])
+        return self._memo.recall(given, self._for_fp64, lambda: self._run_others(expected))
+
+    def _run_others(self, expected: dict[str, Expected]) -> list[Sizes]:
+        changes = []
         for point in self.subject.other_points:
             try:
                 changes.append(_distances(expected, self._run_reference(point)))
@@ -138,8 +148,11 @@ class Oracle:
             return self._reference.observe(point)
 
     def _require_repeatable(self, expected: dict[str, Expected], again: Observation) -> None:
+        # A gradient that is zero on paper is all noise, so it is measured against the others.
+        largest = max((e.size.l2 for e in expected.values() if not e.discrete), default=0.0)
         for name, size in _distances(expected, again).items():
-            if size.l2 > _REPEATABLE * expected[name].size.l2:
+            scale = expected[name].size.l2 if name in again.outputs else largest
+            if size.l2 > _REPEATABLE * scale:
                 raise Unsupported(
                     f"The model is random or keeps state: two float64 runs on one input gave a "
                     f"different {name}, so accuracy cannot be judged. Turn off dropout and other "
@@ -149,16 +162,21 @@ class Oracle:
     def _spread(self, point: Point, precision: Precision, gain: float, runs: int) -> Sizes:
         """The farthest that noisy float64 runs land from the reference."""
         if (key := (point, precision, gain, runs)) not in self._spreads:
-            expected = self.expected(point)
-            sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
-            noisy = Simulation(self.subject, precision, self.device, gain, runs, self._for_fp64)
-            routine = routine_for(noisy)
-            with self._all_threads():
-                for _ in range(runs):
-                    distances = _distances(expected, routine.observe(point))
-                    sizes = {name: size | distances[name] for name, size in sizes.items()}
-            self._spreads[key] = sizes
+            self.expected(point)
+            what = precision, gain, runs, self._for_fp64
+            (self._spreads[key],) = self._memo.recall(point, what, lambda: [self._simulate(*key)])
         return self._spreads[key]
+
+    def _simulate(self, point: Point, precision: Precision, gain: float, runs: int) -> Sizes:
+        expected = self.expected(point)
+        sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
+        noisy = Simulation(self.subject, precision, self.device, gain, runs, self._for_fp64)
+        routine = routine_for(noisy)
+        with self._all_threads():
+            for _ in range(runs):
+                distances = _distances(expected, routine.observe(point))
+                sizes = {name: size | distances[name] for name, size in sizes.items()}
+        return sizes
 
     def _findings(self, observed: Observation, point: Point, precision: Precision) -> list[Finding]:
         expected, floor = self.expected(point), self.floor(point, precision)

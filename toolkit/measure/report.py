@@ -19,6 +19,8 @@ from toolkit.store.schema import Outcome, Record, worst_status
 _STALE = "Other inputs gave the same result, so the output is stale or the input is ignored."
 _LOST_WRITE = "Eager changes its inputs and this backend does not."
 _NO_BASELINE = "Eager fp32 fails, so there is no speed-up."
+# TF32's rounding is 8192 times float32's, and a healthy float32 kernel has an excess under 40.
+_FP32_EXCESS_UNDER_TF32 = 40 / 8192
 _DIVERGED = 1000
 _WEAK = "A wrong answer would have passed too: try other inputs or a wider type."
 
@@ -59,7 +61,7 @@ def fill(outcome: Outcome, facts: Facts, precision: Precision) -> None:
     status = worst_status(
         verdict.status, "inaccurate" if facts.stale else "ok", "fallback" if fallback else "ok"
     )
-    emulation = _emulation(facts, precision)
+    emulation = _emulation(facts, precision) or _unused_tf32(outcome.row, verdict)
     sentences = [
         f"{_listing(fallback, most=5)} ran eagerly, so there is no speed-up." if fallback else "",
         facts.evidence.note,
@@ -118,6 +120,13 @@ def _emulation(facts: Facts, precision: Precision) -> str:
     wider = [t.dtype.itemsize > dtype.itemsize for t, dtype in pairs if dtype.is_floating_point]
     if precision.is_16_bit and not precision.autocast and wider and all(wider):
         return f"It returned a wider type than {precision.compute}, so it computed in one."
+    return ""
+
+
+def _unused_tf32(row: Record, verdict: Verdict) -> str:
+    """TF32 is only a permission, which depthwise and small convolutions do not take up."""
+    if row["tf32"] and verdict.record().get("excess", 1) < _FP32_EXCESS_UNDER_TF32:
+        return "Its error is float32's, so no kernel used TF32."
     return ""
 
 

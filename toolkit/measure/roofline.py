@@ -72,10 +72,12 @@ def _bandwidth(size: int, device: torch.device, threads: int) -> float:
 
 def _fastest(call: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
-    while len(times) < 3 or (sum(times) < _LONG_ENOUGH_S and len(times) < 200):
+    repeats = 8 if device.type == "cuda" else 1  # Or the wait for the GPU would be part of it.
+    while len(times) < 3 or (repeats * sum(times) < _LONG_ENOUGH_S and len(times) < 200):
         start = time.perf_counter()
-        call()
+        for _ in range(repeats):
+            call()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append((time.perf_counter() - start) / repeats)
     return min(times)

@@ -55,6 +55,11 @@ class Node:
             self._lane.worker.offer(lambda file: file.write(subject))
         return self._lane.worker.run(task, is_eager)
 
+    def close(self) -> None:
+        self._lane.close()
+        for claim in self._claims:
+            claim.release()
+
     def _claim_cores(self, count: int) -> bool:
         """Ray only counts CPUs, hyperthreads included. A lock on each core makes it ours."""
         if not hasattr(os, "sched_getaffinity"):

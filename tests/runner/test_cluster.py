@@ -1,0 +1,140 @@
+"""A real Ray cluster of two nodes, all on loopback."""
+
+import ipaddress
+import os
+import pickle
+import socket
+import sys
+import tempfile
+from unittest import mock
+
+import psutil
+import pytest
+
+import toolkit as tk
+from toolkit.backends.registry import find_backend
+from toolkit.measure.subject import Subject
+from toolkit.measure.trial import Settings
+from toolkit.precisions import FP32
+from toolkit.runner.cluster import _files
+from toolkit.runner.node import Node
+from toolkit.runner.requests import Parcel, RunTrial
+
+CASE = """
+import torch
+from cluster_parts import activation
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return activation(super().forward(x))
+
+def get_init_inputs():
+    return [4, 4]
+
+def get_inputs():
+    return [torch.randn(2, 4)]
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    if (psutil.cpu_count(logical=False) or 0) < 2:
+        pytest.skip("needs a core for each of two nodes")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Loopback addresses only.
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    from ray._private.node import Node
+    from ray.cluster_utils import Cluster
+
+    # Ray's dashboard process asks the cloud's metadata service, even with usage statistics off.
+    monkeypatch.setattr(Node, "start_api_server", lambda *args, **kwargs: None)
+    cluster, local = Cluster(enable_token_auth=False), {"node_ip_address": "127.0.0.1"}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)  # Short, since it holds sockets.
+        try:
+            cluster.add_node(include_dashboard=False, **local)
+            # Without vector instructions, the second node is another machine in a row's eyes.
+            with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="default"):
+                cluster.second = cluster.add_node(**local)
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+def workers():
+    found = psutil.Process().children(recursive=True)
+    return [p for p in found if p.is_running() and "toolkit.runner.serve" in command(p)]
+
+
+def command(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@pytest.mark.slow
+def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_path):
+    (tmp_path / "cluster_parts.py").write_text("def activation(x):\n    return x.tanh()\n")
+    (tmp_path / "mine.py").write_text(CASE)
+    targets = ["instance_norm", "fc_add_layer_norm", tmp_path / "mine.py"]
+    seen = {}
+
+    def kill_the_second_node(row):
+        if not seen and "DEFAULT" in row["machine"]:
+            seen["workers"] = workers()
+            seen["cores"] = {tuple(worker.cpu_affinity()) for worker in seen["workers"]}
+            everyone = psutil.Process().children(recursive=True)
+            seen["addresses"] = {
+                address.ip
+                for process in everyone
+                if process.is_running() and command(process)
+                for connection in process.net_connections()
+                for address in filter(None, (connection.laddr, connection.raddr))
+            }
+            cluster.remove_node(cluster.second, allow_graceful=False)
+
+    how = {"ray": cluster.address, "timing_budget": 0.5, "progress": False}
+    df = sweep(targets, "eager", "fp32,fp16,bf16", on_row=kill_the_second_node, **how)
+    assert df["status"].tolist() == ["ok"] * 39, df["message"].unique()
+    assert sorted(tk.load(tmp_path / "runs.db")["trial_key"]) == sorted(set(df["trial_key"]))
+    assert df["machine"].nunique() == 2
+    assert len([cores for cores in seen["cores"] if len(cores) == 1]) == 2
+    for text in seen["addresses"]:
+        address = ipaddress.ip_address(text)
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, text
+    _, alive = psutil.wait_procs(seen["workers"], timeout=30)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    with pytest.raises(tk.UsageError, match="has 4 CPUs"):
+        sweep("quick", threads=4, **how)
+
+
+@pytest.mark.slow
+def test_an_address_without_a_cluster_is_refused_at_once(sweep):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(tk.UsageError, match="Cannot join Ray"):
+            sweep("quick", ray=f"127.0.0.1:{closed.getsockname()[1]}")
+    with pytest.raises(tk.UsageError, match="is no Ray address"):
+        sweep("quick", ray="local")
+
+
+@pytest.mark.slow
+def test_a_node_without_the_users_files_is_sent_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "sent_parts").mkdir()
+    (tmp_path / "sent_parts/__init__.py").write_text("from .inner import activation\n")
+    (tmp_path / "sent_parts/inner.py").write_text("def activation(x):\n    return x.tanh()\n")
+    (tmp_path / "mine.py").write_text(CASE.replace("cluster_parts", "sent_parts"))
+    subject = Subject.of(tk.load_case(tmp_path / "mine.py"))
+    files = _files(subject.snapshot.sources)
+    for file in tmp_path.rglob("*.py"):
+        file.unlink()
+    node, task = (
+        Node(False, Settings(), 300),
+        RunTrial(Parcel.of(find_backend("eager")), FP32, False),
+    )
+    try:
+        outcome = node.run(task, True, pickle.dumps(subject), files)
+    finally:
+        node.close()
+    assert outcome.row["status"] == "ok", outcome.row["message"]
