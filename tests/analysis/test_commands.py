@@ -27,7 +27,7 @@ def get_inputs():
     return [torch.randn(2, 4)]
 """
 # Trials on a device that is not there get their keys and their rows, without any work.
-NOWHERE = {"device": "cuda:63", "progress": False}
+NOWHERE = {"device": "cuda:63", "progress": lambda *_: None}
 
 
 def one(**changes):

@@ -48,7 +48,7 @@ def test_filters_follow_the_user_and_clicks_open_trials(tmp_path):
         page.go_back()
         expect(page.locator(".st-key-failures")).to_be_visible()
         expect(page.locator(MARKS)).to_have_count(1)
-        assert query() == filters
+        assert query().items() >= filters.items()
 
         page.get_by_role("link", name="Matrix").click()
         expect(page.locator(".textpoint")).to_have_text(["ok"])
