@@ -14,15 +14,18 @@ def reporter(progress: bool | Progress, total: int) -> Iterator[Progress]:
     if callable(progress):
         yield progress
         return
+    if not progress:
+        yield lambda done, total, label: None
+        return
     with warnings.catch_warnings(action="ignore"):  # Without ipywidgets it warns, then uses text.
         from tqdm.auto import tqdm
 
     layout = "{percentage:3.0f}% |{bar:20}| {n_fmt}/{total_fmt}, {remaining} left {desc}"
     # Trials differ a hundredfold in length, so the overall mean predicts best.
-    with tqdm(total=total, bar_format=layout, smoothing=0, disable=not progress) as bar:
+    with tqdm(total=total, bar_format=layout, smoothing=0) as bar:
 
         def report(done: int, total: int, label: str) -> None:
-            if bar.desc == "" and bar.n == 0:
+            if not getattr(bar, "desc", ""):
                 bar.initial = done  # Resumed trials took no time, and say nothing of the rest.
             bar.n = done
             bar.set_description_str(label if len(label) <= 52 else f"...{label[-49:]}")
