@@ -13,7 +13,12 @@ from toolkit.diagnose.bisection import Bisection, bisect
 from toolkit.diagnose.blame import Blame, examine
 from toolkit.diagnose.boundaries import ROOT
 from toolkit.diagnose.stages import stages
-from toolkit.diagnose.targets import require_judgeable, single_case, usable_backend
+from toolkit.diagnose.targets import (
+    require_judgeable,
+    require_outside_worker,
+    single_case,
+    usable_backend,
+)
 from toolkit.precisions import find_precision
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
@@ -49,6 +54,7 @@ def explain(
         UsageError: for a wrong call, or a model that is random or cannot run in the precision.
         WorkerFailed: if the model crashes in eager PyTorch, or one pass outlasts `timeout`.
     """
+    require_outside_worker("explain")
     chosen, compiler = find_precision(precision), usable_backend(backend, device)
     case = single_case(case, "explain")
     session = Session("explain", device=device, store=store, timeout=timeout)

@@ -19,6 +19,7 @@ from toolkit.diagnose.stages import Stages, stages
 from toolkit.diagnose.targets import (
     narrow_precision,
     require_judgeable,
+    require_outside_worker,
     single_case,
     usable_backend,
 )
@@ -91,6 +92,7 @@ def repair(
         UsageError: for a wrong call, or a model that is random or cannot run in float32.
         WorkerFailed: if the model crashes in eager PyTorch, or one pass outlasts `timeout`.
     """
+    require_outside_worker("repair")
     chosen, compiler = narrow_precision(precision), usable_backend(backend, device)
     require_number("budget", budget)
     case = single_case(case, "repair")
@@ -174,10 +176,11 @@ def _result(
         )
     elif after["status"] != "ok" or (after["emulated"] and found.share < 1):
         sentences.append(f"Its row is {after['status']}: {after['message']}")
-    if met and found.selection.keep_fp32 and (before.get("error") or math.inf) <= budget:
+    spared = after["backend"] != "eager" and (before.get("error") or math.inf) <= budget
+    if met and spared and found.selection.keep_fp32:
         sentences.append(
-            f"{after['backend']} alone meets the budget without it, by computing in float32 "
-            "inside its kernels; eager PyTorch does not."
+            f"On {after['backend']} the unrepaired model meets the budget too; in eager PyTorch "
+            "it does not."
         )
     if not math.isnan(cost):
         sentences.append(_speed(before, after, cost))

@@ -15,9 +15,12 @@ from toolkit.runner.serve import IN_WORKER
 from toolkit.store.schema import Outcome
 
 
-def single_case(target: Target, tool: str) -> Case:
+def require_outside_worker(tool: str) -> None:
     if IN_WORKER in os.environ:
         raise UsageError(f"A module calls {tool} when imported: guard it with `if __name__`.")
+
+
+def single_case(target: Target, tool: str) -> Case:
     if not isinstance(target, Case | str | os.PathLike | list | tuple):
         raise UsageError(
             f"{tool} takes a Case, a case file's path or a case's name, not a "

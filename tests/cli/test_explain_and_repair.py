@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import toolkit as tk
+from tests.diagnose.models import error
+
+FIELD = Path(__file__).parents[1] / "field"
+CONV = FIELD / "conv3d_groupnorm_autocast_nan.py"
+
+
+def test_explain_names_the_module_and_the_line_and_stores_them(opgauge, tmp_path):
+    done = opgauge("explain", CONV, "-p", "amp-fp16", "--store", tmp_path / "s.db")
+    assert done.code == 0
+    assert "The first op to overflow is convolution in conv" in done.out
+    assert "return self.norm(self.conv(x))" in " ".join(done.out.split())
+    assert tk.load(tmp_path / "s.db")[["tool", "status"]].to_numpy().tolist() == [
+        ["explain", "nonfinite"]
+    ]
+    records = tk.load(tmp_path / "s.db", "blame")
+    assert records.loc[records["responsible"], "module"].tolist() == ["conv"]
+
+
+@pytest.mark.slow
+def test_explain_prints_only_json_for_a_familys_case(opgauge):
+    done = opgauge("explain", "conv3d/same", "-p", "bf16", "--format", "json")
+    assert done.code == 0
+    assert 0 < json.loads(done.out)[0]["cause"] < 1e-2
+
+
+@pytest.mark.slow
+def test_repair_prints_a_line_that_rebuilds_the_model(opgauge):
+    done = opgauge("repair", CONV, "--timing-budget", 0.05, "-b", "onnxruntime")
+    assert done.code == 0
+    assert "conv, norm" in done.out
+    exec(done.out.splitlines()[-1], scope := {})
+    case = tk.load_case(CONV)
+    assert error(case.model, scope["model"](*case.args), *case.args) < 1e-2
+
+
+@pytest.mark.slow
+def test_repair_exits_with_1_when_no_set_meets_the_budget(opgauge):
+    done = opgauge("repair", CONV, "--budget", 1e-12, "--timing-budget", 0.05, "--format", "json")
+    (record,) = json.loads(done.out)
+    assert (done.code, record["met"]) == (1, False)
+    assert record["message"].startswith("No set of modules meets the budget")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("explain", "missing.py"), "no case file"),
+        (("explain", CONV, "--timeout", 0), "timeout"),
+        (("repair", "quick"), "takes one case"),
+        (("repair", CONV, "-p", "fp32"), "choose from fp16"),
+        (("repair", CONV, "--budget", -1), "budget must be a positive"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(opgauge, arguments, words):
+    done = opgauge(*arguments)
+    assert (done.code, done.out) == (2, "")
+    assert words in done.err
