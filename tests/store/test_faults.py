@@ -231,6 +231,10 @@ def overwrite_second_page(path):
         (altered("DROP TABLE trials"), "is damaged"),
         (lambda path: os.truncate(path, 9000), "is damaged"),
         (overwrite_second_page, "is damaged"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"TABLE", b"T\xffBLE")),
+            "damaged",
+        ),
     ],
 )
 def test_a_file_that_is_no_sound_store_of_this_format_is_refused_and_untouched(
@@ -243,6 +247,15 @@ def test_a_file_that_is_no_sound_store_of_this_format_is_refused_and_untouched(
         assert str(store) in message
     assert store.read_bytes() == before
     assert list(store.parent.iterdir()) == [store]
+
+
+def test_a_damaged_store_is_not_imported_even_where_its_rows_still_read(store, tmp_path):
+    os.truncate(store, store.stat().st_size - 4096)
+    with store.open("ab") as file:
+        file.write(bytes(4096))
+    assert len(tk.load(store)) == 1
+    with pytest.raises(tk.UsageError, match="is damaged"):
+        import_files(tmp_path / "new.db", [store])
 
 
 @pytest.mark.parametrize("change", ["error = 'low'", "seed = 'x'", "created_at = 'then'"])

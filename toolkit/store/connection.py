@@ -53,6 +53,8 @@ def transaction(path: Path, *, write: bool, create: bool = False) -> Iterator[sq
                 _in_turn(connection, "COMMIT", path)
     except (sqlite3.DatabaseError, OSError) as error:
         raise _explained(error, path) from error
+    except UnicodeDecodeError as error:  # SQLite's own complaint quotes the spoiled bytes.
+        raise damaged(path, "the description of its tables is unreadable") from error
 
 
 def damaged(path: Path, symptom: object) -> UsageError:

@@ -75,10 +75,7 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
     """A transaction on a sound store, which is first given this format's tables."""
     with transaction(path, write=True, create=True) as connection:
         found = version(connection, path)
-        if path.stat().st_size <= _LARGEST_CHECKED_BYTES:
-            (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
-            if verdict != "ok":
-                raise damaged(path, verdict.splitlines()[-1])
+        require_sound(connection, path)
         if found < FORMAT_VERSION:
             _upgrade(connection)
         yield connection
@@ -98,6 +95,13 @@ def version(connection: sqlite3.Connection, path: Path) -> int:
     if not {"id", "run_id", "trial_key"} <= stored_columns(connection, "trials"):
         raise damaged(path, "its table of trials is missing")
     return found
+
+
+def require_sound(connection: sqlite3.Connection, path: Path) -> None:
+    if path.stat().st_size <= _LARGEST_CHECKED_BYTES:
+        (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
+            raise damaged(path, verdict.splitlines()[-1])
 
 
 def require_known_format(found: int, path: Path) -> None:

@@ -30,7 +30,9 @@ def merge(connection: sqlite3.Connection, bundles: Iterable[pa.Table]) -> Counte
 def _merge_batch(
     connection: sqlite3.Connection, batch: pa.RecordBatch, counts: Counter[str]
 ) -> None:
-    detailed = sum(batch[table].value_lengths().fill_null(0).to_numpy() for table in DETAILS) > 0
+    detailed = np.any(
+        [batch[table].value_lengths().fill_null(0).to_numpy() for table in DETAILS], axis=0
+    )
     owners, filled = np.full(len(batch), _NO_TRIAL), set()
     for index, row in enumerate(batch.select(list(TRIALS)).to_pylist()):
         trial_id, row["run_id"] = _locate(connection, row)

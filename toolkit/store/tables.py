@@ -69,6 +69,7 @@ def bundles(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
     with transaction(path, write=False) as connection:
         if not database.version(connection, path):
             return
+        database.require_sound(connection, path)
         query = f"SELECT id FROM trials WHERE {condition} ORDER BY id"
         ids = [trial_id for (trial_id,) in connection.execute(query, {"run": run_id})]
     # A sweep can write between two of these transactions, and never changes a row that it wrote.
