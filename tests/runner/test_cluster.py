@@ -77,10 +77,11 @@ def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_pa
     (tmp_path / "cluster_parts.py").write_text("def activation(x):\n    return x.tanh()\n")
     (tmp_path / "mine.py").write_text(CASE)
     targets = ["instance_norm", "fc_add_layer_norm", tmp_path / "mine.py"]
-    seen = {}
+    seen, machines = {}, set()
 
     def kill_the_second_node(row):
-        if not seen and "DEFAULT" in row["machine"]:
+        machines.add(row["machine"])
+        if not seen and len(machines) == 2:
             seen["workers"] = workers()
             seen["cores"] = {tuple(worker.cpu_affinity()) for worker in seen["workers"]}
             everyone = psutil.Process().children(recursive=True)
@@ -93,7 +94,8 @@ def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_pa
             }
             cluster.remove_node(cluster.second, allow_graceful=False)
 
-    how = {"ray": cluster.address, "timing_budget": 0.5, "progress": False}
+    # Resuming waits for both nodes, so that the sweep cannot end before the second joins.
+    how = {"ray": cluster.address, "timing_budget": 0.5, "resume": True}
     df = sweep(targets, "eager", "fp32,fp16,bf16", on_row=kill_the_second_node, **how)
     assert df["status"].tolist() == ["ok"] * 39, df["message"].unique()
     assert sorted(tk.load(tmp_path / "runs.db")["trial_key"]) == sorted(set(df["trial_key"]))

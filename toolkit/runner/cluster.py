@@ -26,6 +26,7 @@ from toolkit.store.schema import Outcome
 
 # How long a cluster without a fitting node gets to bring one back, and a lane to start.
 PATIENCE_S = 120.0
+_MOST_FALSE_STARTS = 10
 
 
 class ClusterLane:
@@ -94,6 +95,7 @@ class ClusterPool:
             _connect(ray, address)
         self._options, self._live, self._arriving = options, list[ClusterLane](), dict[Any, Any]()
         self._on_gpu = device == "cuda" or (device is None and "GPU" in ray.cluster_resources())
+        self._false_starts = 0
         self._problem = "No node has a free core: stop its other sweeps, or lower threads."
         try:
             if not self._capacity():
@@ -151,20 +153,35 @@ class ClusterPool:
         if not (refs := list(self._arriving)):
             return
         for ref in self._ray.wait(refs, num_returns=len(refs), timeout=timeout)[0]:
-            actor, site = self._arriving.pop(ref), None
-            try:
-                site, digest = self._ray.get(ref)
-            except self._ray.exceptions.RayError as error:
-                cause = str(error).strip().splitlines()[-1]
-                self._problem = f"opgauge does not start on a node ({cause}): install it there."
-                logging.getLogger(__name__).warning(self._problem)
-            if site and digest != own_digest():
-                self._problem = f"{site.machine} runs another opgauge: install this one there."
-                logging.getLogger(__name__).warning(self._problem)
-            elif site:
+            actor = self._arriving.pop(ref)
+            if site := self._arrival(ref):
                 self._live.append(ClusterLane(self._ray, actor, site))
-                continue
-            self._ray.kill(actor)
+            else:
+                self._ray.kill(actor)
+
+    def _arrival(self, ref: Any) -> Site | None:
+        try:
+            site, digest = self._ray.get(ref)
+        except self._ray.exceptions.RayError as error:
+            self._false_starts += 1
+            # A node that has just died can still be given a lane.
+            if (
+                not getattr(error, "actor_init_failed", True)
+                and self._false_starts <= _MOST_FALSE_STARTS
+            ):
+                self._request(1)
+                return None
+            cause = str(error).strip().splitlines()[-1]
+            self._leave_out(f"opgauge does not start on a node ({cause}): install it there.")
+            return None
+        if site and digest != own_digest():
+            self._leave_out(f"{site.machine} runs another opgauge: install this one there.")
+            return None
+        return site
+
+    def _leave_out(self, problem: str) -> None:
+        self._problem = problem
+        logging.getLogger(__name__).warning(problem)
 
 
 def _import_ray() -> Any:
