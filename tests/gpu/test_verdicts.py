@@ -30,20 +30,18 @@ def test_a_long_sum_passes(trial, device, precision):
     assert row["status"] == "ok", row["message"]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught_where_the_same_kernels_pass(trial, device, fault, precision):
-    if device == "cpu" and precision != "fp32":
-        pytest.skip("tests/measure covers it on a CPU")
+def test_a_planted_fault_is_caught_where_the_same_kernels_pass(trial, device, fault):
     mode, (family, *_) = FAULTS[fault]
     (given,) = resolve("instance_norm/4x10x4x4") if family == NORM else [draw_case(family, 7, True)]
 
-    def status(case, backend):
+    def status(case, backend, precision):
         return trial(case, backend, precision, mode, device=device).row["status"]
 
-    exposing = next((c for c in stressed(given) if status(c, Planted(fault)) in ALARMS), None)
-    assert exposing, "no distribution exposed it"
-    assert status(exposing, Planted()) == "ok"
+    for precision in ("fp32",) if device == "cpu" else ("fp32", "bf16"):
+        exposing = (c for c in stressed(given) if status(c, Planted(fault), precision) in ALARMS)
+        assert (case := next(exposing, None)), f"no distribution exposed it in {precision}"
+        assert status(case, Planted(), precision) == "ok"
 
 
 def test_a_model_may_compute_on_the_cpu_too(trial, device):

@@ -200,7 +200,7 @@ def _release(parts: dict[str, Any], stream: torch.cuda.Stream) -> None:
 def _layer_name(layer: Any) -> str:
     if not isinstance(layer, dict):
         return str(layer)
-    result = next(iter(layer.get("Outputs") or ()), {})
+    result: Any = next(iter(layer.get("Outputs") or ()), {})
     found = _LAYER_TYPE.search(result.get("Datatype") or result.get("Format/Datatype") or "")
     kind = found[1].lower() if found else ""
     return f"{layer['Name']}[{_TYPE_NAMES.get(kind, kind)}]" if kind else str(layer["Name"])
