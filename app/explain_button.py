@@ -15,13 +15,13 @@ def explain_button(row: Row) -> None:
     job = EXPLANATIONS.job
     if job and job.trial_key == row["trial_key"]:
         if job.active:
-            run_status.follow(job, "steps")
+            run_status.follow(job)
             return
         run_status.failure(job, "The explanation")
         if job.state == "cancelled":
             st.info("The explanation was cancelled.")
         elif job.state == "finished":
-            with st.expander("What opgauge explain printed"):
+            with st.expander("What opgauge explain printed", expanded=True):
                 lines = job.output.decode(errors="replace").splitlines()
                 st.code("\n".join(map(visible, lines)), language=None)
     store, local = source.store_path(), run_status.visitor_is_local()

@@ -21,7 +21,7 @@ def complain(heading: str, text: str) -> None:
 
 # Only this part is redrawn meanwhile: redrawing a whole page would disturb the timings.
 @st.fragment(run_every=1)
-def follow(job: Job, steps: str, shown: int | None = None) -> None:
+def follow(job: Job, steps: str = "", shown: int | None = None) -> None:
     """The whole page is drawn again at the end, and when more steps are done than `shown`."""
     if not job.active or shown not in (None, job.progress.done):
         st.rerun()
@@ -30,7 +30,8 @@ def follow(job: Job, steps: str, shown: int | None = None) -> None:
     if job.state == "cancelling":
         text = "Cancelling..."
     elif progress.total:
-        text = f"{progress.done} of {progress.total} {steps} done"
+        counted = f"{progress.done} of {progress.total} {steps}"
+        text = f"{counted if steps else f'{progress.done / progress.total:.0%}'} done"
         if (seconds := progress.seconds_left) is not None:
             left = f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
             text += f", about {left} left"

@@ -200,6 +200,13 @@ def test_explain_says_why_a_row_cannot_be_run_again(target):
     assert not page.button and "explain" in texts(page)
 
 
+def test_explain_draws_the_data_of_the_trial_s_own_seed():
+    page = button_page(stored(target="conv3d:stride=2@large-mean", seed=7))
+    assert "conv3d:stride=2:seed=7@large-mean" in page.code[0].value
+    page = button_page(stored(target="conv3d/same", seed=7))
+    assert not page.button and "the seed 7" in texts(page)
+
+
 def test_explain_runs_no_file_for_another_machine(tmp_path, store):
     listen("0.0.0.0")
     assert button_page(stored(target="conv3d/small")).button

@@ -52,7 +52,7 @@ def spawned(folder):
 def test_progress_output_and_arguments_come_through(module):
     code = """
         import sys
-        for line in ("1/4 a", "2/4 b", "a warning", "9/4 no step", "4/4 caf\\xe9"):
+        for line in (" 5% early", "1/4 a", "2/4 b", "a warning", "9/4 no step", "4/4 caf\\xe9"):
             print(line, file=sys.stderr)
         print(sys.argv[1:], "x" * 200_000)
     """

@@ -6,6 +6,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pandas as pd
+
 from toolkit.analysis.wording import Row, backend_label, json_value
 from toolkit.errors import UsageError
 from toolkit.jobs.access import is_built_in, require_harmless
@@ -53,6 +55,11 @@ def require_explainable(row: Row, *, local: bool) -> None:
             "This row does not say how to make its case again: in Python, call "
             f"tk.explain(case, precision={row['precision']!r})."
         )
+    if _seed(row) and not _takes_a_seed(row["target"]):
+        raise UsageError(
+            f"This trial had the seed {_seed(row)}, and opgauge explain would draw other data: "
+            "sweep it with the seed 0, or pass tk.explain a case made with that seed."
+        )
     if not local:
         require_harmless([row["target"]], [backend_label(row)])
     case_source(row)
@@ -65,4 +72,17 @@ def start_explanation(row: Row, store: Path, *, local: bool) -> Explanation:
 
 def _arguments(row: Row, store: Path) -> list[str]:
     options = ["-p", row["precision"], "-b", backend_label(row), "--store", str(store)]
-    return ["explain", row["target"], *options]
+    # A GPU may be another machine's, so it is left to the default.
+    options += ["--device", "cpu"] * (row["device"] == "cpu")
+    target, at, stress = row["target"].partition("@")
+    if _seed(row) and ":seed=" not in target:
+        target += f":seed={_seed(row)}"
+    return ["explain", target + at + stress, *options]
+
+
+def _seed(row: Row) -> int:
+    return 0 if pd.isna(row["seed"]) else int(row["seed"])
+
+
+def _takes_a_seed(target: str) -> bool:
+    return is_built_in(target) and ":" in target

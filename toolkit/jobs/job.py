@@ -21,8 +21,9 @@ from toolkit.errors import UsageError
 State = Literal["running", "cancelling", "finished", "cancelled", "refused", "died"]
 
 _LOG_LINES, _LONGEST_LINE = 40, 4000
-# How the command line announces each step in a log: the third of ten starts now.
+# How the command line reports progress in a log: the third step of ten starts, or a share is done.
 _STEP = re.compile(r"(\d{1,9})/(\d{1,9}) ?(.*)")
+_PERCENT = re.compile(r" *(100|\d\d?)% (.*)")
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class Job:
                 line = raw.decode(errors="replace").rstrip()
                 if (step := _STEP.fullmatch(line)) and 0 < int(step[1]) <= int(step[2]):
                     self._advance(int(step[1]) - 1, int(step[2]), step[3])
+                elif share := _PERCENT.fullmatch(line):
+                    self.progress = Progress(int(share[1]), 100, share[2])
                 elif line:
                     self.log.append(line)
 
