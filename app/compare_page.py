@@ -19,7 +19,10 @@ rows = results.rows[results.matching(view.filters | {"run_id": []})]
 if rows.empty:
     view.nothing_matches()
 present = set(rows["run_id"].unique())
-runs = [run for run in results.runs if run in present][: sidebar.MOST_OPTIONS]
+sweeps = set(rows.loc[rows["tool"].isin(["", "sweep"]), "run_id"].unique())
+# Sweeps first, as a run of explain repeats a single trial and does not time it.
+runs = sorted((run for run in results.runs if run in present), key=lambda run: run not in sweeps)
+runs = runs[: sidebar.MOST_OPTIONS]
 if len(runs) < 2:
     st.info(
         "A comparison needs two runs, and there is one under these filters. Repeat a sweep after "
@@ -36,7 +39,7 @@ with right:
 new = rows[rows["run_id"] == new_run]
 alike = set(rows.loc[rows["trial_key"].isin(new["trial_key"]), "run_id"].unique())
 place = runs.index(new_run)
-others = [*runs[place + 1 :], *runs[:place]]
+others = sorted([*runs[place + 1 :], *runs[:place]], key=lambda run: run not in sweeps)
 with left:
     nearest = next((run for run in others if run in alike), None)
     old_run = address.one(st.selectbox, "Old run", "old", others, nearest, **style)

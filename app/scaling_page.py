@@ -10,7 +10,7 @@ import sidebar
 import streamlit as st
 
 from toolkit import plots
-from toolkit.analysis.parameters import swept
+from toolkit.analysis.parameters import Series, swept
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.selection import KEY
 from toolkit.analysis.wording import visible
@@ -34,6 +34,11 @@ def nothing(advice: str, command: str, language: str = "bash") -> NoReturn:
     st.stop()
 
 
+def reach(series: Series) -> tuple[bool, int]:
+    """Many sizes say more about scaling than a few, or than names."""
+    return all(value.size for value in series.values.values()), len(series.values)
+
+
 def paged(groups: list[int], size: int) -> list[int]:
     with bar, st.container(horizontal_alignment="right"):
         return groups[address.page_of(len(groups), size)]
@@ -54,7 +59,7 @@ if shown == "parameters":
     if not (parameters := swept(cases.head(_MOST_SEARCHED))):
         example = 'tk.sweep(tk.grid("softmax_linear", hidden=[64, 256, 1024], batch=256))'
         nothing("No two of these cases differ in one parameter alone.", example, "python")
-    names = sorted(parameters, key=lambda name: -max(len(s.values) for s in parameters[name]))
+    names = sorted(parameters, key=lambda name: max(map(reach, parameters[name])), reverse=True)
     with bar:
         x = address.one(
             st.selectbox, "Against", "x", names, None, ["page"], format_func=visible, width=170

@@ -38,7 +38,9 @@ def decision(answer: Answer) -> None:
         st.text(f"{answer.title}\nNo choice qualifies: {caveats}.")
         st.caption("Raise the budget, remove a filter, or open a failed trial to see why.")
         return
-    facts = [wording.speedup_text(row), f"error {wording.error_text(row['error'])}", caveats]
+    interval = wording.interval_text(row)
+    speed = wording.speedup_text(row) + (interval and f" ({interval})")
+    facts = [speed, f"error {wording.error_text(row['error'])}", caveats]
     st.text(f"{answer.title}\n{wording.choice_label(row)}, {', '.join(filter(None, facts))}")
     if line := deploy_line(row):
         st.code(line, wrap_lines=True)

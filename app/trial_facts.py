@@ -82,16 +82,17 @@ def blame(view: View, row: Row) -> None:
         records = _explanation(source.own(), row)
     if records is None and not has_result(row):
         return
-    st.markdown("##### Which module causes the error")
+    title = "Which module causes the error"
     if records is None:
+        st.markdown(f"##### {title}")
         # An old row names a case file without its folder.
         explain_button(row if row["family"] == "file" else {**row, "target": target(row)})
         return
     frame, origin = records
+    result_tables.heading(title, "blame", frame.copy)
     with st.container(key="origin"):
         st.text(visible(f"The forward pass, explained on {origin}."))
     charts.show(plots.blame(frame), "blame")
-    result_tables.downloads("blame", frame.copy)
 
 
 def _explanation(place: source.Source, row: Row) -> tuple[pd.DataFrame, str] | None:

@@ -5,7 +5,7 @@ import pandas as pd
 import streamlit as st
 from sidebar import MOST_OPTIONS, View
 
-from toolkit.analysis.groups import CONDITIONS, complete
+from toolkit.analysis.groups import CONDITIONS, complete, newest
 from toolkit.analysis.selection import when
 from toolkit.analysis.wording import Row, choice_label, records, visible
 from toolkit.store.schema import FAILURES
@@ -25,7 +25,7 @@ def pick(view: View) -> Row:
     elif named.empty:
         chosen = _telling(view.results.select(view.filters).rows)
     else:
-        chosen = named.index[-1]
+        chosen = newest(named).index[-1]
         keep[chosen] = True
     _controls(rows[keep], chosen)
     if chosen is None:
@@ -57,7 +57,7 @@ def _controls(rows: pd.DataFrame, chosen: int | None) -> None:
 
     def go_to_case() -> None:
         trials = rows[rows["case"] == st.session_state["picked_case"]]
-        go(_telling(trials.drop_duplicates("trial", keep="last")))
+        go(_telling(newest(trials)))
 
     address.follow("picked_case", case)
     address.follow("picked_trial", chosen)

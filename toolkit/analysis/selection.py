@@ -55,11 +55,16 @@ class Results:
     def runs(self) -> dict[str, str]:
         """A label for each run's id, newest first."""
         runs = self.rows.groupby("run_id", sort=False).agg(
-            began=("created_at", "min"), case=("case", "first"), cases=("group", "nunique")
+            began=("created_at", "min"),
+            case=("case", "first"),
+            cases=("group", "nunique"),
+            tool=("tool", "first"),
         )
         labels = {}
         for run in records(runs.sort_values("began", ascending=False).reset_index()):
             what = run["case"][:40] if run["cases"] == 1 else counted(run["cases"], "case")
+            if run["tool"] not in ("", "sweep"):
+                what = f"{run['tool']} of {what}"
             labels[run["run_id"]] = visible(f"{when(run['began'])}, {what} ({run['run_id']})")
         return labels
 

@@ -93,7 +93,9 @@ def _backend_names(choices: list[Choice], width: float, top: float) -> list[Trac
     for label in dict.fromkeys(labels):
         count = labels.count(label)
         middle = width * (labels.index(label) + count / 2) / len(labels)
-        name = text_at(f"<b>{plain(label, 9 * count, lines=1)}</b>", middle, top, "bottom", 20)
+        name = text_at(
+            f"<b>{plain(label, max(11, 9 * count), lines=1)}</b>", middle, top, "bottom", 20
+        )
         found.append(name | {"xanchor": "center", "hovertext": plain(label)})
     return found
 
@@ -149,7 +151,7 @@ def _look(row: Row, value: str) -> tuple[str, str]:
 
 def _ramp(colour: str, ratio: float, full: float) -> str:
     depth = math.sqrt(min(1, math.log(ratio) / math.log(full)))
-    return tint(colour, round(0.6 * depth, 2)) if depth else tint(NEUTRAL, 0.06)
+    return tint(colour, round(0.08 + 0.52 * depth, 2)) if depth else tint(NEUTRAL, 0.06)
 
 
 def _status_fill(status: str) -> str:

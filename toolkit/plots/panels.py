@@ -127,7 +127,7 @@ def _moved(item: Trace, n: str) -> Trace:
 
 
 def axis_name(text: str) -> dict[str, Any]:
-    return {"text": text, "font": {"size": 11}, "standoff": 4}
+    return {"text": text, "font": {"size": 11}, "standoff": 9}
 
 
 def text_at(text: str, x: float, y: float, anchor: str, yshift: int = 0) -> dict[str, Any]:

@@ -128,6 +128,6 @@ def _dots(pairs: pd.DataFrame, column: str, colour: str) -> Trace:
         "y": pairs[column].tolist(),
         "name": column,
         "mode": "markers",
-        "marker": {"color": colour, "size": 4, "opacity": 0.75},
+        "marker": {"color": colour, "size": 4 if len(pairs) > 60 else 7, "opacity": 0.8},
         "hovertemplate": "pair %{x}: %{y:.3g}<extra></extra>",
     }
