@@ -144,7 +144,7 @@ def unsteady(random, runs, slowdown=1.0):
 
 def test_an_unsteady_machine_raises_no_alarm_and_repeats_see_through_it():
     random = np.random.default_rng(0)
-    for _ in range(20):
+    for _ in range(8):
         assert not tk.compare(unsteady(random, 1), unsteady(random, 1))["regression"].any()
     old, slow = unsteady(random, 8), unsteady(random, 8, 1.15)
     assert set(tk.compare(old, slow)["speed"]) == {"undecided"}

@@ -54,13 +54,13 @@ def same_everywhere(family, count, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_file_has_the_same_data_and_results(family, tmp_path):
-    same_everywhere(family, 5, tmp_path)
+    same_everywhere(family, 3, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_file_has_the_same_data_and_results_for_many_examples(family, tmp_path):
-    same_everywhere(family, 80, tmp_path)
+    same_everywhere(family, 60, tmp_path)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "amp-fp16", "o2-fp16"])

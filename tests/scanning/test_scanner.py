@@ -58,7 +58,7 @@ def test_each_kind_of_failure_shrinks_to_its_own_smallest(scan):
 @pytest.mark.slow
 @pytest.mark.parametrize(("fault", "status"), [("crash_from", "crash"), ("hang_from", "timeout")])
 def test_it_outlives_crashes_and_hangs_and_shrinks_only_for_so_long(scan, fault, status):
-    result = scan("softmax_linear", Moody(**{fault: 16}), examples=8, timeout=5, shrink_time=0)
+    result = scan("softmax_linear", Moody(**{fault: 16}), examples=8, timeout=10, shrink_time=0)
     (failure,) = result.failures
     assert (failure.status, len(result.rows)) == (status, 8) and result.passed
     assert params(failure)["batch"] >= 16

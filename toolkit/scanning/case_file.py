@@ -193,7 +193,9 @@ def _docstring(row: Record, backend: Backend, precision: Precision, stands_alone
         run = f"Plain Python has no {spec} backend, so running this file checks eager instead."
     elif precision.is_16_bit and backend.name in ("onnxruntime", "tensorrt"):
         run += " The scan also widened any ONNX node whose operands mix 16 and 32 bits."
-    versions = ", ".join(f"{name} {version}" for name, version in row["versions"].items() if version)
+    versions = ", ".join(
+        f"{name} {version}" for name, version in row["versions"].items() if version
+    )
     facts = {
         "Finding": re.sub(r"tk\.explain shows where that starts; ", "", row["message"]),
         "Stage": row["stage"],
