@@ -80,14 +80,14 @@ class Example:
             found[compiled.plan.name] = tuple(result.clone() for result in results)
         return found
 
-    def check(self, results, label="", slack=1):
+    def check(self, results, label=""):
         results = results if isinstance(results, tuple) else [results]
         given = [a.double() if isinstance(a, torch.Tensor) else a for a in self.arguments()]
         for result, (expected, limit) in zip(results, self.formula(*given), strict=True):
             assert result.is_contiguous()
             assert result.shape == expected.shape
             assert torch.equal(result.isnan().cpu(), expected.isnan()), label
-            limit = slack * (limit + torch.finfo(result.dtype).eps * expected.abs())
+            limit = limit + torch.finfo(result.dtype).eps * expected.abs()
             excess = ((result.cpu() - expected).abs() / limit).nan_to_num(0, math.inf)
             assert not (excess > 1).any(), f"{label}: {excess.max():.3g} times the limit"
 
@@ -156,7 +156,9 @@ def norm(shape, dtype=FLOAT, layout="plain", wide=None, mean=0, factor=1, has="s
         noise = 4 * sum_eps(dtype) * rows.abs().amax(-1, keepdim=True)
         y, mean, (variance, limit) = normalised(rows, scale, bias, epsilon, noise)
         inv_std = (variance + epsilon).rsqrt()
-        flat = [(a.flatten(), b.flatten()) for a, b in (mean, (inv_std, limit * inv_std**3))]
+        # A GPU's square root and division are each good to two units in the last place.
+        limit = limit * inv_std**3 + 4 * sum_eps(dtype) * inv_std
+        flat = [(a.flatten(), b.flatten()) for a, b in (mean, (inv_std, limit))]
         return [tuple(t.view(shape) for t in y), *(flat if stats else [])]
 
     return Example("norm_plans", draw, formula, dtype, layout)
@@ -227,7 +229,7 @@ CALLS = QUICK | {
     "norm: the largest tile": norm((1, 2, 128, 128), HALF, wide=FLOAT, mean=500),
     "norm: long": norm((2, 2, 40008), BF16, mean=50, has="scale bias stats ramp"),
     "norm: unaligned": norm((1, 3, 32768), HALF, "unaligned"),
-    "norm: float64": norm((1, 2, 9000), DOUBLE, mean=1e6),
+    "norm: a large float64 mean": norm((1, 2, 9000), DOUBLE, mean=1e6),
     "conv: ones": conv((1, 1, 1, 1, 1), (1, 1, 1, 1, 1), padding=(0,) * 6),
     "conv: all padding": conv((1, 2, 1, 1, 1), (2, 1, 3, 3, 3), padding=(3, 2, 1, 4, 5, 3)),
     "conv: long runs": conv((2, 1, 8, 3, 8), (1, 1, 3, 3, 3), BF16, bias=False),

@@ -20,8 +20,9 @@ GPUS = {90: (132, 232448), 80: (108, 166912), 86: (82, 101376)}
 class Driver:
     def __init__(self, capability):
         self.capability, self.launched = capability, []
+        facts = dict(zip(("multiprocessor_count", "max_shared_mem"), GPUS[capability], strict=True))
         self.utils = SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": GPUS[capability][1]},
+            get_device_properties=lambda device: facts,
             load_binary=lambda *arguments: (object(), object(), 0, 0, 1024),
         )
 
@@ -51,17 +52,10 @@ class Driver:
 def pretending(capability):
     from triton.runtime import driver
 
-    processors, shared = GPUS[capability]
-    facts = SimpleNamespace(multi_processor_count=processors, shared_memory_per_block_optin=shared)
     stand_in = Driver(capability)
     with (
         mock.patch.object(driver, "_active", stand_in),
-        mock.patch.multiple(
-            torch.cuda,
-            get_device_properties=lambda device: facts,
-            current_device=lambda: 0,
-            is_current_stream_capturing=lambda: False,
-        ),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
     ):
         yield stand_in
 

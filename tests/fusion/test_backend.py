@@ -97,3 +97,23 @@ def test_probe_and_warm_up():
     backend.warm_up(CPU)
     assert not backend.probe(CPU).problem
     assert "no mps kernel" in backend.probe(torch.device("mps")).problem
+
+
+def test_cuda_graphs_need_a_gpu():
+    assert "need an NVIDIA GPU" in find_backend("fused:cuda_graphs=true").probe(CPU).problem
+
+
+@pytest.mark.parametrize(
+    ("target", "precision"),
+    [
+        ("instance_norm/statistics", "o2-fp16"),
+        ("conv_norm_pool", "amp-bf16"),
+        pytest.param("conv3d/dynamic", "fp32", marks=pytest.mark.slow),
+    ],
+)
+def test_a_row_on_the_cpu_is_ok_and_claims_no_triton_kernel(target, precision, trial):
+    row = trial(target, "fused", precision).row
+    assert row["status"] == "ok", row["message"]
+    assert "opgauge.fused_" in row["kernels"]
+    assert "triton" not in row["kernels"]
+    assert "torch's own CPU kernels" in row["message"]

@@ -1,6 +1,7 @@
 """What the kernels compile to for real GPUs, and how a plan is chosen. None of it needs a GPU."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ from tests.fusion.driver import machine_code, pretending
 
 pytest.importorskip("triton")
 
+from toolkit.backends import fused
+from toolkit.fusion import conv3d_op, instance_norm_op
 from toolkit.fusion.kernels import choice, conv_plans, fc_plans, norm_plans
+from toolkit.precisions import PRECISIONS
 
 
 def empty(*shape):
@@ -132,3 +136,23 @@ def test_an_unaligned_tensor_never_gets_the_binary_of_an_aligned_one():
             x = memory[start : start + 4 * 512].view(2, 2, 512)
             choice.run(norm_plans.prepare(x, None, None, 1e-5))
     assert ["ld.global.v4" in compiled.binaries[0].asm["ptx"] for compiled in used] == [True, False]
+
+
+def test_the_evidence_names_the_launches_and_owns_up_to_float32(monkeypatch):
+    def rerun():  # The ops' CUDA versions, which the dispatcher would not give CPU tensors.
+        x, weight = torch.empty(1, 2, 1, 1, 2), torch.empty(2, 1, 1, 1, 1)
+        y = conv3d_op._cuda(x, weight, None, [1] * 3, [0] * 6, [1] * 3, 2, False)
+        for _ in range(2):
+            instance_norm_op._cuda(False, y, None, None, 1e-5)
+
+    fusion = SimpleNamespace(ops=["opgauge.fused_conv3d"], count=1, sites=[None])
+    program = SimpleNamespace(device=torch.device("cuda"), precision=PRECISIONS["tf32"])
+    with pretending(90), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "current_device", lambda: None)
+        evidence = fused._inspect(fusion, program, rerun)
+    assert evidence.kernels == {
+        "opgauge.fused_conv3d": 1,
+        "triton.conv3d_direct_kernel[direct 1x2 w4]": 1,
+        "triton.instance_norm_kernel[whole 2x2 w1]": 2,
+    }
+    assert "computed in float32" in evidence.emulated

@@ -25,6 +25,7 @@ def through_the_op(example, device):
 
 @pytest.mark.parametrize("name", [name for name in CALLS if "mean" not in name])
 def test_on_the_cpu(name):
+    """Without the large means, which torch's own kernels need not survive."""
     example = CALLS[name]
     op, arguments = example.op(example.arguments())
     # Torch's 16-bit kernels round more often than these limits allow.

@@ -1,14 +1,15 @@
 """Which plan serves a call. Plans race only inside `tuning()`, so a timed call never tunes."""
 
 import contextlib
+import functools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
+from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
 from toolkit.fusion.kernels.plan import Call, Compiled, Gpu
@@ -75,9 +76,7 @@ def watching() -> Iterator[Counter[Compiled]]:
 
 def usable(call: Call) -> Iterator[Compiled]:
     """The plans that this GPU has the resources for, each compiled when it is asked for."""
-    facts = torch.cuda.get_device_properties(torch.cuda.current_device())
-    gpu = Gpu(facts.multi_processor_count, facts.shared_memory_per_block_optin)
-    plans, refused = call.planner(call.problem, gpu), []
+    plans, refused = call.planner(call.problem, _gpu(driver.active.get_current_device())), []
     for plan in plans:
         try:
             yield Compiled(plan, call.tensors)
@@ -109,6 +108,12 @@ def cold_times(calls: Sequence[Callable[[], object]], rounds: int) -> list[float
     return [1e3 * statistics.median(a.elapsed_time(b) for a, b in pairs[1:]) for pairs in marks]
 
 
+@functools.cache
+def _gpu(device: int) -> Gpu:
+    facts = driver.active.utils.get_device_properties(device)
+    return Gpu(facts["multiprocessor_count"], facts["max_shared_mem"])
+
+
 def _is_worth_tuning(call: Call) -> bool:
     size = sum(tensor.nbytes for tensor in call.tensors.values() if tensor is not None)
     return size >= _WORTH_TUNING_BYTES and not torch.cuda.is_current_stream_capturing()
@@ -116,6 +121,8 @@ def _is_worth_tuning(call: Call) -> bool:
 
 def _race(call: Call) -> tuple[Compiled, Race]:
     runners = list(usable(call))
-    times = cold_times([partial(runner, call.tensors) for runner in runners], _TUNING_ROUNDS)
+    times = cold_times(
+        [functools.partial(runner, call.tensors) for runner in runners], _TUNING_ROUNDS
+    )
     race = {runner.plan.name: time for runner, time in zip(runners, times, strict=True)}
     return runners[times.index(min(times))], race

@@ -11,6 +11,7 @@ from toolkit.fusion.kernels.plan import (
     Gpu,
     Launch,
     Plan,
+    Tensors,
     block,
     blocks,
     extent,
@@ -80,7 +81,7 @@ def prepare(
     if addend.dtype == torch.float64:
         x, weight = x.double(), weight.double()  # tl.dot sums only float64 operands in float64
     y = addend.new_empty(shape)
-    tensors = {"x": x, "weight": weight, "addend": addend, "y": y}
+    tensors: Tensors = {"x": x, "weight": weight, "addend": addend, "y": y}
     tensors |= {"bias": _row(bias, n), "scale": _row(scale, n), "shift": _row(shift, n)}
     result: Any = y
     if stats_rank is not None:

@@ -1,7 +1,7 @@
 """Arithmetic on tiles that several kernels share."""
 
 # Triton reads annotations as kernel types, so only compile-time constants have one.
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code=annotation-unchecked
 
 import triton
 import triton.language as tl
