@@ -1,5 +1,7 @@
 """Compare: two runs, trial by trial, as before and after an upgrade."""
 
+from typing import Any
+
 import address
 import charts
 import result_tables
@@ -32,7 +34,7 @@ if len(runs) < 2:
     st.stop()
 
 left, right = st.columns(2)
-style = {"resets": ["page"], "format_func": results.runs.get}
+style: dict[str, Any] = {"resets": ["page"], "format_func": results.runs.get}
 with right:
     wanted = next((run for run in view.filters["run_id"] if run in runs), None)
     new_run = address.one(st.selectbox, "New run", "new", runs, wanted, **style)

@@ -1,10 +1,12 @@
 """Scaling: parameters and dynamic shapes, the roofline, payback, and drift in training."""
 
 import functools
+from collections.abc import Callable
 from typing import NoReturn
 
 import address
 import charts
+import pandas as pd
 import result_tables
 import sidebar
 import streamlit as st
@@ -51,7 +53,7 @@ bar = st.container(horizontal=True, vertical_alignment="bottom")
 with bar:
     style = {"format_func": _VIEWS.get, "required": True, "label_visibility": "collapsed"}
     shown = address.one(st.segmented_control, "Show", "view", [*_VIEWS], None, ["page"], **style)
-download = functools.partial(view.source.in_full, rows)
+download: Callable[[], pd.DataFrame] = functools.partial(view.source.in_full, rows)
 
 if shown == "parameters":
     if len(cases) > _MOST_SEARCHED:

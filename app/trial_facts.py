@@ -18,8 +18,10 @@ from toolkit.analysis.selection import when
 from toolkit.analysis.wording import Row, json_value, visible
 from toolkit.store.schema import FAILURES, STATUSES, TRIALS
 
-_COMPILING = ("compiles", "recompiles", "graph_breaks", "fallbacks", "cache_hit", "first_call_ms")
-_COMPILING += ("device_ms", "bound", "roofline_share", "exporter", "opset", "tf32", "artifact")
+_COMPILING = (
+    *("compiles", "recompiles", "graph_breaks", "fallbacks", "cache_hit", "first_call_ms"),
+    *("device_ms", "bound", "roofline_share", "exporter", "opset", "tf32", "artifact"),
+)
 _PLACE = ("machine", "device", "threads", "mode", "distribution", "seed")
 _ORIGIN = ("created_at", "tool", "run_id", "trial_key")
 _SAME_CHOICE = ("case_key", "backend", "options", "precision")

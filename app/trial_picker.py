@@ -53,7 +53,7 @@ def _controls(rows: pd.DataFrame, chosen: int | None) -> None:
     }
 
     def go(place: int) -> None:
-        st.query_params.update(trial=rows.loc[place, "trial_key"], of=rows.loc[place, "run_id"])
+        st.query_params.update(trial=rows["trial_key"][place], of=rows["run_id"][place])
 
     def go_to_case() -> None:
         trials = rows[rows["case"] == st.session_state["picked_case"]]

@@ -36,7 +36,7 @@ def write_store(path: Path, count: int) -> None:
     rows["created_at"] = rows["created_at"].map(pd.Timestamp.isoformat)
     values = rows.astype(object).where(rows.notna(), None).itertuples(index=False)
     with database.writing(path) as connection:
-        database.insert(connection, "trials", list(rows), values)
+        database.insert(connection, "trials", list(rows.columns), values)
 
 
 def _copy(rows: pd.DataFrame, number: int) -> pd.DataFrame:

@@ -222,6 +222,7 @@ def test_every_view_takes_hostile_names_and_shows_them_as_text(store):
         assert "<img" not in html(page)
 
 
+@pytest.mark.slow
 def test_every_view_of_a_store_of_failures_says_what_to_do(store):
     write_store(store, refused("a", status="crash"), refused("b", status="timeout"))
     for name, page in every_view():

@@ -116,7 +116,7 @@ def _cells(rows: list[Row], titles: list[str], choices: list[Choice], value: str
     heat |= {"xgap": 2, "ygap": 2, "showscale": False, "hoverinfo": "skip", "showlegend": False}
     # A heat map's cells cannot be clicked, but unseen markers on them can.
     unseen = {"symbol": "square", "size": _ROW_PX - 4, "color": tint(NEUTRAL, 0)}
-    words = {"x": x, "y": y, "text": texts, "mode": "markers+text", "marker": unseen}
+    words: Trace = {"x": x, "y": y, "text": texts, "mode": "markers+text", "marker": unseen}
     words |= {"textfont": {"size": 11}, "showlegend": False}
     edges = [n - 0.5 for n in range(1, len(choices)) if choices[n][0] != choices[n - 1][0]]
     lines = {
@@ -131,7 +131,7 @@ def _cells(rows: list[Row], titles: list[str], choices: list[Choice], value: str
 
 def _look(row: Row, value: str) -> tuple[str, str]:
     """A cell's text and colour."""
-    status, number = row["status"], row[value]
+    status, number = str(row["status"]), row[value]
     if status != "ok":
         shows_excess = value == "excess" and status == "inaccurate" and not math.isnan(number)
         word = wording.excess_text(number) if shows_excess else _SHORT.get(status, status)

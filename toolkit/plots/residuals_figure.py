@@ -85,7 +85,8 @@ def _histogram(histogram: dict[str, Any]) -> Axes:
     # Bars have no even width on Plotly's log axis, so this one is linear in the exponent.
     scale = error_scale(10.0**edge for edge in edges)
     x_axis = scale.axis() | {"type": "linear", "tickvals": [math.log10(t) for t in scale.ticks]}
-    y_axis = log_scale([1, 10, *counts]).axis() | {"title": axis_name("entries")}
+    y_axis = log_scale([1, 10, *counts]).axis()
+    y_axis["title"] = axis_name("entries")
     y_axis["range"][0] = math.log10(0.5)  # A single wrong entry must still have a bar.
     return [bars], x_axis | {"title": axis_name("absolute error")}, y_axis
 

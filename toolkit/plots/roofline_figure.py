@@ -51,7 +51,7 @@ def roofline(df: pd.DataFrame) -> go.Figure:
             *(_marks(marks, colours[label]) for label, marks in by(own, "label").items()),
         ]
         title = f"{precision}: up to {peak:.3g} GFLOP/s"
-        style = {"y_name": "GFLOP/s", "subtitle": places[place] if len(places) > 1 else ""}
+        style: Trace = {"y_name": "GFLOP/s", "subtitle": places[place] if len(places) > 1 else ""}
         panels.append(Panel(title, traces, "FLOP per byte", across.axis(), up, [], **style))
     keys = [*encoding.legend(drawn), *encoding.doubts(drawn)]
     keys += [encoding.key("roof") | _ROOF, encoding.key("at the lowest bandwidth") | _LOW_ROOF]

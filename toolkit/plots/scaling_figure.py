@@ -75,7 +75,7 @@ def series_figure(
     colours, panels = encoding.colours(drawn), []
     for series in found[-MOST_SERIES:]:
         places, x_axis = _x_axis(list(series.values.values()))
-        own = [
+        own: list[Row] = [
             {**row, "x": places[value], "at": f"{x} {value.label}"}
             for group, value in series.values.items()
             for row in cases.get(group, [])

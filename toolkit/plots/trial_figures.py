@@ -58,7 +58,7 @@ def outputs(df: pd.DataFrame) -> go.Figure:
     names = [f"{row['tensor']} at {row['shape']}" if several else row["tensor"] for row in rows]
     scale = error_scale(row[name] for row in rows for name in ("error", "floor"))
     floors = [row for row in rows if math.isfinite(row["floor"])]
-    traces = [
+    traces: list[Trace] = [
         {"x": [scale.place(r["floor"]) for r in floors], "y": [r["line"] for r in floors]}
         | {"mode": "markers", "marker": _FLOOR, "name": "floor: the typical error of rounding"}
         | {"hoverinfo": "skip"}
@@ -105,7 +105,7 @@ def samples(df: pd.DataFrame) -> go.Figure:
         thinned |= len(shown) < len(pairs)
         times = log_scale([*shown["baseline_ms"], *shown["latency_ms"]])
         blocks = [_dots(shown, "baseline_ms", NEUTRAL), _dots(shown, "latency_ms", colour)]
-        title = "" if pd.isna(shape) else f"at {shape}"
+        title = "" if pd.isna(shape) else f"at {shape!s}"
         panels.append(Panel(title, blocks, "pair of blocks", {}, times, y_name="latency (ms)"))
         ratios, dots = speedup_scale(shown["ratio"]), [_dots(shown, "ratio", colour)]
         shapes = [rule(1, "y"), slower(ratios, "y")]
