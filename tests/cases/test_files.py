@@ -67,3 +67,14 @@ def test_a_bad_file_is_refused_in_one_line(tmp_path, source, complaint):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(tk.UsageError, match="no case file"):
         tk.load_case(tmp_path / "gone.py")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_saved_on_windows_is_the_same_case(tmp_path, encoding):
+    text = (
+        "import torch  # 2 \u00d7 3\nModel = torch.nn.ReLU\nget_inputs = lambda: [torch.randn(6)]\n"
+    )
+    (file := tmp_path / "case.py").write_text(text, "utf-8")
+    clean = tk.load_case(file)._origin
+    file.write_text(text, encoding, newline="\r\n")
+    assert tk.load_case(file)._origin == clean

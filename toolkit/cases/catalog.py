@@ -61,7 +61,7 @@ def suite_makers(suite: str, names: tuple[str, ...], seed: int, limits: Limits) 
     return {
         name: case_maker(family, name, {"seed": seed} | params, limits, name)
         for family in names
-        for label, params in _family(family).SUITES.get(suite, {}).items()
+        for label, params in family_module(family).SUITES.get(suite, {}).items()
         for name in [f"{family}/{label}"]
     }
 
@@ -77,7 +77,7 @@ def build_case(family: str, name: str, /, seed: int = 0, **params: Any) -> Case:
 
 
 def _build(family: str, name: str, given: dict[str, Any], limits: Limits, target: str) -> Case:
-    params, build = dict(given), _family(family).build
+    params, build = dict(given), family_module(family).build
     seed = params.pop("seed")
     defaults = {key: p.default for key, p in inspect.signature(build).parameters.items()}
     for key in params.keys() - defaults.keys():
@@ -107,7 +107,7 @@ def _spelt(value: Any) -> Any:
     return value
 
 
-def _family(name: str) -> ModuleType:
+def family_module(name: str) -> ModuleType:
     if name not in FAMILIES:
         raise unknown("family", name, FAMILIES)
     return importlib.import_module(f"{families.__name__}.{name}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.backends.registry import find_backend
-from toolkit.cases.catalog import _family
+from toolkit.cases.catalog import family_module
 from toolkit.cases.sweep_file_places import Place, read_toml
 from toolkit.cases.sweep_file_values import option_values, parameter_values
 from toolkit.errors import UsageError, nearest, require_count, require_number, unknown
@@ -114,7 +114,7 @@ def _targets(text: str, folder: Path) -> list[str]:
 def _grid(table: dict[str, Any], place: Place) -> Grid:
     named = _naming_key(table, "family", place)
     with place.at("family"):
-        known = inspect.signature(_family(named).build, eval_str=True).parameters
+        known = inspect.signature(family_module(named).build, eval_str=True).parameters
     kinds = {name: parameter.annotation for name, parameter in known.items()} | {"seed": int}
     params = {}
     for key in [key for key in table if key != "family"]:

@@ -1,6 +1,5 @@
 """`opgauge sweep`."""
 
-import re
 import shlex
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from toolkit.cli.options import Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell
 from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS
 from toolkit.precisions import PRECISIONS
+from toolkit.specs import split_names
 from toolkit.store.database import store_path
 from toolkit.store.schema import FAILURES, MODES
 
@@ -116,11 +116,7 @@ def sweep(
 
 
 def _names(values: list[str] | None) -> list[str] | None:
-    if not values:
-        return None
-    # A comma before a number belongs to an option's value, as in `tiled:block=8,8`.
-    parts = (part.strip() for value in values for part in re.split(r",(?!\s*[-\d])", value))
-    return [part for part in parts if part]
+    return split_names(values) if values else None
 
 
 def _where(count: int, store: str | None, one_run: bool = True) -> str:

@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from toolkit.cases.sweep_file import read_sweep_file
 from toolkit.cases.targets import Target, is_list
 from toolkit.errors import UsageError, require_count, require_number, unknown
 from toolkit.measure.trial import Settings
 from toolkit.runner.plan import Recipe
 from toolkit.runner.processes import IN_WORKER
+from toolkit.specs import split_names
 from toolkit.store.schema import MODES, Record
 
 
@@ -58,8 +60,6 @@ class Options:
 
 def with_sweep_files(target: Target, given: dict[str, Any]) -> tuple[list[Any], Options]:
     """The targets with each `.toml` file opened, and its options under those that were given."""
-    from toolkit.cases.sweep_file import read_sweep_file
-
     targets: list[Any] = []
     chosen = {name: value for name, value in given.items() if value is not None}
     from_files: dict[str, Any] = {}
@@ -82,7 +82,7 @@ def with_sweep_files(target: Target, given: dict[str, Any]) -> tuple[list[Any], 
 
 def listed(kind: str, value: Any) -> list[Any]:
     if isinstance(value, str):
-        value = [part.strip() for part in value.split(",") if part.strip()]
+        value = split_names([value])
     items = list(value) if isinstance(value, Iterable) else [value]
     if not items:
         raise UsageError(f"No {kind} was given: name at least one.")

@@ -1,7 +1,6 @@
 """A run: what completes each outcome to a stored row, and which stored rows it can reuse."""
 
 import functools
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,10 +14,6 @@ from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, failure
 from toolkit.store import load
 from toolkit.store.schema import Outcome, Record
-
-
-def new_run_id() -> str:
-    return uuid.uuid4().hex[:12]
 
 
 def refusal(trial: Trial, lane: Lane) -> Outcome | None:

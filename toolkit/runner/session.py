@@ -19,7 +19,7 @@ from toolkit.runner.options import Options
 from toolkit.runner.plan import PlannedCase, Recipe, Trial, plan
 from toolkit.runner.progress import Progress
 from toolkit.runner.requests import CallFunction, Parcel
-from toolkit.runner.rows import Run, new_run_id, refusal
+from toolkit.runner.rows import Run, refusal
 from toolkit.runner.turns import Turn
 from toolkit.store import database
 from toolkit.store.schema import Outcome
@@ -44,7 +44,7 @@ class Session:
     ) -> None:
         self._options = Options(**options)
         self.device, self.store = machine.find_device(device), database.store_path(store)
-        self.run_id = new_run_id()
+        self.run_id = database.new_run_id()
         self._run = Run(self.run_id, tool, self._options.recorded)
         self._turn = Turn()
         database.prepare(self.store)

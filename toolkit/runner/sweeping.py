@@ -21,7 +21,7 @@ from toolkit.runner.lanes import LocalPool, Pool
 from toolkit.runner.options import Options, listed, with_sweep_files
 from toolkit.runner.plan import Trial, plan
 from toolkit.runner.progress import Progress, reporter
-from toolkit.runner.rows import Run, new_run_id
+from toolkit.runner.rows import Run
 from toolkit.runner.turns import Turn
 from toolkit.store import database, load
 from toolkit.store.schema import Record
@@ -94,7 +94,7 @@ def sweep(
         turn = None if ray else Turn()
         database.prepare(path)
         pool.widen(len(trials), wait=resume)
-        run = Run(run_id or new_run_id(), "sweep", options.recorded)
+        run = Run(run_id or database.new_run_id(), "sweep", options.recorded)
         finished = run.finished(path, trials, pool.lanes()) if resume else {}
         waiting = [trial for trial in trials if trial.identity["trial_key"] not in finished]
         run = _settle_id(run, path, waiting, finished, named=run_id is not None)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,11 @@ _SQL_TYPES = {"int": "INTEGER", "bool": "INTEGER", "float": "REAL"}
 _LARGEST_CHECKED_BYTES = 256 * 2**20
 
 StorePath = str | os.PathLike[str] | None
+
+
+def new_run_id() -> str:
+    """It starts with a letter, so that no spreadsheet takes it for a number."""
+    return secrets.choice("abcdf") + secrets.token_hex(6)[1:]
 
 
 def store_path(store: StorePath) -> Path:
