@@ -127,7 +127,9 @@ class Boundary:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.scheme.active:
             return self._forward(*args, **kwargs)
-        given = {self.names[i] if i < len(self.names) else i: v for i, v in enumerate(args)}
+        given: dict[Any, Any] = {
+            self.names[i] if i < len(self.names) else i: v for i, v in enumerate(args)
+        }
         ports, given = list(given), {**given, **kwargs}
         first = _first_float(given)
         caller = first.dtype if first is not None and first.dtype in _16_BITS else self.scheme.wide
@@ -197,6 +199,7 @@ def _map(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Unlike `trees`, Dynamo can follow this, and what needs no cast stays the same object."""
     if isinstance(value, Tensor):
         return convert(value)
+    old: dict[Any, Any]
     if isinstance(value, tuple | list):
         old = dict(enumerate(value))
     elif isinstance(value, dict):

@@ -85,12 +85,13 @@ def test_weights_changed_after_the_repair_are_the_ones_judged(model, x, trial):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "amp-fp16", "o2-fp16"])
-def test_inference_takes_it_with_its_own_precision_or_none(model, x, precision):
+def test_inference_takes_it_with_its_own_precision_or_none(model, x, precision, trial):
     fixed = mixed(model, x, precision)
     direct = fixed(x)
     for given in (None, precision):
         assert torch.equal(tk.inference(fixed, backend="eager", precision=given)(x), direct)
     assert torch.equal(tk.inference(fixed, backend="eager", precision="fp32")(x), model(x))
+    assert trial(tk.Case(fixed, x), precision=precision).row["status"] == "ok"
     assert torch.equal(tk.inference.undo(fixed)(x), direct)
 
 

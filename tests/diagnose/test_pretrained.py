@@ -18,9 +18,7 @@ def test_the_three_rankings_disagree_and_a_healthy_model_has_no_event(name, kind
     batch = transformers.AutoTokenizer.from_pretrained(name)("The quick brown fox jumps.")
     case = tk.Case(model, kwargs={"input_ids": torch.tensor([batch["input_ids"]])})
     df = tk.explain(case, "fp16", store=tmp_path / "s.db", progress=False).set_index("module")
-    print(df.head(8).to_string(), df.attrs)
     tops = [tuple(df[column].nlargest(3).index) for column in ("cause", "error", "accumulated")]
-    print(tops)
     assert len(set(tops)) == 3
     assert df["cause"].between(0, 1e-2).all()
     assert not df["event"].any()

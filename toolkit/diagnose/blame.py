@@ -134,18 +134,23 @@ def _ranked(
     if nonfinite and largest < math.inf:  # It takes several modules' rounding to get there.
         sizes |= dict.fromkeys(by_module.keys() & sizes.keys(), math.inf)
         largest = max(sizes.values())
-    order = list(by_module)
+    order, ran = list(by_module), list(accounts)
 
     def rank(name: str) -> tuple[float, ...]:
         starts = name in by_module and sizes[name] >= _TIE * largest
         place = order.index(name) if starts else math.inf
-        return place, -sizes[name], accounts[name].first_nonfinite, -accounts[name].error
+        account = accounts[name]
+        return place, -sizes[name], account.first_nonfinite, -account.error, ran.index(name)
 
     large = {name for name, size in sizes.items() if size and size >= _BLAMED_SHARE * largest}
     # What merely receives a value that is out of range is not to blame for it.
     starters = {n for n in large if n in by_module or (nonfinite and accounts[n].nonfinite)}
-    blamed = starters or large
-    blamed -= {above for name in blamed - {INPUTS} for above in lineage(name)[1:]}
+    blamed: list[str] = []
+    for name in sorted(starters or large, key=rank):
+        # Of a module and one inside it, the one whose own code does more harm.
+        nested = (name in lineage(other) or other in lineage(name) for other in blamed)
+        if not any(nested):
+            blamed.append(name)
     return [
         {
             "module": name,

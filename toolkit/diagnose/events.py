@@ -70,7 +70,7 @@ def find_events(
             return clipper, torch.inf
 
     scout, _ = wide_run(None)
-    suspects, events = list(scout.suspects), []
+    suspects, events = list(scout.suspects), list[Event]()
     while suspects and len(events) < _MOST_EVENTS and wide_run(suspects)[1] > harm:
         ends = range(1, len(suspects))
         first = suspects[bisect.bisect(ends, False, key=lambda n: wide_run(suspects[:n])[1] > harm)]

@@ -117,8 +117,11 @@ def _about_the_precision(blame: Blame, records: list[Record], precision: str) ->
     blamed = [record["module"] for record in records if record["responsible"]]
     if not blamed:
         return [f"No module causes any error in {precision}."]
-    more = f" and {len(blamed) - _MOST_NAMED} more" if len(blamed) > _MOST_NAMED else ""
-    sentences = [f"The largest cause is in {', '.join(blamed[:_MOST_NAMED])}{more}."]
+    named = ", ".join(blamed[:_MOST_NAMED])
+    spread = f"The error is spread over {len(blamed)} modules or more, led by {named}."
+    sentences = [
+        spread if len(blamed) > _MOST_NAMED else f"The error comes most of all from {named}."
+    ]
     if event := blame.first_event:
         op = f"the {event.op}" if event.site.on_entry else event.op
         where = f", at {event.site.source}" if event.site.source.file else "."

@@ -28,6 +28,6 @@ class Stages:
 
 @contextlib.contextmanager
 def stages(progress: bool | Progress) -> Iterator[Stages]:
-    with reporter(progress or (lambda *_: None), _WHOLE) as report:
+    with reporter(progress, _WHOLE) as report:
         yield (made := Stages(report))
         made.at(_WHOLE, "")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -63,9 +64,12 @@ def blame(records: pd.DataFrame) -> go.Figure:
 
 
 def _value(row: Row, name: str) -> float:
-    """A module's local error covers the finite entries only."""
-    spoilt = name == "error" and not pd.isna(row.get("nonfinite")) and row["nonfinite"]
-    return math.inf if spoilt else row[name]
+    """A module's local error covers the finite entries only, and after a NaN there may be none."""
+    if name != "error":
+        return row[name]
+    if not pd.isna(row.get("nonfinite")) and row["nonfinite"]:
+        return math.inf
+    return math.nan if row[name] == 0 and row["accumulated"] == math.inf else row[name]
 
 
 def _scale(values: list[float]) -> tuple[Scale, float]:
@@ -79,7 +83,7 @@ def _scale(values: list[float]) -> tuple[Scale, float]:
     return Scale(scale.low, beyond * step**0.7, ticks, scale.zero), beyond
 
 
-def _markers(rows: list[Row], name: str, scale: Scale, beyond: float) -> Trace:
+def _markers(rows: Sequence[Row], name: str, scale: Scale, beyond: float) -> Trace:
     label, symbol, colour, size = _MEASURES[name]
     values = [_value(row, name) for row in rows]
     return {
