@@ -56,12 +56,12 @@ def _table(changes: pd.DataFrame) -> str:
         page.line(title, "bold")
         if not number:
             page.row(_HEADER, columns, "dim")
-        for row in trials:
-            page.row(_cells(row, footnotes), columns, "red" if row["regression"] else "")
+        for trial in trials:
+            page.row(_cells(trial, footnotes), columns, "red" if trial["regression"] else "")
     if footnotes:
         page.line()
-    for note, number in footnotes.items():
-        page.hanging(f"{number}  ", note)
+    for note, mark in footnotes.items():
+        page.hanging(f"{mark}  ", note)
     page.line()
     headline, *others = wording.summary(changes)
     page.line(headline, "bold")

@@ -76,7 +76,8 @@ def scan(
             scanner = _Scanner(session, chosen, rounding, mode, folder, report, len(drawn))
             kinds, early_end = scanner.run(drawn)
             rows = load(session.store, run_id=session.run_id)
-            deadline, failures = time.monotonic() + shrink_time, []
+            deadline = time.monotonic() + shrink_time
+            failures: list[Failure] = []
             for signature, failed in kinds.items():
                 share = (deadline - time.monotonic()) / (len(kinds) - len(failures))
                 failures.append(scanner.pin_down(draws, signature, failed, share))

@@ -70,7 +70,7 @@ def example(pick: Pick) -> dict[str, Any]:
     dilation = _per_axis(pick, [1, 1, 1, 1, 1, 2, 3])
     room = _per_axis(pick, [*range(1, 10), 16, 17])
     before, after = _per_axis(pick, range(4)), _per_axis(pick, range(4))
-    padding = {"even": before, "uneven": sum(zip(before, after, strict=True), ())}.get(kind, kind)
+    pads: dict[str, Shape] = {"even": before, "uneven": sum(zip(before, after, strict=True), ())}
     cells = {"even": [2 * n for n in before], "uneven": list(map(add, before, after))}
     # What the kernel needs beyond one cell, after the padding. SAME pads as much as it takes.
     needs = [
@@ -83,7 +83,7 @@ def example(pick: Pick) -> dict[str, Any]:
         "filters": groups * pick([1, 1, 2, 3, 8]),
         "kernel": _brief(kernel),
         "stride": _brief(stride),
-        "padding": _brief(padding),
+        "padding": _brief(pads[kind]) if kind in pads else kind,
         "dilation": _brief(dilation),
         "groups": groups,
         "bias": pick([False, True]),
@@ -96,8 +96,8 @@ def _per_axis(pick: Pick, options: Sequence[int]) -> Shape:
     return values[:1] * 3 if alike else values
 
 
-def _brief(value: Shape | str) -> int | Shape | str:
-    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
+def _brief(value: Shape) -> int | Shape:
+    return value[0] if len(set(value)) == 1 else value
 
 
 _BATCHED = {"groups": 3, "max_shape": (32, 3, 6, 32, 32)}
