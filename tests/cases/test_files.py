@@ -70,7 +70,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_a_file_saved_on_windows_is_the_same_case(tmp_path, encoding):
+def test_a_file_in_another_encoding_is_the_same_case(tmp_path, encoding):
     text = (
         "import torch  # 2 \u00d7 3\nModel = torch.nn.ReLU\nget_inputs = lambda: [torch.randn(6)]\n"
     )
