@@ -35,7 +35,8 @@ def comparison(df: pd.DataFrame) -> go.Figure:
     if not isinstance(df, pd.DataFrame) or not set(COMPARISON) <= set(df):
         raise UsageError("comparison needs what compare returns: pass compare(old, new).")
     shared = df[compared(df)]
-    rows: list[Row] = sorted(shared.to_dict("records"), key=_interest)[:MOST_LINES]
+    rows: list[Row] = list(shared.to_dict("records"))
+    rows = sorted(rows, key=_interest)[:MOST_LINES]
     hidden = {"not compared": len(df) - len(shared), "that changed least": len(shared) - len(rows)}
     reasons = ", ".join(f"{count} {reason}" for reason, count in hidden.items() if count)
     note = reasons and f"{len(df) - len(rows)} of {counted(len(df), 'trial')} not drawn: {reasons}."
