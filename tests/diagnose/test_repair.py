@@ -207,3 +207,14 @@ def test_it_says_so_when_no_set_meets_the_budget(budget, backend):
 def test_a_wrong_call_names_its_cause(options, words):
     with pytest.raises(tk.UsageError, match=words):
         tk.repair(tk.Case(nn.ReLU(), torch.ones(2)), **options)
+
+
+@pytest.mark.slow
+def test_an_engine_that_cannot_run_here_confirms_nothing():
+    pytest.importorskip("tensorrt_rtx")
+    fixed = repair(Overflowing(), torch.randn(8, 16), backend="tensorrt", device="cpu")
+    assert (fixed.confirmed, fixed.rows["status"].tolist()) == (False, ["built", "built"])
+    assert "not confirmed on tensorrt" in fixed.message
+    assert math.isnan(fixed.latency_cost)
+    df = tk.explain(fixed.case, backend="tensorrt", device="cpu", progress=False)
+    assert df.attrs["status"] == "built"

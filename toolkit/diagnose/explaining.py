@@ -118,9 +118,10 @@ def _about_the_precision(blame: Blame, records: list[Record], precision: str) ->
     if not blamed:
         return [f"No module causes any error in {precision}."]
     named = ", ".join(blamed[:_MOST_NAMED])
+    noun = "module" if len(blamed) == 1 else "modules"
     spread = f"The error is spread over {len(blamed)} modules or more, led by {named}."
     sentences = [
-        spread if len(blamed) > _MOST_NAMED else f"The error comes most of all from {named}."
+        spread if len(blamed) > _MOST_NAMED else f"The error comes most of all from {noun} {named}."
     ]
     if event := blame.first_event:
         op = f"the {event.op}" if event.site.on_entry else event.op

@@ -51,5 +51,5 @@ def usable_backend(spec: str | Backend, device: str | torch.device | None) -> Ba
 def require_judgeable(outcome: Outcome) -> None:
     """Refuse a model that is random, or has no float64 run, whatever the backend and precision."""
     row = outcome.row
-    if row["stage"] == "reference" and row["status"] in ("unsupported", "error"):
+    if row.get("stage") == "reference" and row["status"] in ("unsupported", "error"):
         raise UsageError(row["message"])
