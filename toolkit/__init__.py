@@ -18,12 +18,15 @@ _HOMES = {
     "ShapeRange": "toolkit.cases.shapes",
     "UsageError": "toolkit.errors",
     "best": "toolkit.analysis",
+    "compare": "toolkit.analysis.comparison",
     "explain": "toolkit.diagnose",
     "frontier": "toolkit.analysis",
     "grid": "toolkit.cases.catalog",
     "inference": "toolkit.deploy",
     "load": "toolkit.store",
     "load_case": "toolkit.cases.files",
+    "repair": "toolkit.diagnose",
+    "scan": "toolkit.scanning",
     "sweep": "toolkit.runner.sweeping",
 }
 _SUBPACKAGES = ("backends", "ops", "plots")
@@ -34,6 +37,7 @@ __all__ = [
     "UsageError",
     "backends",
     "best",
+    "compare",
     "explain",
     "frontier",
     "grid",
@@ -42,20 +46,24 @@ __all__ = [
     "load_case",
     "ops",
     "plots",
+    "repair",
+    "scan",
     "sweep",
 ]
 
 if TYPE_CHECKING:
     from toolkit import backends, ops, plots
     from toolkit.analysis import best, frontier
+    from toolkit.analysis.comparison import compare
     from toolkit.cases.case import Case
     from toolkit.cases.catalog import grid
     from toolkit.cases.files import load_case
     from toolkit.cases.shapes import ShapeRange
     from toolkit.deploy import inference
-    from toolkit.diagnose import explain
+    from toolkit.diagnose import explain, repair
     from toolkit.errors import UsageError
     from toolkit.runner.sweeping import sweep
+    from toolkit.scanning import scan
     from toolkit.store import load
 
 

@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 import toolkit
-from toolkit.cli import dashboard, diagnosis, reading, sweeping
+from toolkit.cli import (
+    comparing,
+    dashboard,
+    diagnosis,
+    exchanging,
+    explaining,
+    reading,
+    repairing,
+    scanning,
+    sweeping,
+)
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell, write
 from toolkit.errors import UsageError
 
@@ -20,6 +30,12 @@ program = typer.Typer(
 program.command()(sweeping.sweep)
 program.command()(reading.results)
 program.command()(dashboard.app)
+program.command()(scanning.scan)
+program.command()(explaining.explain)
+program.command()(repairing.repair)
+program.command()(comparing.compare)
+program.command()(exchanging.export)
+program.command("import")(exchanging.import_)
 program.command()(diagnosis.doctor)
 
 
