@@ -17,7 +17,7 @@ from toolkit.backends.onnxruntime import _LEVELS
 from toolkit.backends.registry import BUILT_IN
 from toolkit.cases.case import Case, input_names
 from toolkit.errors import UsageError
-from toolkit.measure.accuracy import DESTROYED, excess_limit
+from toolkit.measure.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
 from toolkit.measure.subject import Subject
 from toolkit.precisions import Precision
 from toolkit.scanning import standalone
@@ -167,7 +167,9 @@ def _limits(outcome: Outcome, precision: Precision) -> dict[str, tuple[str, floa
     for record in outcome.details.get("outputs", []):
         if record["status"] != "inaccurate":
             continue
-        norm, most = "L2", min(limit * record["floor"], DESTROYED)
+        norm, most = "L2", limit * record["floor"]
+        if record["floor"] < ILL_CONDITIONED:
+            most = min(most, DESTROYED)
         if record["error"] <= most:
             norm, most = "max", limit * record["max_error"] / record["excess"]
         limits[record["tensor"]] = norm, float(f"{most:.4g}")
