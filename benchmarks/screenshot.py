@@ -13,7 +13,7 @@ _VIEW = {"source": "recorded", "mode": "forward", "case": _CASES, "budget": "1e-
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "runs.db")
-        with served(store) as address, tab(1440, 1200) as page:
+        with served(store) as address, tab(1440, 1260) as page:
             page.goto(f"{address}/?{urlencode(_VIEW, doseq=True)}")
             page.locator(MARKS).first.wait_for()
             settle(page)

@@ -245,3 +245,17 @@ assert "torch" not in sys.modules
 """
     done = python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+def test_later_pages_and_the_other_tables_hold_the_remaining_rows(store):
+    write_store(
+        store, *(row(case=f"c{n}", speedup=n + 1) for n in range(5)), refused("a", case="c0")
+    )
+    page = opened(page="99")
+    assert plotted(page) == [5]
+    for tab, statuses in {
+        "Not ok": ["unsupported"],
+        "All trials": ["ok"] * 5 + ["unsupported"],
+    }.items():
+        page.session_state["tables"] = tab
+        assert sorted(page.run().dataframe[0].value["status"]) == statuses
