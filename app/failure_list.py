@@ -27,10 +27,13 @@ def show(selection: Selection, groups: list[int], height: int) -> None:
         if rows.empty:
             st.caption("Every trial under these filters is ok.")
             return
-        st.html("".join(_entry(alike) for alike in by(listed, "status", "message").values()))
+        if listed:
+            st.html("".join(_entry(alike) for alike in by(listed, "status", "message").values()))
         if len(listed) < len(rows):
             with st.container(key="unlisted"):
-                st.text(f"Also {tally(rows['status'].drop(order))}: see the tab Not ok below.")
+                st.text(
+                    f"Not listed here: {tally(rows['status'].drop(order))}. See the tab Not ok."
+                )
 
 
 def _entry(rows: list[Row]) -> str:
