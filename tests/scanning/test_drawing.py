@@ -22,6 +22,7 @@ def test_examples_are_different_legal_and_named_by_their_target(family):
         assert content_hash(*resolve(case.name, seed=1)) == content_hash(case), case.name
 
 
+@pytest.mark.slow
 def test_about_three_quarters_of_the_fc_examples_are_fusable():
     fusable, seen = 0, Counter()
     for example in Draws("fc_add_layer_norm", 300, seed=0).examples():

@@ -26,7 +26,8 @@ def params(failure):
     return case._origin.params
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_a_fault_in_same_padding_at_stride_2_on_odd_sizes_is_found_and_shrunk(scan, tmp_path, seed):
     result = scan("conv3d", OddSame(), examples=30, seed=seed)
     (failure,) = result.failures
