@@ -194,7 +194,7 @@ def test_on_a_gpu_fp32_is_fp32_and_results_outlive_later_calls(backend):
     ("options", "words"),
     [
         ({"backend": "inducter"}, "did you mean 'inductor'"),
-        ({"precision": "float16"}, "did you mean 'fp16'"),
+        ({"precision": "fpp16"}, "did you mean 'fp16'"),
         ({"precison": "fp16"}, "did you mean 'precision'"),
         ({"backend": "inductor", "mod": "default"}, "did you mean 'mode'"),
         ({"backend": "inductor:mode=fastest"}, "Unknown inductor mode"),
