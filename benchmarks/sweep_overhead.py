@@ -97,7 +97,8 @@ def scaling(small: int, large: int) -> None:
 
 
 @torch.no_grad()
-def judging_memory(target: str) -> None:
+def judging_memory(target: str) -> tuple[float, float]:
+    """Peak MiB of judging one result, and of the bare float64 run."""
     (case,) = resolve(target)
     subject, precision = Subject.of(case), PRECISIONS["bf16"]
     point = subject.points[0]
@@ -110,8 +111,7 @@ def judging_memory(target: str) -> None:
         oracle = Oracle(subject, CPU)
         oracle.is_weak(precision)
         residual_records(oracle.judge(observed, point, precision), observed)
-    ratio = judged["peak_memory_mb"] / bare["peak_memory_mb"]
-    line(f"judging {target}", ratio, "x", 3, f"(float64 alone {bare['peak_memory_mb']:.0f} MiB)")
+    return judged["peak_memory_mb"], bare["peak_memory_mb"]
 
 
 def main() -> None:
@@ -131,7 +131,8 @@ def main() -> None:
         if "judging" in chosen:
             judging_memory("instance_norm:shape=2x2x512x512")  # Loads what is loaded once.
             for target in JUDGED:
-                judging_memory(target)
+                judged, bare = judging_memory(target)
+                line(f"judging {target}", judged / bare, "x", 3, f"(float64 alone {bare:.0f} MiB)")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from torch import Tensor
 from toolkit import trees
 from toolkit.arithmetic import dtype_of, tf32_flags, with_autocast
 from toolkit.backends.contract import Program
+from toolkit.measure.chunks import chunks
 from toolkit.measure.noise import Float64, Rounding, in_float64, widened
 from toolkit.measure.subject import Point, Subject
 from toolkit.precisions import FP64, Precision
@@ -144,7 +145,12 @@ class Simulation(Reference):
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
-        return rounded(super().hold(tensor, dtype_name), dtype_name)
+        held = super().hold(tensor, dtype_name)
+        if held.layout != torch.strided:
+            return rounded(held, dtype_name)
+        for (part,) in chunks(held.detach()):
+            part.copy_(rounded(part, dtype_name))
+        return held
 
     def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
         # Unscaled float16 gradients underflow in any correct kernel. Elsewhere, leaving the

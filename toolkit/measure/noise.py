@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from toolkit import trees
 from toolkit.arithmetic import dtype_of
 from toolkit.measure.accuracy import NARROW_LIMIT, WIDE_LIMIT
+from toolkit.measure.chunks import chunks
 from toolkit.precisions import FP32, Precision
 from toolkit.tracing import TorchDispatchMode, computes, op_name
 
@@ -145,7 +146,8 @@ class Rounding(Float64):
             return
         # A norm subtracts two products of the size of mean / std, however small the difference.
         size = float((mean * inv_std).nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
-        y.add_(self._draw(y), alpha=growth * self._accumulator_unit * size)
+        for (part,) in chunks(y):
+            part.add_(self._draw(part), alpha=growth * self._accumulator_unit * size)
         if self._narrow and "batch_norm" in name:  # It rounds the mean before subtracting it.
             shift = (mean.to(self._narrow).double() - mean).nan_to_num(0.0, 0.0, 0.0) * inv_std
             shift = shift if args[1] is None else shift * args[1]
@@ -157,10 +159,9 @@ class Rounding(Float64):
         if name not in _NORMS and _is_whole(value):  # Counts and masks are summed exactly.
             return value
         noisy = value.clone()
-        real = torch.view_as_real(noisy) if noisy.is_complex() else noisy
-        real.mul_(
-            self._draw(real).mul_(self._unit).masked_fill_(real.abs() > _ABSORBING, 0).add_(1)
-        )
+        for (real,) in chunks(_as_real(noisy)):
+            noise = self._draw(real).mul_(self._unit).masked_fill_(real.abs() > _ABSORBING, 0)
+            real.mul_(noise.add_(1))
         return (
             noisy.clamp_(0, 1)
             if name.startswith("binary_cross_entropy") and value.min() >= 0 and value.max() <= 1
@@ -169,15 +170,16 @@ class Rounding(Float64):
 
     def _perturb(self, tensor: Tensor, unit: float) -> None:
         """In place, so that an in-place op's target gets the noise too."""
-        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        magnitude = real.abs()
-        exact = (real.view(torch.int64) & self._dropped_bits == 0) | ~(magnitude < _ABSORBING)
-        size = magnitude.mul_(unit).clamp_min_(self._absolute).masked_fill_(exact, 0)
-        real.addcmul_(size, self._draw(real))
+        for (real,) in chunks(_as_real(tensor)):
+            magnitude = real.abs()
+            exact = (real.view(torch.int64) & self._dropped_bits == 0) | ~(magnitude < _ABSORBING)
+            size = magnitude.mul_(unit).clamp_min_(self._absolute).masked_fill_(exact, 0)
+            real.addcmul_(size, self._draw(real))
 
     def _draw(self, like: Tensor) -> Tensor:
-        draws = torch.empty(like.shape, dtype=torch.float32, device=like.device)
-        return draws.uniform_(-1, 1, generator=self._generator).double()
+        draws = torch.empty(like.shape, dtype=torch.float32, device=self._generator.device)
+        # A model on a GPU may still work out a constant on the CPU.
+        return draws.uniform_(-1, 1, generator=self._generator).to(like.device, torch.float64)
 
 
 @contextlib.contextmanager
@@ -227,6 +229,10 @@ def _widen(value: Any) -> Any:
     return value
 
 
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def _is_noisable(tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_conj()
     return tensor.dtype in (torch.float64, torch.complex128) and dense and tensor.numel() > 0
@@ -258,17 +264,17 @@ def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
 
 
 def _narrow_sum_growth(name: str, args: list[Any], result: Any, tensor: Tensor) -> float:
-    """torch's CPU kernels keep some gradient sums in 16 bits, which a short sum can afford."""
-    if tensor.device.type != "cpu":
+    """torch keeps some gradient sums in 16 bits, which a short sum can afford."""
+    if _SCATTERED_SUMS.fullmatch(name):
+        terms = _SHORT_SUM // 4  # The true count depends on the indices.
+    elif tensor.device.type != "cpu":
         return 1.0
-    if name == "convolution_backward":
+    elif name == "convolution_backward":
         terms = args[2][0, 0].numel() if tensor is result[0] else len(args[0])
     elif name == "native_layer_norm_backward" and tensor is not result[0]:
         terms = args[0].numel() // tensor.numel()
     elif name == "convolution" and args[6]:  # Transposed, which is a backward pass inside.
         terms = args[1][0, 0].numel()
-    elif _SCATTERED_SUMS.fullmatch(name):
-        terms = _SHORT_SUM // 4  # The true count depends on the indices.
     else:
         return 1.0
     return max(1.0, math.sqrt(min(terms, _SHORT_SUM)) / 2)
