@@ -29,7 +29,7 @@ def params(failure):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_fault_in_same_padding_at_stride_2_on_odd_sizes_is_found_and_shrunk(scan, tmp_path, seed):
-    result = scan("conv3d", OddSame(), examples=30, seed=seed)
+    result = scan("conv3d", OddSame(), examples=100, seed=seed)
     (failure,) = result.failures
     assert (failure.status, result.ok) == ("inaccurate", False)
     assert result.passed > result.failed == failure.count and not failure.notes
@@ -37,10 +37,10 @@ def test_a_fault_in_same_padding_at_stride_2_on_odd_sizes_is_found_and_shrunk(sc
     # One cell, and the shortest kernel that needs a cell of padding before it.
     assert (smallest["shape"], smallest["filters"]) == ((1, 1, 1, 1, 1), 1)
     assert (smallest["padding"], sorted(smallest["stride"])) == ("SAME", [1, 1, 2])
-    assert math.prod(smallest["kernel"]) <= 3
+    assert tk.load_case(failure.file).model.weight.numel() <= 3
     assert tk.load_case(failure.file).args[0].shape == (1, 1, 1, 1, 1)
     stored = tk.load(tmp_path / "s.db")
-    assert (len(result.rows), len(stored), set(stored["tool"])) == (30, 31, {"scan"})
+    assert (len(result.rows), len(stored), set(stored["tool"])) == (100, 101, {"scan"})
     assert {path.name for path in tmp_path.iterdir() if "s.db" not in path.name} == {
         failure.file.name
     }

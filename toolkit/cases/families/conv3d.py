@@ -92,8 +92,11 @@ def example(pick: Pick) -> dict[str, Any]:
 
 def _per_axis(pick: Pick, options: Sequence[int]) -> Shape:
     """Often alike on all axes, which three separate draws would seldom be."""
-    alike, values = pick([False, True]), tuple(pick(options) for _ in range(3))
-    return values[:1] * 3 if alike else values
+    form = pick([0, 1, 2, *["apart"] * 6, *["alike"] * 7])
+    values = tuple(pick(options) for _ in range(3))
+    if isinstance(form, int):  # On one axis only, which `alike` can shrink to in a single step.
+        return tuple(values[0] if axis == form else options[0] for axis in range(3))
+    return values[:1] * 3 if form == "alike" else values
 
 
 def _brief(value: Shape) -> int | Shape:
