@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.util
 import os
 import random
 import sys
@@ -16,9 +15,9 @@ import torch
 
 from toolkit.cases.case import Case, Origin, made_from
 from toolkit.cases.footprint import Allowance, require_fit
+from toolkit.cases.source_text import read_source, source_digest, text_digest
 from toolkit.errors import UsageError, summarise
 from toolkit.limits import MAX_CASE_BYTES, Limits, TooLarge
-from toolkit.texts import read_text
 
 _MODULE_PREFIX = "opgauge_case_"
 
@@ -33,7 +32,7 @@ def load_case(
     limits = Limits(case_bytes=max_case_bytes)
     allowance = Allowance(f"The case file {file}", limits)
     with _running(file, "does not load"), allowance:
-        digest = _digest(_source(file))
+        digest = source_digest(file)
         place = hashlib.sha256(bytes(file.resolve())).hexdigest()[:8]
         with seeded(0):  # A worker imports the file again, and must get the same globals.
             module = import_file(f"{_MODULE_PREFIX}{digest}_{place}", file)
@@ -58,8 +57,8 @@ def load_case(
 def import_file(name: str, file: Path) -> ModuleType:
     """Import a file under `name`, with its folder on the path for the modules beside it."""
     file = file.resolve()
-    code = _source(file)
-    if is_case_module(name) and not name.startswith(_MODULE_PREFIX + _digest(code)):
+    code = read_source(file)
+    if is_case_module(name) and not name.startswith(_MODULE_PREFIX + text_digest(code)):
         raise ImportError(f"{file} was edited after it was loaded")
     module = ModuleType(name)
     module.__file__ = str(file)
@@ -77,18 +76,6 @@ def import_file(name: str, file: Path) -> ModuleType:
 
 def is_case_module(name: str) -> bool:
     return name.startswith(_MODULE_PREFIX)
-
-
-def _source(file: Path) -> str:
-    """As Python reads it, or else as Windows saves it."""
-    try:
-        return importlib.util.decode_source(file.read_bytes())
-    except (SyntaxError, UnicodeError):
-        return read_text(file).replace("\r\n", "\n")
-
-
-def _digest(code: str) -> str:
-    return hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
 @contextlib.contextmanager
