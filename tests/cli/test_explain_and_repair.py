@@ -11,12 +11,12 @@ CONV = FIELD / "conv3d_groupnorm_autocast_nan.py"
 
 
 def test_explain_names_the_module_and_the_line_and_stores_them(opgauge, tmp_path):
-    done = opgauge("explain", CONV, "-p", "amp-fp16", "--store", tmp_path / "s.db")
+    done = opgauge("explain", CONV, "-p", "amp-fp16", "--seed", 7, "--store", tmp_path / "s.db")
     assert done.code == 0
     assert "The first op to overflow is convolution in conv" in done.out
     assert "return self.norm(self.conv(x))" in " ".join(done.out.split())
-    assert tk.load(tmp_path / "s.db")[["tool", "status"]].to_numpy().tolist() == [
-        ["explain", "nonfinite"]
+    assert tk.load(tmp_path / "s.db")[["tool", "status", "seed"]].to_numpy().tolist() == [
+        ["explain", "nonfinite", 7]
     ]
     records = tk.load(tmp_path / "s.db", "blame")
     assert records.loc[records["responsible"], "module"].tolist() == ["conv"]
@@ -31,11 +31,11 @@ def test_explain_prints_only_json_for_a_familys_case(opgauge):
 
 @pytest.mark.slow
 def test_repair_prints_a_line_that_rebuilds_the_model(opgauge):
-    done = opgauge("repair", CONV, "--timing-budget", 0.05, "-b", "onnxruntime")
+    done = opgauge("repair", CONV, "--timing-budget", 0.05, "-b", "onnxruntime", "--seed", 7)
     assert done.code == 0
     assert "conv, norm" in done.out
     exec(done.out.splitlines()[-1], scope := {})
-    case = tk.load_case(CONV)
+    case = tk.load_case(CONV, seed=7)
     assert error(case.model, scope["model"](*case.args), *case.args) < 1e-2
 
 
@@ -52,6 +52,7 @@ def test_repair_exits_with_1_when_no_set_meets_the_budget(opgauge):
     [
         (("explain", "missing.py"), "no case file"),
         (("explain", CONV, "--timeout", 0), "timeout"),
+        (("explain", CONV, "--seed", -1), "seed must be"),
         (("repair", "quick"), "takes one case"),
         (("repair", CONV, "-p", "fp32"), "choose from fp16"),
         (("repair", CONV, "--budget", -1), "budget must be a positive"),

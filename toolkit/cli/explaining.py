@@ -30,6 +30,7 @@ PrecisionOption = Annotated[
 BackendOption = Annotated[
     str, Option("-b", "--backend", metavar="NAME", help="Such as inductor:mode=max-autotune.")
 ]
+SeedOption = Annotated[int, Option(help="The seed of weights and inputs, as in the sweep.")]
 DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU.")]
 TimeoutOption = Annotated[float, Option(help="Seconds after which a trial or a pass is stopped.")]
 
@@ -41,6 +42,7 @@ def explain(
     target: TargetArgument,
     precision: PrecisionOption = "fp16",
     backend: BackendOption = "eager",
+    seed: SeedOption = 0,
     device: DeviceOption = None,
     store: StoreOption = None,
     layout: FormatOption = Format.table,
@@ -54,6 +56,7 @@ def explain(
             target,
             precision,
             backend=backend,
+            seed=seed,
             device=device,
             store=store,
             timeout=timeout,

@@ -35,6 +35,7 @@ def explain(
     precision: str = "fp16",
     *,
     backend: str | Backend = "eager",
+    seed: int = 0,
     device: str | torch.device | None = None,
     store: database.StorePath = None,
     timeout: float = 300,
@@ -48,7 +49,8 @@ def explain(
 
     Rows are ranked by `cause`, the output's error with only that module in the precision. If a
     compiled `backend` fails where eager does not, the smallest submodule that still fails when
-    compiled alone comes first. The trial's row and these records go into the store.
+    compiled alone comes first. The trial's row and these records go into the store. `seed` is
+    for a case that is named rather than passed in, as in `sweep`.
 
     Raises:
         UsageError: for a wrong call, or a model that is random or cannot run in the precision.
@@ -56,7 +58,7 @@ def explain(
     """
     require_outside_worker("explain")
     chosen, compiler = find_precision(precision), usable_backend(backend, device)
-    case = single_case(case, "explain")
+    case = single_case(case, "explain", seed)
     session = Session("explain", device=device, store=store, timeout=timeout)
     with session, stages(progress) as stage:
         stage.at(0, f"judging {case.name} on {compiler.name} in {chosen.name}")

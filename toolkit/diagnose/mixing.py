@@ -39,6 +39,7 @@ def mixed_precision(
     *,
     keep_fp32: Iterable[str],
     keep_low: Iterable[str] = (),
+    seed: int = 0,
 ) -> nn.Module:
     """A copy of the case's model in `precision`, with the named modules kept in float32.
 
@@ -48,7 +49,7 @@ def mixed_precision(
     case's inputs, in this process, to show where the casts belong.
     """
     chosen, selection = narrow_precision(precision), Selection.named(keep_fp32, keep_low)
-    return mixed_model(single_case(case, "mixed_precision"), chosen, selection)
+    return mixed_model(single_case(case, "mixed_precision", seed), chosen, selection)
 
 
 def mixed_model(case: Case, precision: Precision, selection: Selection) -> nn.Module:

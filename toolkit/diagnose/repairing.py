@@ -72,6 +72,7 @@ def repair(
     budget: float = 1e-2,
     *,
     backend: str | Backend = "eager",
+    seed: int = 0,
     device: str | torch.device | None = None,
     store: database.StorePath = None,
     timeout: float = 300,
@@ -95,7 +96,7 @@ def repair(
     require_outside_worker("repair")
     chosen, compiler = narrow_precision(precision), usable_backend(backend, device)
     require_number("budget", budget)
-    case = single_case(case, "repair")
+    case = single_case(case, "repair", seed)
     options = {"timeout": timeout, "threads": threads, "timing_budget": timing_budget}
     with Session("repair", device=device, store=store, **options) as session:  # noqa: SIM117
         with stages(progress) as stage:
@@ -246,10 +247,11 @@ def _speed(before: Record, after: Record, cost: float) -> str:
 
 def _code(case: Case, precision: str, found: Found) -> str:
     origin, selection = case._origin, found.selection
-    named = origin.target and not origin.seed and content_hash(case) == origin.content
+    named = origin.target and content_hash(case) == origin.content
     low = f", keep_low={list(selection.keep_low)!r}" if selection.keep_low else ""
+    seed = f", seed={origin.seed}" if named and origin.seed else ""
     return (
         "from toolkit.diagnose import mixed_precision; model = mixed_precision("
         f"{repr(origin.target) if named else 'case'}, {precision!r}, "
-        f"keep_fp32={list(selection.keep_fp32)!r}{low})"
+        f"keep_fp32={list(selection.keep_fp32)!r}{low}{seed})"
     )

@@ -8,7 +8,7 @@ from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
 from toolkit.cases.case import Case
 from toolkit.cases.targets import Target, makers
-from toolkit.errors import UsageError
+from toolkit.errors import UsageError, require_count
 from toolkit.precisions import PRECISIONS, Precision, find_precision
 from toolkit.runner import machine
 from toolkit.runner.serve import IN_WORKER
@@ -20,13 +20,14 @@ def require_outside_worker(tool: str) -> None:
         raise UsageError(f"A module calls {tool} when imported: guard it with `if __name__`.")
 
 
-def single_case(target: Target, tool: str) -> Case:
+def single_case(target: Target, tool: str, seed: int) -> Case:
+    require_count("seed", seed, least=0)
     if not isinstance(target, Case | str | os.PathLike | list | tuple):
         raise UsageError(
             f"{tool} takes a Case, a case file's path or a case's name, not a "
             f"{type(target).__name__}: write {tool}(tk.Case(model, (x,)))."
         )
-    found = makers(target)
+    found = makers(target, seed)
     if len(found) != 1:
         example = f", such as {found[0]().name}" if found else ""
         raise UsageError(f"{tool} takes one case and this is {len(found)}: name one{example}.")
