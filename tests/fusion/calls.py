@@ -215,6 +215,7 @@ CALLS = QUICK | {
     "fc: exactly two tiles": fc((130,), 64, 512, HALF, mean=500, stats_rank=1),
     "fc: wider than a row tile": fc((2,), 8, 4200, BF16, mean=100, stats_rank=1),
     "fc: no depth": fc((3,), 0, 7),
+    "fc: no depth in many 16-bit rows": fc((70,), 0, 16, HALF),
     "fc: strided": fc((6,), 9, 20, layout="strided", transposed=True),
     "fc: unaligned": fc((140,), 32, 32, HALF, "unaligned"),
     "fc: shift only": fc((3,), 5, 7, scale=None),

@@ -107,6 +107,7 @@ def test_cuda_graphs_need_a_gpu():
     ("target", "precision"),
     [
         ("instance_norm/statistics", "o2-fp16"),
+        ("instance_norm:shape=2x3x1x1", "o2-fp16"),
         ("conv_norm_pool", "amp-bf16"),
         pytest.param("conv3d/dynamic", "fp32", marks=pytest.mark.slow),
     ],

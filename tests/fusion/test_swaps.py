@@ -93,11 +93,16 @@ SWAPPED = {
         autocast(lambda m, x: F.instance_norm(x.bfloat16(), weight=m.scale)),
         ["aten.to", NORM],
     ),
+    "one spatial element": (
+        lambda m, x: ops.instance_norm(x[:, :, :1, 0, 0], m.scale),
+        ["aten.slice", "aten.select", "aten.select", NORM, "aten.view", "aten.mul", "aten.to"],
+    ),
     "statistics": (with_stats, ["aten.view", NORM, "aten.view", "aten.detach", "aten.detach"]),
 }
 REFUSED = {
     "transposed convolution": nn.ConvTranspose3d(4, 4, 2),
     "normalises by running statistics": nn.InstanceNorm3d(4, track_running_stats=True),
+    "not contiguous": lambda m, x: ops.instance_norm(x[0, 0, :, :, 0].T).T.view(-1),
     "real floats": lambda m, x: F.conv3d(x.cfloat(), m.w.cfloat(), groups=2),
     "no layer norm, instance norm or conv3d": nn.BatchNorm3d(4, track_running_stats=False),
 }
@@ -129,6 +134,13 @@ def test_same_padding_and_statistics_follow_dynamic_sizes():
     fusion = fused_with_the_same_results(body, shapes, dict.fromkeys((0, 2, 3, 4), Dim.AUTO))
     assert fusion.count == 2
     assert not {"aten.pad", "aten.repeat"} & set(fusion.ops)
+
+
+def test_a_dynamic_size_of_one_gives_exactly_the_bias():
+    def body(m, x):
+        return ops.instance_norm(1000 * x, m.scale, m.shift)
+
+    assert fused_with_the_same_results(body, [(2, 4, 5), (2, 4, 1)], {2: Dim.AUTO}).count == 1
 
 
 @torch.no_grad()

@@ -34,7 +34,10 @@ def _cpu_stats(
     instances = x.shape[0] * x.shape[1]
     scale, bias = (t if t is None else t.repeat(instances // len(t)) for t in (scale, bias))
     rows = x.contiguous().view(1, instances, -1)
-    y, mean, inv_std = torch.native_batch_norm(rows, scale, bias, None, None, True, 0.0, epsilon)
+    rest = scale, bias, None, None, True, 0.0, epsilon
+    y, mean, inv_std = torch.native_batch_norm(rows, *rest)
+    if rows.shape[-1] == 1:  # Torch's kernel leaves x's rounding error over sqrt(epsilon).
+        y = torch.native_batch_norm(rows - rows, *rest)[0]
     return y.view(x.shape), mean, inv_std
 
 

@@ -1,6 +1,7 @@
 """Swap an instance norm or a conv3d for its op, with the nodes in front that the op makes idle."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -22,10 +23,18 @@ _aten = torch.ops.aten
 def is_instance_norm(node: Node) -> bool:
     """Also a batch norm of one sample by its own statistics: torch's spelling that returns them."""
     if aten_name(node) not in ("native_batch_norm", "_native_batch_norm_legit"):
-        return aten_name(node) == "instance_norm"
+        return aten_name(node) == "instance_norm" or _is_lone_element_norm(node)
     given = arguments(node)
     alone = same_shape(value(given["input"]).shape[:1], [1])
     return alone and given["training"] and given.get("running_mean") is None
+
+
+def _is_lone_element_norm(node: Node) -> bool:
+    """`x - x`, to which `ops.instance_norm` reduces a single spatial element."""
+    if aten_name(node) != "sub" or node.kwargs or node.args != (source(node), source(node)):
+        return False
+    x = value(node)
+    return x.dtype in _FLOATS and x.dim() >= 2 and all(is_certain(n == 1) for n in x.shape[2:])
 
 
 def is_conv3d(node: Node) -> bool:
@@ -35,7 +44,9 @@ def is_conv3d(node: Node) -> bool:
 
 
 def swap_instance_norm(norm: Node, in_autocast: bool) -> None:
-    given, plain = arguments(norm), aten_name(norm) == "instance_norm"
+    given, plain = arguments(norm), "batch_norm" not in aten_name(norm)
+    if aten_name(norm) == "sub":  # Every epsilon gives zeros. The scale and bias stay torch's.
+        given = {"input": source(norm), "weight": None, "bias": None, "eps": 1.0}
     if given.get("running_mean") is not None or given.get("running_var") is not None:
         verb = "updates" if given["use_input_stats"] else "normalises by"
         raise Refusal(f"it {verb} running statistics (track_running_stats=True)")
@@ -43,12 +54,16 @@ def swap_instance_norm(norm: Node, in_autocast: bool) -> None:
     _check_floats(x, *parameters)
     if any(node and value(node).dim() != 1 for node in parameters):
         raise Refusal("its scale or bias is not flat")
+    y = value(norm) if plain else value(norm)[0]
+    strides = [step for n, step in zip(y.shape, y.stride(), strict=True) if not is_certain(n == 1)]
+    if any(is_certain(outer < inner) for outer, inner in pairwise(strides)):
+        raise Refusal("its result is not contiguous, which later views may rely on")
     repeats = _repeats([node for node in parameters if node], norm)
     if repeats:
         parameters = [node and source(node) for node in parameters]
     op = INSTANCE_NORM.default if plain else INSTANCE_NORM.stats
     with norm.graph.inserting_before(norm):
-        x = cast(x, (value(norm) if plain else value(norm)[0]).dtype)
+        x = cast(x, y.dtype)
         fused = norm.graph.call_function(op, (x, *parameters, given["eps"]))
     substitute(norm, fused, repeats)
 

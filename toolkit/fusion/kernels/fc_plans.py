@@ -133,7 +133,8 @@ def _resident(problem: Problem, gpu: Gpu) -> list[Plan]:
     tile = Tile(64, n, k, 8 if max(n, k) > 128 else 4, 1)
     # The weight, a tile of x, and one of the result on its way out.
     shared = size * (k * n + tile.m * k + tile.m * n)
-    if size != 2 or max(n, k) > 256 or shared > gpu.shared_bytes:
+    # Without any depth, the kernel would take its one tile for a full one, and mask nothing.
+    if size != 2 or not problem.k or max(n, k) > 256 or shared > gpu.shared_bytes:
         return []
     programs = min(blocks(problem.m, tile.m), gpu.processors * min(gpu.shared_bytes // shared, 4))
     launch = _launch(fc_kernels.fc_add_layer_norm_resident_kernel, programs, problem, tile)
