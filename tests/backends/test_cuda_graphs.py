@@ -88,6 +88,20 @@ def test_a_write_to_an_input_reaches_the_caller_and_its_alias(graphed, device):
     assert (run(y, y).tolist(), y.tolist()) == ([4] * 3, [2] * 3)
 
 
+def test_a_call_on_another_stream_does_not_overtake_the_one_before(graphed, device):
+    x, y = torch.ones(3, device=device), torch.zeros(3, device=device)
+    run, slow, other = graphed(Counted(torch.neg), x), torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.stream(slow):
+        if device != "cpu":
+            torch.cuda._sleep(10**8)
+        first = run(x)
+    with torch.cuda.stream(other):
+        second = run(y)
+    other.synchronize()
+    assert other.waited_for is slow if device == "cpu" else slow.query()
+    assert (first.tolist(), second.tolist()) == ([-1] * 3, [0] * 3)
+
+
 def test_other_constants_get_another_graph(graphed, device):
     x = torch.ones(2, device=device)
     run = graphed(Counted(torch.mul), x, 2)

@@ -1,4 +1,4 @@
-"""Running engines, against the strict stand-in. tests/gpu/test_tensorrt.py runs real ones."""
+"""Running engines, against the strict stand-in. tests/gpu/test_runtimes.py runs real ones."""
 
 import gc
 import inspect

@@ -78,11 +78,16 @@ class _Graphs:
         self._graphs: dict[Any, _Graph] = {}
         self._seconds = 0.0
         self._watched = False
+        self._stream = torch.cuda.current_stream(program.device)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._watched:
             return self._call(*args, **kwargs)
         tensors, spec = trees.flatten((args, kwargs))
+        # All calls share the graphs' buffers, so one on another stream must not overtake the last.
+        if (stream := torch.cuda.current_stream(self._program.device)) != self._stream:
+            stream.wait_stream(self._stream)
+            self._stream = stream
         with torch.no_grad():
             return self.find(tensors, spec).replay(tensors)
 
