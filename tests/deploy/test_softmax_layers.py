@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from toolkit import inference
+from toolkit.backends.registry import find_backend
 from toolkit.ops import SoftmaxLinear, SoftmaxLinearList
 
 pytestmark = pytest.mark.parametrize(
@@ -30,6 +31,9 @@ def decorate(layer, how, backend):
 
 def check(kind, how, backend, hidden, calls):
     device = "cuda" if backend == "tensorrt" else "cpu"
+    probe = find_backend(backend).probe(torch.device(device))
+    if backend == "tensorrt" and (reason := probe.problem or probe.builds_only):
+        pytest.skip(reason)
     layer = kind(hidden).to(device)
     plain = copy.deepcopy(layer).requires_grad_(False)
     decorate(layer, how, backend)
