@@ -1,11 +1,11 @@
-"""Everything that needs a GPU, in steps that each stop within ten minutes.
+"""Everything that needs a GPU, the most valuable first, within half an hour.
 
     python -m benchmarks.gpu_run --out DIR                 # all steps
     python -m benchmarks.gpu_run --out DIR kernels core    # some
     python -m benchmarks.gpu_run --out DIR --dry-run       # tiny, on a CPU, into DIR/dry-run
 
-A failed step does not stop the next. DIR gets each step's log, `summary.json` and the recorded
-Parquet files. Repeat a test or suite step that ran out of time: it goes on from what DIR holds.
+A failed step does not stop the next. DIR gets each step's log, `summary.json` and a folder for each
+suite. Repeat a test or suite step that ran out of time: it goes on from what DIR holds.
 """
 
 import argparse
@@ -18,13 +18,18 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# Ten minutes, less the time to start and to stop.
-_LIMIT_S = 560
+# Half an hour, less the time to start a machine and to fetch the results.
+_BUDGET_S = 1620
+_LIMIT_S = 420
 _GRACE_S = 15
 _OUT_OF_TIME = "out of time"
+# These time nothing and mostly wait for compilers. Any other step has the GPU to itself.
+_SIDE_BY_SIDE = (("kernel-tests", "fused-tests"), ("other-tests", "matrix", "floors", "faults"))
+_RECORD = "benchmarks.record_suite"
 
 
 def gpu_test_files() -> list[str]:
@@ -50,55 +55,118 @@ def passed_before(log: Path) -> list[str]:
 def steps(out: Path, dry_run: bool) -> dict[str, list[str]]:
     """Each step's arguments to `python -m`."""
     pytest = ["pytest", "-m", "gpu", "-v", "--tb=short", "--continue-on-collection-errors"]
-    if importlib.util.find_spec("xdist") and not dry_run:
-        pytest += ["-n", "4"]  # They mostly wait for compilers.
-    files = gpu_test_files()
     small, large = "tests/fusion/test_kernels.py", "tests/fusion/test_on_gpu.py"
+    # The matrix runs its own sweeps side by side, and every pytest worker would repeat them all.
+    timed, matrix = "tests/gpu/test_measurements.py", "tests/gpu/test_matrix.py"
+    others = [file for file in gpu_test_files() if file not in (small, large, timed, matrix)]
     device = ["--device", "cpu" if dry_run else "cuda"]
     sizes = ("1", "0") if dry_run else ("45", "15")
     floors = ["benchmarks.verdicts", *device, "--calibrate", "--check"]
 
     def record(suite: str) -> list[str]:
-        suite = "quick" if dry_run else suite
-        places = ["--folder", str(out), "--store", str(out / f"{suite}.db")]
-        return ["benchmarks.record_suite", "--suite", suite, *device, *places]
+        places = ["--folder", str(out / suite), "--store", str(out / suite / "rows.db")]
+        return [_RECORD, "--suite", "quick" if dry_run else suite, *device, *places]
+
+    def workers(most: int) -> list[str]:
+        if dry_run or not importlib.util.find_spec("xdist"):
+            return []
+        count = max(1, min(most, (os.cpu_count() or 1) * most // 16))
+        options = ["-n", str(count), "-p", "benchmarks.gpu_workers"]
+        if importlib.util.find_spec("pytest_timeout"):  # No signal reaches a wait for the GPU.
+            options += ["--timeout=180", "--timeout-method=thread"]
+        return options
 
     return {
-        "kernel-tests": [*pytest, small],
-        "fused-tests": [*pytest, large],
-        "other-tests": [*pytest, *(file for file in files if file not in (small, large))],
+        "kernel-tests": [*pytest, *workers(8), small],
+        "fused-tests": [*pytest, *workers(4), large],
         "kernels": ["benchmarks.kernels", "--tune", *["--dry-run"] * dry_run],
+        "timing-tests": [*pytest, timed],
+        "large": record("large"),
+        "other-tests": [*pytest, *workers(4), *others],
+        "matrix": [*pytest, matrix],
         "floors": [*floors, "--cases", sizes[0], "--compiled", sizes[1], "--rounds", "0"],
         "faults": [*floors, "--cases", "0", "--rounds", "0" if dry_run else "1"],
         "core": record("core"),
-        "large": record("large"),
     }
 
 
-def run(arguments: list[str], log: Path, limit_s: float, heading: str = "") -> str:
-    """Run one step in a process group of its own, so that its workers stop with it."""
+def rounds(names: list[str]) -> list[list[str]]:
+    """The steps in their order, with those that may share the GPU put together."""
+    found: dict[object, list[str]] = {}
+    for name in dict.fromkeys(names):
+        found.setdefault(next((g for g in _SIDE_BY_SIDE if name in g), name), []).append(name)
+    return list(found.values())
+
+
+def start(arguments: list[str], log: Path, heading: str, shared: bool) -> subprocess.Popen[bytes]:
+    """Start a step in a process group of its own, so that its workers stop with it."""
+    environment = dict(os.environ)
+    if shared:  # Or every process would start a compiler for each core.
+        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    if heading and arguments[0] == _RECORD:  # Inductor's C++ would be most of a dry run.
+        environment["CXX"] = "left-out-of-a-dry-run"
     with log.open("a", encoding="utf-8") as file:
         print(f"{heading}$ python -m {' '.join(arguments)}", file=file, flush=True)
-        command = [sys.executable, "-u", "-m", *arguments]
-        process = subprocess.Popen(
-            command, cwd=ROOT, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
+        return subprocess.Popen(
+            [sys.executable, "-u", "-m", *arguments],
+            cwd=ROOT,
+            env=environment,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
         )
+
+
+def finish(process: subprocess.Popen[bytes], arguments: list[str], limit_s: float) -> str:
     try:
         code = process.wait(limit_s)
     except subprocess.TimeoutExpired:
         return _OUT_OF_TIME
     finally:
         _stop(process)
+    if not code and arguments[0] == _RECORD and (count := broken_rows(Path(arguments[-1]))):
+        return f"recorded, but trials broke: {count}"
     return f"failed with status {code}" if code else "passed"
 
 
+def broken_rows(store: Path) -> int:
+    """A sweep succeeds even if all its trials fail."""
+    from toolkit.store import load
+
+    rows = load(store, columns=["trial_key", "status"]).drop_duplicates("trial_key", keep="last")
+    return int(rows["status"].isin(["error", "crash", "timeout"]).sum())
+
+
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Interrupt first, so that pytest reports what it has and a sweep stores it."""
+    """Interrupt first, so that pytest reports what it has and a sweep stores it.
+
+    A worker that hangs on the GPU outlives its parent, and would slow all later steps.
+    """
     for kind in (signal.SIGINT, signal.SIGKILL):
-        if process.poll() is None:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, kind)
-                process.wait(_GRACE_S)
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, kind)
+            process.wait(_GRACE_S)
+
+
+def run_round(
+    commands: dict[str, list[str]], out: Path, limit_s: float, heading: str
+) -> dict[str, tuple[str, int]]:
+    """Each step's outcome and seconds."""
+    began, processes = time.monotonic(), {}
+
+    def timed(name: str) -> tuple[str, int]:
+        outcome = finish(processes[name], commands[name], limit_s)
+        return outcome, round(time.monotonic() - began)
+
+    with ThreadPoolExecutor(len(commands)) as pool:
+        try:
+            for name, command in commands.items():
+                processes[name] = start(command, out / f"{name}.log", heading, len(commands) > 1)
+            return dict(zip(commands, pool.map(timed, commands), strict=True))
+        except BaseException:  # Ctrl-C does not reach their process groups.
+            for process in processes.values():
+                _stop(process)
+            raise
 
 
 def _has_gpu() -> bool:
@@ -108,11 +176,12 @@ def _has_gpu() -> bool:
 
 
 def main() -> None:
-    known = list(steps(Path(), dry_run=True))
+    began, known = time.monotonic(), list(steps(Path(), dry_run=True))
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("steps", nargs="*", help=f"of {', '.join(known)}; all if none")
     parser.add_argument("--out", type=Path, required=True, help="the folder for logs and results")
-    parser.add_argument("--limit", type=float, default=_LIMIT_S, help="seconds for each step")
+    parser.add_argument("--budget", type=float, default=_BUDGET_S, help="seconds for all steps")
+    parser.add_argument("--limit", type=float, default=_LIMIT_S, help="for each but the last")
     parser.add_argument("--dry-run", action="store_true", help="check the script on a CPU")
     options = parser.parse_args()
     if unknown := [name for name in options.steps if name not in known]:
@@ -122,21 +191,28 @@ def main() -> None:
     out = options.out.resolve() / ("dry-run" if options.dry_run else "")
     out.mkdir(parents=True, exist_ok=True)
     heading = "DRY RUN, which says nothing about a GPU: " if options.dry_run else ""
-    file, commands, outcomes = out / "summary.json", steps(out, options.dry_run), []
+    file, commands, outcomes = out / "summary.json", steps(out, options.dry_run), {}
     summary = json.loads(file.read_text()) if file.exists() else {}
-    for name in options.steps or known:
-        start, log = time.monotonic(), out / f"{name}.log"
-        command = commands[name]
-        if summary.get(name, {}).get("outcome") != _OUT_OF_TIME or not log.exists():
-            log.write_text("")
-        elif command[0] == "pytest":
-            command += passed_before(log)
-        outcomes.append(run(command, log, options.limit, heading))
-        seconds = round(time.monotonic() - start)
-        summary[name] = {"outcome": outcomes[-1], "seconds": seconds, "dry_run": options.dry_run}
+    names = options.steps or known
+    for together in (planned := rounds(names)):
+        if (left_s := began + options.budget - time.monotonic()) <= 0:
+            break
+        for name in together:
+            log = out / f"{name}.log"
+            if summary.get(name, {}).get("outcome") != _OUT_OF_TIME or not log.exists():
+                log.write_text("")
+            elif commands[name][0] == "pytest":
+                commands[name] += passed_before(log)
+        limit_s = left_s if together is planned[-1] else min(options.limit, left_s)
+        results = run_round({name: commands[name] for name in together}, out, limit_s, heading)
+        for name, (outcome, seconds) in results.items():
+            outcomes[name] = outcome
+            summary[name] = {"outcome": outcome, "seconds": seconds, "dry_run": options.dry_run}
+            print(f"{heading}{name}: {outcome} after {seconds} s ({out / name}.log)", flush=True)
         file.write_text(json.dumps(summary, indent=2))
-        print(f"{heading}{name}: {outcomes[-1]} after {seconds} s ({log})", flush=True)
-    raise SystemExit(set(outcomes) != {"passed"})
+    if unfinished := [name for name in names if outcomes.get(name, _OUT_OF_TIME) == _OUT_OF_TIME]:
+        print(f"The time ran out. To go on, repeat this with the steps: {' '.join(unfinished)}")
+    raise SystemExit(any(outcomes.get(name) != "passed" for name in names))
 
 
 if __name__ == "__main__":

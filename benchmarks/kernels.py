@@ -11,6 +11,8 @@ A result that fails its accuracy verdict is not timed, and the exit status is th
 
 import argparse
 import math
+import sys
+import traceback
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,6 +26,7 @@ from toolkit.cases.catalog import build_case
 from toolkit.cases.targets import resolve
 from toolkit.errors import summarise
 from toolkit.fusion.kernels import choice
+from toolkit.measure.health import is_sound
 from toolkit.measure.instances import Instance
 from toolkit.measure.oracle import Oracle, routine_for
 from toolkit.measure.roofline import roofline
@@ -88,8 +91,7 @@ class Result:
 
 
 @torch.no_grad()
-def measure(case: Case, precision: Precision, device: torch.device) -> Result:
-    result = Result(case.name, TARGETS[case.name] if precision.name == "fp16" else None)
+def measure(result: Result, case: Case, precision: Precision, device: torch.device) -> None:
     subject = Subject.of(case, "forward")
     instance, oracle = Instance(subject, precision, device), Oracle(subject, device, False)
     program, point, calls = instance.program(), subject.points[0], {}
@@ -109,6 +111,7 @@ def measure(case: Case, precision: Precision, device: torch.device) -> Result:
                 else:
                     calls[name] = call
             except Exception as error:
+                traceback.print_exc()
                 result.failures[name] = summarise(error)
         if "fused" in calls:
             with choice.tuning() as result.races, choice.watching() as used:
@@ -123,6 +126,21 @@ def measure(case: Case, precision: Precision, device: torch.device) -> Result:
             # The floor's share of one microsecond is the floor in microseconds.
             result.rates = roofline(trace.flops, moved, 1e-3, precision, device)
             result.floor = result.rates["roofline_share"]
+
+
+def attempt(name: str, precision: Precision, device: torch.device) -> Result:
+    """One case's result, with whatever stopped it among the failures."""
+    result = Result(name, TARGETS[name] if precision.name == "fp16" else None)
+    family, tiny = name.partition("/")[0], device.type == "cpu"
+    if not is_sound(device):
+        result.failures["the GPU"] = "an earlier case broke CUDA, so run this one by itself"
+        return result
+    try:
+        case = build_case(family, name, **_TINY[family]) if tiny else resolve(name)[0]
+        measure(result, case, precision, device)
+    except Exception as error:
+        traceback.print_exc()
+        result.times, result.failures["the benchmark"] = {}, summarise(error)
     return result
 
 
@@ -131,7 +149,7 @@ def report(results: list[Result], tune: bool) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows]
-    if rates := results[0].rates:
+    if rates := next((result.rates for result in results if result.rates), None):
         lines.append(
             f"\nMicroseconds. The floor is from {rates['peak_gbps'] / 1e3:.2f} TB/s and "
             f"{rates['peak_gflops'] / 1e3:.0f} TFLOP/s. "
@@ -162,9 +180,8 @@ def main() -> None:
         print("DRY RUN on tiny cases: no Triton kernel runs, and nothing is measured.")
     print(f"{machine_name(device)}, torch {torch.__version__}, {options.precision}\n", flush=True)
     for name in names:
-        family = name.partition("/")[0]
-        case = build_case(family, name, **_TINY[family]) if options.dry_run else resolve(name)[0]
-        results.append(measure(case, PRECISIONS[options.precision], device))
+        results.append(attempt(name, PRECISIONS[options.precision], device))
+        print(*results[-1].cells(), sep="  ", file=sys.stderr)  # In case a later one hangs.
     print(report(results, options.tune))
     raise SystemExit(any(result.failures for result in results))
 

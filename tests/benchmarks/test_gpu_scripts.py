@@ -1,7 +1,12 @@
+import contextlib
 import json
+import re
 import subprocess
 import sys
+import time
 
+import pandas as pd
+import psutil
 import pytest
 import torch
 
@@ -9,9 +14,11 @@ from benchmarks import gpu_run
 
 pytest.importorskip("triton")
 
+from benchmarks import kernels
 from benchmarks.kernels import TARGETS, Result, report
 from toolkit.cases.catalog import suite_makers
 from toolkit.limits import USUAL
+from toolkit.precisions import FP32
 
 WITHOUT_A_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -36,6 +43,17 @@ def test_a_failed_baseline_leaves_no_ratio():
     assert "case on inductor: no compiler" in report([result], tune=False)
 
 
+def test_a_case_that_breaks_cuda_still_leaves_a_table(monkeypatch):
+    def breaking(*arguments):
+        monkeypatch.setattr(kernels, "is_sound", lambda device: False)
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(kernels, "measure", breaking)
+    results = [kernels.attempt(name, FP32, torch.device("cpu")) for name in TARGETS]
+    table = report(results, tune=False)
+    assert (table.count("illegal memory access"), table.count("run this one by itself")) == (1, 4)
+
+
 def test_every_target_is_a_case_of_the_large_suite():
     families = tuple({name.partition("/")[0] for name in TARGETS})
     assert set(TARGETS) <= set(suite_makers("large", families, 0, USUAL))
@@ -55,7 +73,9 @@ def test_the_script_carries_on_past_a_failed_and_a_hung_step(monkeypatch, tmp_pa
         "works": ["this"],
     }
     monkeypatch.setattr(gpu_run, "steps", lambda out, dry_run: steps)
-    assert script(monkeypatch, "--out", tmp_path, "--dry-run", "--limit", 0.2, "hangs") == 1
+    assert (
+        script(monkeypatch, "--out", tmp_path, "--dry-run", "--limit", 0.2, "hangs", "works") == 1
+    )
     assert script(monkeypatch, "--out", tmp_path, "--dry-run", "fails", "works") == 1
     summary = json.loads((tmp_path / "dry-run/summary.json").read_text())
     assert {name: step["outcome"] for name, step in summary.items()} == {
@@ -64,6 +84,35 @@ def test_the_script_carries_on_past_a_failed_and_a_hung_step(monkeypatch, tmp_pa
         "works": "passed",
     }
     assert "no_such_module" in (tmp_path / "dry-run/fails.log").read_text().splitlines()[-1]
+
+
+def test_the_budget_ends_the_run_and_names_what_is_left(monkeypatch, tmp_path, capsys):
+    steps = {"hangs": ["timeit", "-n1", "import time; time.sleep(600)"], "works": ["this"]}
+    monkeypatch.setattr(gpu_run, "steps", lambda out, dry_run: steps)
+    assert script(monkeypatch, "--out", tmp_path, "--dry-run", "--budget", 0.2) == 1
+    assert capsys.readouterr().out.endswith("with the steps: hangs works\n")
+    assert not (tmp_path / "dry-run/works.log").exists()
+
+
+def test_a_worker_that_ignores_the_interrupt_does_not_outlive_its_step(tmp_path):
+    code = "import os, signal, time; signal.signal(2, signal.SIG_IGN); child = os.fork()\n"
+    code += "print(child) if child else time.sleep(600); os._exit(0)"
+    assert gpu_run.run_round({"a": ["timeit", code]}, tmp_path, 60, "")["a"][0] == "passed"
+    log = (tmp_path / "a.log").read_text()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker, deadline = psutil.Process(int(log.split()[-1])), time.monotonic() + 10
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+def test_whatever_is_timed_has_the_gpu_to_itself_and_no_test_runs_twice(tmp_path):
+    steps = gpu_run.steps(tmp_path, dry_run=False)
+    alone = [names[0] for names in gpu_run.rounds(list(steps)) if len(names) == 1]
+    assert alone == ["kernels", "timing-tests", "large", "core"]
+    assert "-n" not in steps["timing-tests"] + steps["matrix"]
+    files = [word for step in steps.values() for word in step if word.startswith("tests/")]
+    assert sorted(files) == sorted(gpu_run.gpu_test_files())
 
 
 def test_a_repeated_step_leaves_out_only_what_passed(tmp_path):
@@ -91,10 +140,40 @@ def test_without_a_gpu_only_a_dry_run_starts(monkeypatch, tmp_path):
 def test_a_dry_run_checks_accuracy_and_prints_no_time(monkeypatch, tmp_path):
     assert script(monkeypatch, "--out", tmp_path, "--dry-run", "kernels") == 0
     log = (tmp_path / "dry-run/kernels.log").read_text()
-    rows = [line.split("|") for line in log.splitlines() if "not measured" in line]
+    rows = [line.split("|") for line in log.splitlines() if "| not measured" in line]
     assert [row[1].strip() for row in rows] == list(TARGETS)
     assert {cell.strip() for row in rows for cell in row[2:8]} == {"-"}
     assert log.startswith("DRY RUN")
+
+
+BREAKS_CUDA = """
+import torch
+from toolkit.measure import health
+
+def test_breaks():
+    torch.cuda.is_initialized, health.is_sound = lambda: True, lambda device: False
+    raise RuntimeError("an illegal memory access")
+
+def test_after():
+    assert health.is_sound(torch.device("cpu"))
+"""
+
+
+@pytest.mark.slow
+def test_a_broken_context_costs_one_test(tmp_path):
+    (file := tmp_path / "test_two.py").write_text(BREAKS_CUDA)
+    command = [sys.executable, "-m", "pytest", "-v", "-n1", "-p", "benchmarks.gpu_workers", file]
+    log = subprocess.run(command, cwd=gpu_run.ROOT, capture_output=True, text=True).stdout
+    assert re.search(r"PASSED \S*test_after", log), log
+    assert "RuntimeError: an illegal memory access" in log
+
+
+def test_a_suite_whose_trials_break_has_not_passed(monkeypatch, tmp_path):
+    rows = pd.DataFrame({"trial_key": [*"aabc"], "status": ["crash", "ok", "error", "unsupported"]})
+    monkeypatch.setattr("toolkit.store.load", lambda store, columns: rows)
+    monkeypatch.setattr(gpu_run, "_RECORD", "this")
+    outcome, _ = gpu_run.run_round({"core": ["this", "rows.db"]}, tmp_path, 60, "")["core"]
+    assert outcome == "recorded, but trials broke: 1"
 
 
 @pytest.mark.slow
