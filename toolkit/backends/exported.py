@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 
 from toolkit import trees
 from toolkit.backends.contract import Program, Unsupported
+from toolkit.backends.onnx_registry import shared_registry
 from toolkit.cases.fingerprint import fingerprint
 from toolkit.cases.shapes import Shape, ShapeRange
 from toolkit.errors import UsageError, summarise
@@ -109,7 +110,8 @@ class Exported:
         if self._looked_up:
             # Adaptive pooling, say, is rewritten for one size. The conversion notes that in the
             # environment, but a file from the disk cache was converted in another process.
-            with contextlib.suppress(ImportError, torch.onnx.OnnxExporterError), quietly():
+            no_onnx_form = contextlib.suppress(ImportError, torch.onnx.OnnxExporterError)
+            with no_onnx_form, quietly(), shared_registry():
                 torch.onnx.export(self.graph, dynamo=True, optimize=False, verbose=False)
             self._looked_up.clear()
         asserted = chain(*environment.deferred_runtime_asserts.values())

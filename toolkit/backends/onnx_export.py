@@ -12,6 +12,7 @@ import toolkit
 from toolkit.backends.cache import cached
 from toolkit.backends.contract import Program, Unsupported
 from toolkit.backends.exported import Exported, export, quietly
+from toolkit.backends.onnx_registry import shared_registry
 from toolkit.backends.onnx_repairs import widen_mixed_types, zero_fully_masked_rows
 from toolkit.errors import summarise
 
@@ -53,7 +54,7 @@ def to_onnx(program: Program, opset: int) -> OnnxModel:
 def _convert(exported: Exported, opset: int, path: Path) -> None:
     zero_fully_masked_rows(exported.graph)
     try:
-        with quietly():
+        with quietly(), shared_registry():
             onnx = torch.onnx.export(
                 exported.graph, dynamo=True, opset_version=opset, verbose=False
             )

@@ -26,10 +26,10 @@ LONG_CALL_S = 0.05
 WARM_UP_S = 0.01
 # Stopping at the first tight interval would favour lucky ones, so stopping is tried seldom: first
 # after this long and this many pairs, then each time that there are half as many again.
-FIRST_LOOK_S, FIRST_LOOK_PAIRS, LOOK_GROWTH = 0.1, 8, 1.5
+FIRST_LOOK_S, FIRST_LOOK_PAIRS, LOOK_GROWTH = 0.1, 6, 1.5
 # The half-width at which to stop. Near 1, it must settle which side is faster. Far from 1 it need
 # only settle the second digit, and is this share of the distance.
-TIGHTEST, LOOSEST, SHARE_OF_EFFECT = 0.0075, 0.025, 0.1
+TIGHTEST, LOOSEST, SHARE_OF_EFFECT = 0.0125, 0.035, 0.2
 # Two copies of one model differ by about this much for good, from where their memory lies. More
 # pairs cannot remove that, so no interval is narrower.
 RESOLUTION = 0.01

@@ -34,7 +34,7 @@ _REMEDIES = {
 _FAILED_TO_RUN = "Running it failed ({}): try another backend or precision."
 _OUT_OF_MEMORY = "It ran out of memory ({}): shrink the case."
 # The other shapes of a range show how a backend scales, for which a wider interval will do.
-_SHARE_FOR_OTHER_SHAPES = 0.1
+_SHARE_FOR_OTHER_SHAPES = 0.05
 
 
 @dataclass(frozen=True)
