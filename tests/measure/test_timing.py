@@ -75,3 +75,18 @@ def test_a_very_slow_call_gets_three_pairs_and_no_percentile(clock):
     found = time_pair(clock.work(lambda: 1.0), clock.work(lambda: 20.0), CPU, 2)
     assert len(found.samples()) == 3
     assert "latency_p95_ms" not in found.record()
+
+
+@pytest.mark.parametrize(("factor", "least", "most"), [(4, 2, 4), (1, 10, 11), (1 / 4, 10, 11)])
+def test_only_a_clear_loser_gets_less_than_the_budget(clock, factor, least, most):
+    rng = random.Random(0)
+    base = clock.work(lambda: 0.01 * rng.lognormvariate(0, 0.7))
+    time_pair(base, clock.work(lambda: factor * 0.01 * rng.lognormvariate(0, 0.7)), CPU, 10)
+    assert least < clock.now < most
+
+
+def test_one_pair_of_warm_calls_costs_one_call_each_and_claims_no_interval(clock):
+    slow, fast = clock.work(lambda: 2.0), clock.work(lambda: 1.0)
+    record = time_pair(slow, fast, CPU, 0.1, fewest_pairs=1, warm=True).record()
+    assert clock.now == 3
+    assert record == {"latency_ms": 1000, "baseline_ms": 2000, "speedup": 2, "inconclusive": True}

@@ -30,6 +30,8 @@ FIRST_LOOK_S, FIRST_LOOK_PAIRS, LOOK_GROWTH = 0.1, 6, 1.5
 # The half-width at which to stop. Near 1, it must settle which side is faster. Far from 1 it need
 # only settle the second digit, and is this share of the distance.
 TIGHTEST, LOOSEST, SHARE_OF_EFFECT = 0.0125, 0.035, 0.2
+# A trial that is surely this much slower than eager fp32 is nobody's choice, and gets less time.
+OUT_OF_THE_RACE, SHARE_WHEN_OUT = 2 / 3, 0.2
 # Two copies of one model differ by about this much for good, from where their memory lies. More
 # pairs cannot remove that, so no interval is narrower.
 RESOLUTION = 0.01
@@ -62,13 +64,15 @@ class Timing:
             record["latency_p95_ms"] = 1e3 * float(np.percentile(calls, 95))
         if not self.baseline:
             return record
-        low, speedup, high = median_interval(self.log_ratios())
+        record["baseline_ms"] = 1e3 * float(np.median(np.concatenate(self.baseline)))
+        if len(ratios := self.log_ratios()) == 1:  # One pair has no interval.
+            return record | {"speedup": math.exp(ratios[0]), "inconclusive": True}
+        low, speedup, high = median_interval(ratios)
         low, high = (
             speedup - math.hypot(speedup - low, RESOLUTION),
             speedup + math.hypot(high - speedup, RESOLUTION),
         )
         return record | {
-            "baseline_ms": 1e3 * float(np.median(np.concatenate(self.baseline))),
             "speedup": math.exp(speedup),
             "speedup_low": math.exp(low),
             "speedup_high": math.exp(high),
@@ -120,6 +124,7 @@ def time_pair(
     timing = Timing([], [])
     order = random.Random(0)  # A fixed order would beat against periodic disturbances.
     with _without_garbage_collection():
+        begun = time.perf_counter()
         sides = [(_Blocks(candidate, device, budget_s, warm), timing.candidate)]
         if baseline:
             sides.append((_Blocks(baseline, device, budget_s, warm), timing.baseline))
@@ -128,18 +133,16 @@ def time_pair(
             for blocks, found in order.sample(sides, len(sides)):
                 found.append(blocks.run())
             pairs, spent = len(timing.candidate), time.perf_counter() - start
-            if pairs >= fewest_pairs and spent > budget_s:
+            if pairs >= fewest_pairs and time.perf_counter() - begun > budget_s:
                 return timing
             if pairs >= next_look and spent > FIRST_LOOK_S:
-                if _is_tight(timing):
+                low, middle, high = median_interval(timing.log_ratios())
+                tight = min(max(SHARE_OF_EFFECT * abs(middle), TIGHTEST), LOOSEST)
+                out = baseline is not None and high < math.log(OUT_OF_THE_RACE)
+                if high - low <= 2 * tight or (out and spent > SHARE_WHEN_OUT * budget_s):
                     return timing
                 next_look = math.ceil(LOOK_GROWTH * pairs)
                 gc.collect(0)
-
-
-def _is_tight(timing: Timing) -> bool:
-    low, middle, high = median_interval(timing.log_ratios())
-    return high - low <= 2 * min(max(SHARE_OF_EFFECT * abs(middle), TIGHTEST), LOOSEST)
 
 
 class _Blocks:

@@ -240,7 +240,7 @@ class _Trial:
                 routine.work(point),
                 bench.device,
                 bench.settings.timing_budget * (_SHARE_FOR_OTHER_SHAPES if index else 1),
-                fewest_pairs=2 if index else 3,
+                fewest_pairs=1 if index else 3,
                 warm=bench.device.type == "cpu" and (point in bench.timed_points or not index),
             )
             bench.timed_points.add(point)
