@@ -4,10 +4,11 @@ import run_status
 import source
 import streamlit as st
 
-from toolkit.analysis.wording import Row, visible
+from toolkit.analysis.wording import Row
 from toolkit.errors import UsageError
 from toolkit.jobs import explanations
 from toolkit.jobs.explanations import EXPLANATIONS
+from toolkit.texts import visible
 
 
 def explain_button(row: Row) -> None:
@@ -30,6 +31,9 @@ def explain_button(row: Row) -> None:
         code = explanations.case_source(row)
     except UsageError as error:
         st.text(visible(str(error)))
+        return
+    if store.suffix == ".parquet":
+        st.info("An export takes no new rows. Run `opgauge import` on it, and open that store.")
         return
     st.code(visible(explanations.command(row, store)), language="bash", wrap_lines=True)
     if code is not None:

@@ -201,10 +201,22 @@ def test_explain_says_why_a_row_cannot_be_run_again(target):
 
 
 def test_explain_draws_the_data_of_the_trial_s_own_seed():
-    page = button_page(stored(target="conv3d:stride=2@large-mean", seed=7))
-    assert "conv3d:stride=2:seed=7@large-mean" in page.code[0].value
-    page = button_page(stored(target="conv3d/same", seed=7))
-    assert not page.button and "the seed 7" in texts(page)
+    for target in ("conv3d:stride=2@large-mean", "conv3d/same"):
+        page = button_page(stored(target=target, seed=7))
+        words = shlex.split(page.code[0].value)
+        assert page.button and (words[2], *words[-2:]) == (target, "--seed", "7")
+
+
+def test_explain_knows_a_case_file_that_windows_saved(tmp_path):
+    values = file_row(path := tmp_path / "model.py")
+    path.write_text(MODEL, encoding="utf-16", newline="\r\n")
+    assert button_page(values).code[1].value.strip() == MODEL.strip()
+
+
+def test_explain_offers_no_command_that_would_write_to_an_export(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["streamlit_app.py", f"--store={tmp_path / 'a.parquet'}"])
+    page = button_page(stored(target="conv3d/same"))
+    assert not page.button and not page.code and "opgauge import" in page.info[0].value
 
 
 def test_explain_runs_no_file_for_another_machine(tmp_path, store):
@@ -221,7 +233,7 @@ def test_explain_runs_no_file_for_another_machine(tmp_path, store):
 @pytest.mark.slow
 def test_explain_stores_the_blame_of_a_swept_row(store):
     case = ROOT / "tests" / "field" / "layernorm_by_hand_fp16.py"
-    rows = tk.sweep(case, "eager", "fp16", timing_budget=0.01, progress=False)
+    rows = tk.sweep(case, "eager", "fp16", seed=3, timing_budget=0.01, progress=False)
     page = button_page(complete(rows).iloc[0].to_dict())
     page.button[0].click().run()
     assert EXPLANATIONS.job.wait(900) == "finished", EXPLANATIONS.job.log

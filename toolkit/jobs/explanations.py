@@ -1,7 +1,5 @@
 """`opgauge explain` for a stored row, in the background."""
 
-import hashlib
-import importlib.util
 import re
 import shlex
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
+from toolkit.cases.source_text import read_source, text_digest
 from toolkit.errors import UsageError
 from toolkit.jobs.access import is_built_in, require_harmless
 from toolkit.jobs.job import Job, Slot
@@ -35,13 +34,12 @@ def case_source(row: Row) -> str | None:
     try:
         if not (path.is_absolute() and path.is_file()):
             raise OSError("no such file")
-        source = importlib.util.decode_source(path.read_bytes())
-    except (OSError, ValueError, SyntaxError) as error:
+        source = read_source(path)
+    except (OSError, ValueError, UsageError) as error:
         raise UsageError(
             f"Cannot read the case file {path} ({error}): run opgauge explain on your copy of it."
         ) from error
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    if digest != json_value(row["params"], dict).get("sha256"):
+    if text_digest(source) != json_value(row["params"], dict).get("sha256"):
         raise UsageError(
             f"{path} is not the file that this trial ran: sweep it again, then explain the new row."
         )
@@ -54,11 +52,6 @@ def require_explainable(row: Row, *, local: bool) -> None:
         raise UsageError(
             "This row does not say how to make its case again: in Python, call "
             f"tk.explain(case, precision={row['precision']!r})."
-        )
-    if _seed(row) and not _takes_a_seed(row["target"]):
-        raise UsageError(
-            f"This trial had the seed {_seed(row)}, and opgauge explain would draw other data: "
-            "sweep it with the seed 0, or pass tk.explain a case made with that seed."
         )
     if not local:
         require_harmless([row["target"]], [backend_label(row)])
@@ -74,15 +67,6 @@ def _arguments(row: Row, store: Path) -> list[str]:
     options = ["-p", row["precision"], "-b", backend_label(row), "--store", str(store)]
     # A GPU may be another machine's, so it is left to the default.
     options += ["--device", "cpu"] * (row["device"] == "cpu")
-    target, at, stress = row["target"].partition("@")
-    if _seed(row) and ":seed=" not in target:
-        target += f":seed={_seed(row)}"
-    return ["explain", target + at + stress, *options]
-
-
-def _seed(row: Row) -> int:
-    return 0 if pd.isna(row["seed"]) else int(row["seed"])
-
-
-def _takes_a_seed(target: str) -> bool:
-    return is_built_in(target) and ":" in target
+    if pd.notna(seed := row["seed"]) and seed:
+        options += ["--seed", str(int(seed))]
+    return ["explain", row["target"], *options]

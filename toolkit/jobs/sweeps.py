@@ -2,7 +2,6 @@
 
 import json
 import sys
-import uuid
 from pathlib import Path
 
 import toolkit
@@ -11,6 +10,7 @@ from toolkit.errors import UsageError
 from toolkit.jobs.access import require_harmless
 from toolkit.jobs.job import Job, Slot
 from toolkit.jobs.request import Request
+from toolkit.store.database import new_run_id
 
 # A first look should not take long. Noisier timings show as wider intervals.
 QUICK = Request(("quick",), settings={"timing_budget": 0.5})
@@ -18,7 +18,7 @@ QUICK = Request(("quick",), settings={"timing_budget": 0.5})
 
 class Sweep(Job):
     def __init__(self, request: Request, store: Path) -> None:
-        self.request, self.store, self.run_id = request, store, uuid.uuid4().hex[:12]
+        self.request, self.store, self.run_id = request, store, new_run_id()
         arguments = request.settings | {
             "backends": request.backends,
             "precisions": request.precisions,
