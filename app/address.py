@@ -30,7 +30,8 @@ def script(path: str) -> Path:
 
 def shared() -> dict[str, list[str]]:
     """The parameters that follow the user from page to page."""
-    return {name: values for name in _SHARED if (values := st.query_params.get_all(name))}
+    given = set(st.query_params)
+    return {name: st.query_params.get_all(name) for name in _SHARED if name in given}
 
 
 def link(path: str, label: str, **parameters: str) -> None:

@@ -6,11 +6,12 @@ import run_status
 import source
 import streamlit as st
 
-from toolkit.analysis.wording import counted, visible
+from toolkit.analysis.wording import counted
 from toolkit.errors import UsageError
 from toolkit.jobs.offer import Offer, offer
 from toolkit.jobs.request import Request, count_cases
 from toolkit.jobs.sweeps import QUICK, SWEEPS, start_sweep
+from toolkit.texts import visible
 
 store, local = source.store_path(), run_status.visitor_is_local()
 

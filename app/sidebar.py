@@ -10,8 +10,9 @@ from source import Source
 
 from toolkit.analysis import wording
 from toolkit.analysis.selection import Results, Selection
-from toolkit.analysis.wording import counted, visible
+from toolkit.analysis.wording import counted
 from toolkit.errors import UsageError
+from toolkit.texts import visible
 
 _SOURCES = {"store": "Your store", "recorded": "Recorded"}
 # A longer list slows every click. Other values can still be typed.
@@ -62,7 +63,8 @@ def view(*more_columns: str) -> View:
     """Draw the sidebar. If there are no results to show, say what to do and end the page."""
     own, problem = source.own(), ""
     try:
-        is_empty = own.results(*more_columns).rows.empty
+        with st.spinner("Reading the results..."):
+            is_empty = own.results(*more_columns).rows.empty
     except UsageError as error:
         is_empty, problem = False, str(error)
     with st.sidebar:

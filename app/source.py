@@ -64,7 +64,7 @@ def recorded() -> Source:
     return Source(tuple(recorded_files()), is_recorded=True)
 
 
-@st.cache_resource(max_entries=4, show_spinner="Reading the results...")
+@st.cache_resource(max_entries=4, show_spinner=False)  # It is also called outside any page.
 def _results(
     files: tuple[Path, ...], is_recorded: bool, revisions: object, more_columns: tuple[str, ...]
 ) -> Results:

@@ -10,10 +10,11 @@ import result_tables
 import sidebar
 import streamlit as st
 
-from toolkit import plots
 from toolkit.analysis import wording
 from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.commands import deploy_line
+from toolkit.plots.points import labelled, tradeoff_points
+from toolkit.plots.tradeoff_figure import tradeoff_spec
 
 _BUDGETS = [f"{rung}e-{power}" for power in range(8, 0, -1) for rung in (1, 3)]
 _SIZES = ("1", "4", "9")
@@ -59,7 +60,8 @@ with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
 groups = selection.groups[page]
 rows = selection.of(groups)
 
-figure = plots.tradeoff(rows, budget)
+found = answers(rows, budget)
+figure = charts.unchecked(tradeoff_spec(tradeoff_points(labelled(rows), len(rows)), found, budget))
 chart, aside = st.columns([3, 1])
 with chart:
     charts.show(figure, "tradeoff")
@@ -71,7 +73,6 @@ st.caption(
 )
 
 st.markdown("##### Deploy the fastest choice" + " within the budget" * (budget is not None))
-found = answers(rows, budget)
 for start in range(0, len(found), 2):
     for column, answer in zip(st.columns(2), found[start : start + 2], strict=False):
         with column.container(border=True, height="stretch", gap="xsmall"):

@@ -14,7 +14,7 @@ import trial_picker
 
 from toolkit import plots
 from toolkit.analysis.verdict import verdict
-from toolkit.analysis.wording import visible
+from toolkit.texts import visible
 
 view = sidebar.view()
 row = trial_picker.pick(view)

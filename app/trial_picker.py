@@ -7,8 +7,9 @@ from sidebar import MOST_OPTIONS, View
 
 from toolkit.analysis.groups import CONDITIONS, complete, newest
 from toolkit.analysis.selection import when
-from toolkit.analysis.wording import Row, choice_label, records, visible
+from toolkit.analysis.wording import Row, choice_label, records
 from toolkit.store.schema import FAILURES
+from toolkit.texts import visible
 
 
 def pick(view: View) -> Row:

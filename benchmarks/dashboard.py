@@ -2,8 +2,10 @@
 
     python -m benchmarks.dashboard [--rows 100000] [--repeats 3]
 
-Each repeat starts a new server and a new Chromium. The store holds the recorded rows over and over,
-as other cases on three machines, with every trial run twice. It exits with 1 if a target is missed.
+Every first chart is drawn in a new Chromium. A new server has had no visitor, but has had the few
+seconds that the browser takes to start; a starting server is asked the moment that it listens. The
+store holds the recorded rows over and over, as other cases on three machines, with every trial run
+twice. It exits with 1 if a target is missed.
 """
 
 import argparse
@@ -24,6 +26,7 @@ from toolkit.store import database, load
 from toolkit.store.recorded import recorded_files
 
 TARGETS_S = {"first chart, new server": 3, "first chart, running server": 3, "filter change": 1}
+_STARTING = "first chart, starting server"
 _CHARTED = """JSON.stringify(document.querySelector('.js-plotly-plot')._fullData
     .flatMap(trace => trace.customdata || []))"""
 
@@ -100,11 +103,14 @@ def main() -> None:
                     seconds[change] += filter_changes(page, telling_filters(page, store))
                 with tab() as page:
                     seconds[warm].append(first_chart(page, address))
+            with tab() as page, served(store) as address:
+                seconds[_STARTING].append(first_chart(page, address))
     print(f"{arguments.rows:,} rows; seconds\n{'':28}  median  slowest  target")
-    medians = {name: statistics.median(seconds[name]) for name in TARGETS_S}
+    medians = {name: statistics.median(values) for name, values in seconds.items()}
     for name, target in TARGETS_S.items():
         verdict = "met" if medians[name] <= target else "MISSED"
         print(f"{name:28}  {medians[name]:6.2f}  {max(seconds[name]):7.2f}  {target:6}  {verdict}")
+    print(f"{_STARTING:28}  {medians[_STARTING]:6.2f}  {max(seconds[_STARTING]):7.2f}")
     raise SystemExit(any(medians[name] > target for name, target in TARGETS_S.items()))
 
 

@@ -52,7 +52,7 @@ def server(tmp_path):
     environment = os.environ | {
         "HOME": str(tmp_path),
         "OPGAUGE_HOME": str(tmp_path),
-        "BROWSER": "true",
+        "BROWSER": f"sh -c 'echo \"$0\" > {tmp_path}/opened' %s",
         # With no C++ compiler, Inductor and its minutes of compiling stay out of the suite.
         "CXX": "no-compiler",
     }
@@ -157,6 +157,8 @@ def start_gated_sweep(page, case_file):
 
 
 def test_from_an_empty_store_to_a_decision(page, server, tmp_path):
+    opened = tmp_path / "opened"
+    assert until(lambda: opened.exists() and opened.read_text()) == f"{server.url}/\n"
     hosts = set()
     page.context.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
     page.goto(server.url)

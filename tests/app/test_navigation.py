@@ -31,7 +31,7 @@ def test_filters_follow_the_user_and_clicks_open_trials(tmp_path):
             page.mouse.up()
             expect(page.locator(".st-key-verdict")).to_contain_text("inductor bf16 is correct")
 
-        page.goto(f"{address}/?budget=1e-1")
+        assert "PlotlyChart" in page.goto(f"{address}/?budget=1e-1").headers["link"]
         expect(page.locator(MARKS)).to_have_count(2)
         expect(page.locator(".entry p")).to_have_text(HOSTILE)
         assert page.locator(".stMain img").count() == 0

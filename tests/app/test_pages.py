@@ -9,6 +9,7 @@ from streamlit.testing.v1 import AppTest
 
 import toolkit as tk
 from tests.analysis.rows import ROOT, python, refused, row, write_store
+from toolkit.store.exchange import export_file
 from toolkit.store.recorded import recorded_files
 
 SCRIPT = ROOT / "app" / "streamlit_app.py"
@@ -259,3 +260,29 @@ def test_later_pages_and_the_other_tables_hold_the_remaining_rows(store):
     }.items():
         page.session_state["tables"] = tab
         assert sorted(page.run().dataframe[0].value["status"]) == statuses
+
+
+def test_the_chart_that_skips_plotly_s_checks_equals_the_checked_one(store):
+    rows = (*ROWS, row("mine", error=0, emulated=True), row("bad", status="inaccurate"))
+    write_store(store, *rows)
+    shown = json.loads(opened(run="run0", budget="1e-3").get("plotly_chart")[0].proto.spec)
+    checked = json.loads(tk.plots.tradeoff(tk.load(store, run_id="run0"), 1e-3).to_json())
+    assert shown["data"] == checked["data"]
+    del checked["layout"]["template"]
+    assert {name: shown["layout"][name] for name in checked["layout"]} == checked["layout"]
+
+
+def test_a_later_scan_leaves_the_swept_cases_on_the_first_page(store):
+    scanned = (row(case=f"s{n}", speedup=None, minute=5, tool="scan") for n in range(4))
+    write_store(store, *ROWS, *scanned)
+    assert plotted(opened()) == [1, 1, 3]
+
+
+def test_recorded_parquet_opens_with_the_details_of_its_trials(store, monkeypatch):
+    outputs = [{"tensor": "grad weight", "status": "ok", "error": 1e-7, "floor": 1e-7}]
+    written = write_store(store.with_name("theirs.db"), row(details={"outputs": outputs}))
+    export_file(written, file := store.with_name("theirs.parquet"))
+    monkeypatch.setattr("source.recorded_files", lambda: [file])
+    page = opened("trial")
+    assert "runs recorded on Test CPU" in texts(page)
+    assert "grad weight" in page.get("plotly_chart")[0].proto.spec

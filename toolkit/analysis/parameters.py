@@ -10,8 +10,9 @@ from typing import Any
 import pandas as pd
 
 from toolkit.analysis.groups import CONDITIONS
-from toolkit.analysis.wording import Row, json_value, records, visible
+from toolkit.analysis.wording import Row, json_value, records
 from toolkit.specs import format_value
+from toolkit.texts import visible
 
 # A family's inputs and ranges follow from its parameters.
 _DERIVED = ("inputs", "dynamic")

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
+import pyarrow as pa
 
 from toolkit.analysis.groups import AGE, PLACE, TITLE, newest, numbered, titles, typed
-from toolkit.analysis.wording import counted, records, visible
+from toolkit.analysis.wording import counted, records
 from toolkit.store.schema import FAILURES
+from toolkit.texts import visible
 
 KEY = ["run_id", "trial_key"]
 COLUMNS = (
@@ -35,14 +37,16 @@ class Results:
     """Rows that have at least `COLUMNS`. Cases are in the order in which they were first run."""
 
     def __init__(self, df: pd.DataFrame, newest_run_first: bool = False) -> None:
-        rows = numbered(typed(df))
+        rows = numbered(pd.DataFrame({name: _joined(own) for name, own in typed(df).items()}))
         if newest_run_first:
             ended = rows.groupby("run_id", sort=False)["created_at"].transform("max")
-            latest = ended.groupby(rows["group"]).max()
+            # A scan's many untimed cases would otherwise fill the first pages with empty charts.
+            latest = ended.where(rows["tool"].isin(["", "sweep"])).groupby(rows["group"]).max()
             order = latest.rank(method="first", ascending=False, na_option="bottom")
             rows["group"] = rows["group"].map(order.astype(int) - 1)
         self.rows = rows
         self._values: dict[str, list[str]] = {}
+        self._last: tuple[object, Selection] | None = None
 
     def values(self, column: str) -> list[str]:
         """The column's distinct values as text, for a filter to offer."""
@@ -78,9 +82,13 @@ class Results:
         return keep
 
     def select(self, filters: Mapping[str, Sequence[str]]) -> "Selection":
-        keep = self.matching(filters)
-        rows = self.rows.loc[newest(self.rows.loc[keep, AGE]).index]
-        return Selection(rows, int(keep.sum()) - len(rows))
+        """The last selection is kept, as most clicks leave the filters as they are."""
+        wanted = {column: list(values) for column, values in filters.items() if values}
+        if (last := self._last) is None or last[0] != wanted:
+            keep = self.matching(wanted)
+            rows = self.rows.loc[newest(self.rows.loc[keep, AGE]).index]
+            last = self._last = wanted, Selection(rows, int(keep.sum()) - len(rows))
+        return last[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +128,13 @@ class Selection:
         names = titles(cases[cases["case"].isin(own) | ~cases.duplicated(PLACE)])
         rows = rows.sort_values("group", kind="stable") if sort else rows
         return rows.assign(**{TITLE: rows["group"].map(names)})
+
+
+def _joined(values: pd.Series) -> pd.Series:
+    """Text comes in chunks, which Arrow would join again each time that rows are picked."""
+    if values.dtype != "str" or not isinstance(values.dtype, pd.StringDtype):
+        return values
+    return pa.table({"text": values}).combine_chunks()["text"].to_pandas().astype(values.dtype)
 
 
 def when(moment: pd.Timestamp) -> str:

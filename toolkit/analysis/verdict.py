@@ -5,6 +5,7 @@ import math
 from toolkit.analysis import wording
 from toolkit.analysis.answers import BASELINE, is_baseline
 from toolkit.analysis.wording import Row, error_text, excess_text
+from toolkit.texts import visible
 
 _LEAST_FAILING_EXCESS = 3
 _OUTCOMES = {
@@ -33,7 +34,7 @@ def verdict(row: Row) -> str:
     doubts = [_DOUBTS[mark].format(precision=row["precision"]) for mark in wording.marks(row)]
     speed = [_speed(row)] * (row["status"] == "ok")
     sentences = [f"{wording.choice_label(row)} {_accuracy(row)}.", *speed, *doubts]
-    return wording.visible(" ".join(sentences))
+    return visible(" ".join(sentences))
 
 
 def _accuracy(row: Row) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ import pandas as pd
 
 from toolkit.specs import format_spec
 from toolkit.store.schema import TRIALS
+from toolkit.texts import visible
 
 Row = Mapping[Hashable, Any]
 
@@ -49,16 +49,6 @@ def marks(row: Row) -> list[str]:
         return []  # It never ran, so there is no number to doubt.
     found = [mark for mark, column in _FLAGS.items() if row[column]]
     return found if row["within_tolerance"] else [*found, _OFF_TOLERANCE]
-
-
-def visible(text: str) -> str:
-    """The text with its control characters spelled out, so that they cannot act."""
-    if text.isprintable():
-        return text
-    return "".join(
-        char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
-        for char in text
-    )
 
 
 def backend_label(row: Row) -> str:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from toolkit.analysis import wording
-from toolkit.analysis.wording import Row, visible
+from toolkit.analysis.wording import Row
 from toolkit.precisions import PRECISIONS
 from toolkit.store.schema import FAILURES
+from toolkit.texts import visible
 
 Trace = dict[str, Any]
 

@@ -9,6 +9,9 @@ import plotly.graph_objects as go
 from toolkit.plots.encoding import FAILED, NEUTRAL, Trace, plain, tint
 from toolkit.plots.scales import Scale
 
+Spec = dict[str, Any]
+"""A figure's `data` and `layout`, which Plotly has not checked."""
+
 # In pixels. The gap holds one row's ticks and axis title; the next row's titles add to it.
 _HEIGHTS = {1: 380, 2: 205}
 _SMALLEST_HEIGHT = 180
@@ -37,26 +40,39 @@ class Panel:
     labels: list[Trace] = field(default_factory=list)
 
 
-def figure(
+def figure(*arguments: Any, **options: Any) -> go.Figure:
+    return go.Figure(grid(*arguments, **options))
+
+
+def framed(*arguments: Any, **options: Any) -> go.Figure:
+    return go.Figure(_framed(*arguments, **options))
+
+
+def empty(note: str) -> go.Figure:
+    return go.Figure(_empty(note))
+
+
+def grid(
     panels: list[Panel],
     columns: int,
     legend: list[Trace],
     note: str,
     share_y: bool = True,
     panel_height: int | None = None,
-) -> go.Figure:
+) -> Spec:
     """The panels in rows of `columns`, with the note underneath.
 
     With `share_y` the panels of a row have one scale. Without, a title may span its row.
     """
     if not panels:
-        return empty(note)
+        return _empty(note)
     rows = math.ceil(len(panels) / columns)
     spanning = not any(panel.title for n, panel in enumerate(panels) if n % columns)
     headings = [_heading(p, _CHARACTERS_ACROSS // (1 if spanning else columns)) for p in panels]
     heading = _LINE * max(text.count("<br>") + 1 for text in headings)
     panel_height = panel_height or _HEIGHTS.get(rows, _SMALLEST_HEIGHT)
-    pitch = panel_height + _GAP + heading + (0 if share_y else _LINE)  # For slanted ticks.
+    slant = 0 if share_y else _LINE  # For slanted ticks.
+    pitch = panel_height + _GAP + heading + slant
     height = (rows - 1) * pitch + panel_height
     gap = _COLUMN_GAPS[share_y]
     width = (1 + gap) / columns - gap
@@ -80,25 +96,30 @@ def figure(
         layout["annotations"] += [_moved(label, n) for label in panel.labels]
         layout["shapes"] += [_moved(s, n) for s in [*map(rule, panel.rules), *panel.shapes]]
         traces += [trace | {"xaxis": x, "yaxis": y, "showlegend": False} for trace in panel.traces]
-    return framed(traces, layout, height, heading + 12, note)
+    return _framed(traces, layout, height, heading + 12, note, bottom=_BOTTOM + slant)
 
 
-def framed(
-    traces: list[Trace], layout: dict[str, Any], height: int, top: int, note: str, left: int = 56
-) -> go.Figure:
+def _framed(
+    traces: list[Trace],
+    layout: dict[str, Any],
+    height: int,
+    top: int,
+    note: str,
+    left: int = 56,
+    bottom: int = _BOTTOM,
+) -> Spec:
     """A figure with `height` pixels of charts, `top` for their titles, and the legend above."""
-    bottom = _BOTTOM
     if note:
         text = plain(note, _CHARACTERS_ACROSS)
-        notes = [*layout.get("annotations", []), text_at(text, 0, 0, "top", yshift=-_BOTTOM)]
+        notes = [*layout.get("annotations", []), text_at(text, 0, 0, "top", yshift=-bottom)]
         layout = layout | {"annotations": notes}
         bottom += _LINE * (text.count("<br>") + 1) + 8
     # A legend that wraps takes its second line from the charts.
     above = top + _LEGEND * any(trace.get("showlegend", True) for trace in traces)
     legend = {"orientation": "h", "x": 0, "y": 1 + top / height, "yanchor": "bottom"}
-    return go.Figure(
-        [{"type": "scatter", **trace} for trace in traces],
-        {
+    return {
+        "data": [{"type": "scatter", **trace} for trace in traces],
+        "layout": {
             "template": "plotly_white",
             "height": above + height + bottom,
             "margin": {"t": above, "b": bottom, "l": left, "r": 12},
@@ -107,14 +128,14 @@ def framed(
             "hoverlabel": {"align": "left"},
         }
         | layout,
-    )
+    }
 
 
-def empty(note: str) -> go.Figure:
+def _empty(note: str) -> Spec:
     hidden = {"visible": False}
     text = text_at(plain(f"Nothing to draw. {note}".strip(), _CHARACTERS_ACROSS), 0, 0.5, "middle")
     layout = {"template": "plotly_white", "height": 200, "xaxis": hidden, "yaxis": hidden}
-    return go.Figure(layout=layout | {"annotations": [text]})
+    return {"data": [], "layout": layout | {"annotations": [text]}}
 
 
 def _heading(panel: Panel, characters: int) -> str:

@@ -11,8 +11,8 @@ from toolkit.analysis.wording import Row
 from toolkit.errors import require_number
 from toolkit.plots import encoding
 from toolkit.plots.encoding import CROSS, NEUTRAL, Trace, plain, tint
-from toolkit.plots.panels import Panel, band, figure, slower
-from toolkit.plots.points import by, described, tradeoff_points
+from toolkit.plots.panels import Panel, Spec, band, grid, slower
+from toolkit.plots.points import Points, by, described, tradeoff_points
 from toolkit.plots.scales import Scale, error_scale, speedup_scale
 
 _MOST_COLUMNS = 3
@@ -38,7 +38,12 @@ def tradeoff(df: pd.DataFrame, budget: float | None = None) -> go.Figure:
         require_number("budget", budget, zero_too=True)
     rows = described(df, ["status", "error", "speedup"])
     points = tradeoff_points(rows, len(df))
-    picks = {a.title: a for a in answers(rows[rows["title"].isin(points.panels)], budget)}
+    found = answers(rows[rows["title"].isin(points.panels)], budget)
+    return go.Figure(tradeoff_spec(points, found, budget))
+
+
+def tradeoff_spec(points: Points, found: list[Answer], budget: float | None) -> Spec:
+    picks = {answer.title: answer for answer in found}
     colours, cases = encoding.colours(points.rows), list(points.panels.items())
     columns = min(_MOST_COLUMNS, math.ceil(math.sqrt(len(cases)))) or 1
     panels = []
@@ -48,7 +53,7 @@ def tradeoff(df: pd.DataFrame, budget: float | None = None) -> go.Figure:
         values = [row["error"] for _, shown in line for row in shown]
         errors = error_scale(values if budget is None else [*values, budget])
         panels += [_panel(picks[title], shown, errors, colours, budget) for title, shown in line]
-    return figure(panels, columns, _legend(points.rows), points.note)
+    return grid(panels, columns, _legend(points.rows), points.note)
 
 
 def _panel(
