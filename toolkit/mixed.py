@@ -139,7 +139,7 @@ class Boundary:
             if self.switches
             else contextlib.nullcontext()
         ):
-            own = {p: self._cast(self.entering, p, value, caller) for p, value in given.items()}
+            own = self._entered(given, caller)
             result = self._forward(*[own[p] for p in ports], **{p: own[p] for p in kwargs})
         for port in self.written:
             if isinstance(given.get(port), Tensor) and own[port] is not given[port]:
@@ -147,6 +147,17 @@ class Boundary:
         if type(result) is tuple:
             return tuple([self._cast(self.leaving, i, v, caller) for i, v in enumerate(result)])
         return self._cast(self.leaving, 0, result, caller)
+
+    def _entered(self, given: dict[Any, Any], caller: torch.dtype) -> dict[Any, Any]:
+        """A tensor that is passed twice stays one tensor: attention asks if `query is key`."""
+        own: dict[Any, Any] = {}
+        for port, value in given.items():
+            cast = self._cast(self.entering, port, value, caller)
+            for other in own:
+                if isinstance(value, Tensor) and given[other] is value:
+                    cast = own[other] if own[other].dtype == cast.dtype else cast
+            own[port] = cast
+        return own
 
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.inner is not None:

@@ -19,6 +19,27 @@ class Scale(nn.Module):
         return x * self.factor
 
 
+class Wired(nn.Module):
+    """Its children, and a function of itself and its inputs that connects them."""
+
+    def __init__(self, wiring, **children):
+        super().__init__()
+        self.wiring = wiring
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, *args):
+        return self.wiring(self, *args)
+
+
+def padded_encoder():
+    """With a padding mask, torch passes nested tensors between the layers."""
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    for linear in (encoder.layers[1].linear1, encoder.layers[1].linear2):
+        linear.weight.data *= 1e3
+    return encoder, torch.randn(2, 6, 16), None, torch.arange(6) >= torch.tensor([[6], [4]])
+
+
 class Cancels(nn.Module):
     """The identity on paper; in float16 it rounds to quarters."""
 
@@ -76,19 +97,23 @@ class Faulty(Backend):
     fault: str = "gelu"
 
     def compile(self, program):
+        results = []
+
         def change(seen, result):
             if self.fault == "crash" and seen[-1] == "gelu":
                 os.abort()
             wrong = {
                 "gelu": seen[-1] == "gelu",
                 "half gelu": seen[-1] == "gelu" and result.dtype == torch.float16,
+                "large gelu": seen[-1] == "gelu" and result.max() > 20,
                 "fusion": seen[-2:] == ["gelu", "tanh"],
             }
             return result * 1.5 if wrong.get(self.fault) else result
 
         def run(*args, **kwargs):
             with _Patched(change):
-                return program.module(*args, **kwargs)
+                results.append(program.module(*args, **kwargs))
+            return results[0].clone() if self.fault == "stale" else results.pop()
 
         return Compiled(run)
 

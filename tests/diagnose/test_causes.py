@@ -10,7 +10,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import toolkit as tk
-from tests.diagnose.models import Cancels, Faulty, Overflowing, Scale, error, nested
+from tests.diagnose.models import (
+    Cancels,
+    Faulty,
+    Overflowing,
+    Scale,
+    Wired,
+    error,
+    nested,
+    padded_encoder,
+)
 
 FIELD = Path(__file__).parents[1] / "field"
 
@@ -130,6 +139,36 @@ def test_a_backends_fault_is_bisected_to_the_smallest_submodule():
     assert df.index[df["responsible"]].tolist() == [df.index[0]] == ["1.1.1"]
     assert df.loc[["0", "1", "1.0", "1.1.1"], "status"].tolist() == ["ok", "inaccurate"] * 2
     assert "alone is 1.1.1" in df.attrs["summary"]
+
+
+def test_an_overflow_that_the_model_absorbs_is_not_taken_for_the_backends_fault():
+    model = nn.Sequential(Scale(1e6), nn.Tanh(), nn.GELU())
+    df = explain(model, torch.randn(64), backend=Faulty())
+    assert df.loc["0", "status"] == "nonfinite"
+    assert df.index[df["responsible"]].tolist() == ["2"]
+
+
+def test_a_fault_in_a_later_call_of_a_shared_module_is_found():
+    model = Wired(lambda self, x: self.act(100 * self.act(x)), act=nn.GELU())
+    df = explain(model, torch.randn(64), precision="fp32", backend=Faulty("large gelu"))
+    assert df.index[df["responsible"]].tolist() == ["act"]
+
+
+def test_a_module_that_cannot_be_compiled_alone_is_looked_into():
+    inner = Wired(lambda self, x, scales: self.act(x * next(scales)), act=nn.GELU())
+    model = Wired(lambda self, x: self.inner(x, (n for n in [2])), inner=inner)
+    df = explain(model, torch.randn(64), precision="fp32", backend=Faulty())
+    assert df.index[df["responsible"]].tolist() == ["inner.act"]
+
+
+def test_an_encoder_that_packs_its_padded_input_is_explained():
+    df = explain(*padded_encoder())
+    assert df.index[df["responsible"]].tolist() == ["layers.1.linear2"]
+    assert df.iloc[0]["event"] == "overflow"
+
+
+def test_inputs_that_overflow_come_before_the_module_that_gets_them():
+    assert explain(nn.Sequential(nn.LayerNorm(8)), 1e6 * torch.randn(4, 8)).index[0] == "(inputs)"
 
 
 def test_a_fault_that_needs_the_whole_model_is_said_to():

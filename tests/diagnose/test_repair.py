@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import toolkit as tk
-from tests.diagnose.models import Cancels, Faulty, Overflowing, Scale, error, nested
+from tests.diagnose.models import Cancels, Faulty, Overflowing, Scale, error, nested, padded_encoder
+from toolkit.cases.case import with_distribution
 from toolkit.diagnose.search import choose
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -184,6 +185,27 @@ def test_the_budget_holds_at_every_shape_of_a_range():
 def test_what_only_the_backend_gets_wrong_in_float16_is_kept():
     fixed = repair(nested(), torch.randn(8, 8), backend=Faulty("half gelu"))
     assert fixed.keep_fp32 == ["1.1.1"]
+
+
+def test_a_backend_whose_results_go_stale_confirms_nothing():
+    case = tk.Case(nested(), torch.randn(8, 8))
+    with pytest.warns(UserWarning, match="not confirmed on faulty"):
+        fixed = tk.repair(case, backend=Faulty("stale"), progress=False)
+    assert not (fixed.met or fixed.confirmed)
+
+
+def test_a_stressed_case_is_confirmed_under_the_same_stress():
+    case = with_distribution(tk.Case(nested(), torch.randn(8, 8)), "small-activations")
+    fixed = tk.repair(case, budget=0.5, progress=False)
+    assert fixed.error == pytest.approx(fixed.rows["error"][0], rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_self_attention_still_gets_one_tensor_as_query_key_and_value():
+    model, *args = padded_encoder()
+    fixed = tk.repair(tk.Case(model, args), progress=False)
+    assert "layers.1.self_attn" in fixed.keep_low
+    assert all(name.startswith("layers.1") for name in fixed.keep_fp32)
 
 
 @pytest.mark.parametrize(("budget", "backend"), [(1e-12, "eager"), (1e-2, Faulty())])

@@ -9,10 +9,12 @@ from torch import Tensor
 from toolkit import trees
 from toolkit.arithmetic import dtype_of
 from toolkit.backends.contract import Backend
+from toolkit.backends.eager import Eager
 from toolkit.cases.case import Case
 from toolkit.diagnose.boundaries import ROOT, Calls, named_modules
 from toolkit.diagnose.mixing import Mixer
-from toolkit.diagnose.survey import MASKED
+from toolkit.diagnose.survey import MASKED, entries, floats
+from toolkit.errors import UsageError
 from toolkit.measure.instances import Instance
 from toolkit.measure.routines import Forward
 from toolkit.measure.subject import Subject
@@ -24,7 +26,7 @@ from toolkit.store.schema import worst_status
 
 # Statuses that are one fault, seen at different sizes.
 _ALIKE = ({"inaccurate", "nonfinite"}, {"error", "crash"})
-_MOST_CALLS = 3
+_MOST_CALLS = 4
 
 
 @dataclass
@@ -41,10 +43,24 @@ def bisect(
     precision: Precision,
     label: str,
     status: str,
+    eager_is_fine: bool,
     report: Progress,
 ) -> Bisection:
-    """Go down from the root, each time into the first child that fails as the whole did."""
+    """Go down from the root, each time into the first child that fails as the whole did.
+
+    If `eager_is_fine` on the whole, a child that eager fails alone too is no evidence: its
+    overflow, say, does the model no harm.
+    """
     wrong = next((group for group in _ALIKE if status in group), {status})
+
+    def verdict(name: str, runner: Backend) -> str:
+        try:
+            return str(session.call(judge_alone, case, name, runner, precision, label, wrong))
+        except WorkerFailed as failure:
+            return failure.status
+        except UsageError:  # It cannot be made a case, as when it is passed a lock or a generator.
+            return "unsupported"
+
     callees = session.call(call_tree, case)
     found = Bisection(statuses={ROOT: status})
     waiting = list(callees[ROOT])
@@ -53,12 +69,12 @@ def bisect(
             continue
         done = len(found.statuses)
         report(done, done + len(waiting) + 1, f"compiling {name} alone")
-        try:
-            found.statuses[name] = session.call(judge_alone, case, name, backend, precision, label)
-        except WorkerFailed as failure:
-            found.statuses[name] = failure.status
-        if found.statuses[name] in wrong:
+        found.statuses[name] = verdict(name, backend)
+        fails = found.statuses[name] in wrong
+        if fails and not (eager_is_fine and verdict(name, Eager()) in wrong):
             found.smallest, waiting = name, list(callees[name])
+        elif found.statuses[name] != "ok":  # That does not clear what is inside it.
+            waiting += callees[name]
     return found
 
 
@@ -77,20 +93,26 @@ def judge_alone(
     backend: Backend,
     precision: Precision,
     label: str,
+    wrong: set[str],
 ) -> str:
-    """The module's verdict on the inputs that it gets in a float32 run of the whole."""
+    """The module's verdict on the inputs that it gets in a float32 run of the whole.
+
+    It is that of the first call which is `wrong`, or else the worst.
+    """
     point = next(point for point in subject.points if point.label == label)
     tapped = Instance(subject, FP32, device)
     tap = _Tap(tapped.model, name, torch.finfo(dtype_of(precision.storage)).min)
     Forward(tapped).observe(point)
     module = named_modules(Instance(subject, FP32, device).model)[name]
     statuses = ["ok"]
-    for args, kwargs in list(tap.calls.values())[:_MOST_CALLS]:
+    for args, kwargs in [*tap.calls.values(), *tap.repeats][:_MOST_CALLS]:
         report(0, 1, name)
         torch.compiler.reset()
         alone = replace(Subject.of(Case(module, args, kwargs)), seed=subject.seed)
         bench = Bench(alone, Settings(str(device)))
         statuses.append(bench.run(backend, precision, timed=False).row["status"])
+        if statuses[-1] in wrong:
+            return statuses[-1]
     return worst_status(*statuses)
 
 
@@ -100,16 +122,21 @@ class _Tap(Calls):
         self._name, self._lowest = name, lowest
         self.calls: dict[Any, Any] = {}
         """The first for each set of shapes."""
+        self.repeats: list[Any] = []
+        """Later ones, since a fault may depend on the data."""
 
     def enter(self, name: str, args: Any, kwargs: Any) -> None:
         if name == self._name:
-            shapes = tuple(tensor.shape for tensor in trees.flatten((args, kwargs))[0])
+            shapes = tuple(tensor.shape for tensor in entries((args, kwargs)))
             if shapes not in self.calls:
                 self.calls[shapes] = trees.map_tensors(self._copy, (args, kwargs))
+            elif len(self.repeats) < _MOST_CALLS:
+                self.repeats.append(trees.map_tensors(self._copy, (args, kwargs)))
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """In the precision, the model would have made its masks from that dtype's `finfo`."""
         twin = tensor.detach().clone()
-        if twin.is_floating_point() and self._lowest > torch.finfo(twin.dtype).min:
-            twin.masked_fill_((twin < MASKED) & twin.isfinite(), self._lowest)
+        for data in floats(twin):
+            if self._lowest > torch.finfo(data.dtype).min:
+                data.masked_fill_((data < MASKED) & data.isfinite(), self._lowest)
         return twin

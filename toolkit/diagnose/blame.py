@@ -128,7 +128,7 @@ def _ranked(
 ) -> list[Record]:
     by_module = {event.site.module: event for event in events}
     if INPUTS in accounts and events and events[0].site.on_entry:
-        by_module.setdefault(INPUTS, events[0])
+        by_module = {INPUTS: events[0]} | by_module  # Before the module that gets them.
     sizes = {n: accounts[n].error if math.isnan(causes[n]) else causes[n] for n in accounts}
     largest = max(sizes.values())
     if nonfinite and largest < math.inf:  # It takes several modules' rounding to get there.

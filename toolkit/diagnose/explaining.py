@@ -76,10 +76,9 @@ def explain(
             sentences = _about_the_precision(blame, records, chosen.name)
             if suspected:
                 eager = session.trial(case, Eager(), chosen, timed=False).row["status"]
-                found = bisect(
-                    session, case, compiler, chosen, label, row["status"], stage.until(100)
-                )
-                at_fault = eager not in _WRONG
+                at_fault, watch = eager not in _WRONG, stage.until(100)
+                status = row["status"]
+                found = bisect(session, case, compiler, chosen, label, status, at_fault, watch)
                 records = _with_bisection(records, found, at_fault)
                 about = _about_the_backend(found, compiler.name, eager)
                 sentences = [about] if at_fault else [*sentences, about]
@@ -144,6 +143,6 @@ def _about_the_backend(found: Bisection, backend: str, eager: str) -> str:
     if len(found.statuses) == 1:
         return f"{beside} The model has no submodule to compile alone."
     return (
-        f"{beside} Only the whole model is {status} on {backend}: no submodule is when compiled "
-        "alone, so look at the model's own ops and at what is fused across modules."
+        f"{beside} Only the whole model is {status} on {backend}: no submodule shows that fault "
+        "when compiled alone, so look at the model's own ops and at what is fused across modules."
     )

@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from toolkit import trees
 from toolkit.deploy.dispatcher import plainly
 from toolkit.diagnose.boundaries import INPUTS, Calls
-from toolkit.diagnose.survey import MASKED
+from toolkit.diagnose.survey import MASKED, entries
 from toolkit.measure.accuracy import Expected, ratio
 from toolkit.measure.instances import Instance
 from toolkit.measure.subject import Point
@@ -61,7 +60,7 @@ class _Crossings(Calls):
 
     def _cross(self, name: str, leaving: bool, author: str, result: Any, arguments: Any) -> None:
         self._counts[name, leaving] += 1
-        results, others = trees.flatten(result)[0], trees.flatten(arguments)[0]
+        results, others = entries(result), entries(arguments)
         crossing = Crossing(name, leaving, self._counts[name, leaving])
         self._visit(crossing, author, results + others, len(results) or len(others))
 
@@ -128,7 +127,7 @@ class Ledger:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.layout == torch.strided
 
 
 def _error(tensor: Tensor, actual: Tensor) -> tuple[float, int]:

@@ -45,10 +45,10 @@ class Repair:
     case: Case
     """The model with the original inputs, for `sweep`."""
     error: float
-    """On the backend if `confirmed`, and in eager PyTorch otherwise."""
+    """On the backend, or in eager PyTorch if the backend gave no result to rely on."""
     met: bool
     confirmed: bool
-    """Whether the backend ran the model."""
+    """Whether the backend compiled and ran the model."""
     fp32_share: float
     """Of the model's floating-point operations."""
     latency_ms: float
@@ -123,8 +123,11 @@ class _Attempt:
 
     @property
     def error(self) -> float | None:
-        """On the backend, over all outputs. None if it did not run."""
+        """Over all outputs. None if the backend did not run, or there is no figure for a fault."""
         row, outputs = self.outcome.row, self.outcome.details.get("outputs", [])
+        status = row["status"]
+        if status in ("inaccurate", "nonfinite") and all(r["status"] != status for r in outputs):
+            return None  # Its first result is right, and a later one is stale or spoilt.
         # A row's own figure leaves out a tensor that the precision alone would have destroyed.
         errors = [row.get("error"), *(record["error"] for record in outputs)]
         return max((error for error in errors if error is not None), default=None)
@@ -155,7 +158,7 @@ class _Search:
         self._passes += found.passes
         self._stage.at(percent, f"confirming and timing it on {self._backend.name}")
         model = mixed_model(case, precision, found.selection)
-        origin = Origin(seed=case._origin.seed)
+        origin = Origin(distribution=case._origin.distribution, seed=case._origin.seed)
         repaired = replace(case, model=model, name=f"{case.name} (repaired)", _origin=origin)
         outcome = session.trial(repaired, self._backend, precision)
         return _Attempt(replace(found, passes=self._passes), repaired, outcome)
@@ -165,11 +168,12 @@ def _result(
     case: Case, before: Record, attempt: _Attempt, budget: float, rows: pd.DataFrame
 ) -> Repair:
     found, after = attempt.found, attempt.outcome.row
-    confirmed = attempt.error is not None
+    measured = attempt.error is not None
+    confirmed = measured and after["status"] != "fallback"
     error = found.error if attempt.error is None else attempt.error
-    met = max(error, found.error) <= budget and (confirmed or after["status"] == "built")
+    met = max(error, found.error) <= budget and (measured or after["status"] == "built")
     cost = _cost(before, after)
-    sentences = [_choice(found, after, budget, error, confirmed)]
+    sentences = [_choice(found, after, budget, error, measured)]
     if not confirmed:
         sentences.append(
             f"That is not confirmed on {after['backend']}, whose row is {after['status']}: "
@@ -210,9 +214,9 @@ def _cost(before: Record, after: Record) -> float:
     return float((after.get("latency_ms") or math.nan) / (before.get("latency_ms") or math.nan))
 
 
-def _choice(found: Found, row: Record, budget: float, error: float, confirmed: bool) -> str:
+def _choice(found: Found, row: Record, budget: float, error: float, measured: bool) -> str:
     keep, low, precision = found.selection.keep_fp32, found.selection.keep_low, row["precision"]
-    where = f"on {row['backend']}" if confirmed else "in eager PyTorch"
+    where = f"on {row['backend']}" if measured else "in eager PyTorch"
     if max(error, found.error) > budget:
         state = "with everything in fp32" if found.share == 1 else "of the best one"
         return (

@@ -174,8 +174,16 @@ class _Ops(Trace):
         before = self.flops
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if not self._paused:
-            self._surveyor.note(op, args, kwargs, result, self.flops - before)
+            self._surveyor.note(op, args, kwargs, result, self.flops - before or _nested(args))
         return result
+
+
+def _nested(args: Any) -> int:
+    """The work on a nested tensor, which a trace leaves out: each token meets each matrix."""
+    if not (args and isinstance(args[0], Tensor) and args[0].is_nested):
+        return 0
+    matrices = sum(t.numel() for t in args if isinstance(t, nn.Parameter) and t.dim() == 2)
+    return matrices and 2 * matrices * args[0].numel() // args[0].size(-1)
 
 
 def result_ports(result: Any) -> dict[Port, Any]:
@@ -183,5 +191,12 @@ def result_ports(result: Any) -> dict[Port, Any]:
 
 
 def floats(tree: Any) -> list[Tensor]:
-    tensors = trees.flatten(tree)[0]
-    return [t for t in tensors if t.is_floating_point() and has_storage(t) and not t.is_nested]
+    return [t for t in entries(tree) if t.is_floating_point() and has_storage(t)]
+
+
+def entries(tree: Any) -> list[Tensor]:
+    """Its tensors, with a view of the data for a nested one, which has no shape.
+
+    `nn.TransformerEncoder` makes those by itself when it gets a padding mask.
+    """
+    return [t.values() if t.is_nested else t for t in trees.flatten(tree)[0]]
