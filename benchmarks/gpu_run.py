@@ -152,7 +152,8 @@ def run_round(
     commands: dict[str, list[str]], out: Path, limit_s: float, heading: str
 ) -> dict[str, tuple[str, int]]:
     """Each step's outcome and seconds."""
-    began, processes = time.monotonic(), {}
+    began = time.monotonic()
+    processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def timed(name: str) -> tuple[str, int]:
         outcome = finish(processes[name], commands[name], limit_s)
