@@ -133,6 +133,13 @@ def test_a_message_stays_text_and_only_torch_is_imported(tmp_path):
     assert roots - sys.stdlib_module_names == {"torch"}
 
 
+def test_the_file_of_a_stale_result_does_not_promise_to_show_it(tmp_path):
+    (case,) = tk.grid("softmax_linear", hidden=2, batch=1)
+    stale = Outcome({"status": "inaccurate", "message": "Other inputs gave the same result."})
+    assert "only a sweep shows" in written(tmp_path, case, outcome=stale).read_text()
+    assert "only a sweep shows" not in written(tmp_path, case).read_text()
+
+
 def test_no_file_is_overwritten(tmp_path):
     (tmp_path / "found.py").write_text("mine")
     (tmp_path / "found_2.py").symlink_to(tmp_path / "elsewhere")

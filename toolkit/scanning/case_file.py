@@ -21,6 +21,7 @@ from toolkit.measure.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
 from toolkit.measure.subject import Subject
 from toolkit.precisions import Precision
 from toolkit.scanning import standalone
+from toolkit.scanning.findings import NEEDS_A_SWEEP, Signature
 from toolkit.scanning.transcript import Transcript, data_source
 from toolkit.specs import format_spec
 from toolkit.store.schema import Outcome, Record
@@ -111,7 +112,7 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
     ]
     body = "\n\n\n".join(definitions)
     imports = "".join(f"import {name}\n" for name in _STANDARD_MODULES if f"{name}." in body)
-    docstring = _docstring(row, backend, precision, stands_alone)
+    docstring = _docstring(outcome, backend, precision, stands_alone)
     return f"{docstring}\n\n{imports}{_IMPORTS}\n\n\n{body}"
 
 
@@ -183,8 +184,8 @@ def _wrapped(value: list[Any] | dict[str, Any]) -> str:
     return "".join([text[0], *(f"\n        {item}," for item in items), "\n    ", text[-1]])
 
 
-def _docstring(row: Record, backend: Backend, precision: Precision, stands_alone: bool) -> str:
-    spec = format_spec(backend.name, backend.options)
+def _docstring(outcome: Outcome, backend: Backend, precision: Precision, stands_alone: bool) -> str:
+    row, spec = outcome.row, format_spec(backend.name, backend.options)
     options = f"-b {shlex.quote(spec)} -p {precision.name} --mode {row['mode']}"
     options += f" --device {row['device']} --seed {row['seed']}"
     run = (
@@ -193,6 +194,8 @@ def _docstring(row: Record, backend: Backend, precision: Precision, stands_alone
     )
     if not stands_alone:
         run = f"Plain Python has no {spec} backend, so running this file checks eager instead."
+    elif (signature := Signature.of(outcome)) and signature.needs_a_sweep:
+        run = NEEDS_A_SWEEP
     elif precision.is_16_bit and backend.name in ("onnxruntime", "tensorrt"):
         run += " The scan also widened any ONNX node whose operands mix 16 and 32 bits."
     versions = ", ".join(

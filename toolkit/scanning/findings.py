@@ -12,6 +12,8 @@ from toolkit.store.schema import FAILURES, Outcome
 from toolkit.texts import visible
 
 _KIND_WORDS = 12
+_STALE = "a result that depends on earlier calls"
+NEEDS_A_SWEEP = "Run with python, the file calls the backend once, so only a sweep shows this."
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,16 @@ class Signature:
         kind = _wrong_part(outcome) if judged else _cause(row.get("message") or "")
         return cls(row["status"], row.get("stage") or "", kind)
 
+    @property
+    def needs_a_sweep(self) -> bool:
+        return self.kind == _STALE
+
 
 def _wrong_part(outcome: Outcome) -> str:
     records = outcome.details.get("outputs", [])
     wrong = [record["tensor"] for record in records if record["status"] == outcome.row["status"]]
     if not wrong:
-        return "a result that depends on earlier calls"
+        return _STALE
     if re.search(r" has shape \(| came back", outcome.row["message"]):
         return "the result's shape"
     return "an output" if re.match(r"output|step 1 loss", wrong[0]) else "a gradient or an update"

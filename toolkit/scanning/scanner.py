@@ -19,7 +19,7 @@ from toolkit.runner.progress import Progress, reporter
 from toolkit.runner.session import Session
 from toolkit.scanning.case_file import case_file_text, require_writable, write_new
 from toolkit.scanning.drawing import Draws, Example
-from toolkit.scanning.findings import Failure, Scan, Signature
+from toolkit.scanning.findings import NEEDS_A_SWEEP, Failure, Scan, Signature
 from toolkit.scanning.shrinking import Attempt, shrink, size_of
 from toolkit.specs import format_spec
 from toolkit.store import database, load
@@ -123,6 +123,7 @@ class _Scanner:
         )
         self.session.keep(smallest.outcome)
         notes = [] if finished else ["Shrinking ran out of time, so a smaller one may fail too."]
+        notes += [NEEDS_A_SWEEP] * signature.needs_a_sweep
         case, file = smallest.example.case(), None
         stem = f"scan_{smallest.example.family}_{self.backend.name}_{self.precision.name}"
         text = case_file_text(case, smallest.outcome, self.backend, self.precision)
