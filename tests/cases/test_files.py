@@ -44,6 +44,21 @@ def test_a_file_may_import_the_modules_beside_it(tmp_path):
     assert load(tmp_path, source).model.out_features == 9
 
 
+def test_a_file_never_gets_another_folders_module(tmp_path):
+    for width in (7, 9):
+        (tmp_path / str(width)).mkdir()
+        (tmp_path / str(width) / "named_alike.py").write_text(f"OUT = {width}")
+    source = "from named_alike import OUT\n" + GOOD.replace("[3, 5]", "[3, OUT]")
+    assert load(tmp_path / "7", source).model.out_features == 7
+    with pytest.raises(tk.UsageError, match=r"would get .*7/named_alike\.py in place of"):
+        load(tmp_path / "9", source)
+
+
+def test_a_file_that_registers_an_op_loads_twice(tmp_path):
+    source = GOOD + 'torch.library.define("test_files::op", "(Tensor x) -> Tensor")'
+    assert load(tmp_path, source)._origin == load(tmp_path, source)._origin
+
+
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [

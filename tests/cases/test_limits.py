@@ -1,3 +1,5 @@
+import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -24,6 +26,8 @@ def sweep(tmp_path, monkeypatch):
         "conv3d:max_shape=1000000000x3x6x32x32",
         "conv3d:padding=10000",
         tk.Case(torch.sin, torch.zeros(1).expand(10**12)),
+        tk.Case(lambda x, table=torch.zeros(1).expand(10**12): x, torch.ones(2)),  # noqa: B008
+        tk.Case(lambda x: x, np.broadcast_to(0.0, 10**12)),
         tk.Case(lambda x: x, torch.ones(2), dynamic={"x": tk.ShapeRange((1,), (2,), (10**12,))}),
     ],
     ids=str,
@@ -34,7 +38,18 @@ def test_a_huge_case_is_refused_before_it_is_allocated(sweep, target):
 
 
 @pytest.mark.parametrize(
-    "tensor", ["torch.randn(10**6, 10**6)", "torch.randint(5, (10**12,))", "torch.ones([10**12])"]
+    "tensor",
+    [
+        "torch.randn(10**6, 10**6)",
+        "torch.randint(5, (10**12,))",
+        "torch.ones([10**12])",
+        "torch.arange(10**12)",
+        "torch.eye(10**6)",
+        "torch.linspace(0, 1, 10**12)",
+        "torch.ones(10**6).repeat(10**6)",
+        "torch.ones(1).new_zeros(10**12)",
+        "torch.rand_like(torch.ones(1).expand(10**12))",
+    ],
 )
 def test_so_is_one_from_a_file(sweep, tmp_path, tensor):
     file = tmp_path / "huge.py"
@@ -48,6 +63,21 @@ def test_the_limit_on_bytes_can_be_moved_but_not_past_the_machines_memory():
         tk.grid("instance_norm", max_case_bytes=1000)
     with pytest.raises(tk.UsageError, match="this machine has"):
         tk.grid("instance_norm", shape=(1000,) * 4, max_case_bytes=10**15)
+
+
+def test_what_takes_no_memory_is_not_counted(tmp_path):
+    (file := tmp_path / "plans.py").write_text(
+        "import torch\nModel = torch.nn.ReLU\nwith torch.device('meta'): torch.empty(10**12)\n"
+        "get_inputs = lambda: [torch.vmap(torch.ones_like)(torch.eye(2))]\n"
+    )
+    assert tk.load_case(file).args[0].shape == (2, 2)
+
+
+def test_a_grid_stops_before_it_fills_the_memory(monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=10_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(tk.UsageError, match="Only 2 of the grid's 9 cases"):
+        tk.grid("instance_norm", shape=(1, 1, 1000), seed=range(9))
 
 
 def test_trials_are_counted_before_any_case_is_built(sweep):

@@ -91,16 +91,72 @@ def test_a_real_device_side_assert_costs_one_row(sweep):
 
 
 @pytest.mark.slow
-def test_a_reference_that_kills_the_worker_is_tried_once(sweep, tmp_path):
+def test_a_reference_that_kills_the_worker_is_tried_twice_at_most(sweep, tmp_path):
     def noting(x, notes=str(tmp_path / "tries")):
         with open(notes, "a") as file:  # noqa: PTH123
             file.write(".")
         return Misbehaving("segfault", torch.float64)(x)
 
-    df = sweep([tk.Case(noting, X), tk.Case(torch.sin, X)], "eager", "fp32,fp16")
-    assert df["status"].tolist() == ["crash", "crash", "ok", "ok"]
-    assert df["stage"].tolist()[:2] == ["reference"] * 2
-    assert (tmp_path / "tries").read_text() == "."
+    df = sweep([tk.Case(noting, X), tk.Case(torch.sin, X)], "eager", "fp32,fp16,bf16")
+    assert df["status"].tolist() == ["crash"] * 3 + ["ok"] * 3
+    assert df["stage"].tolist()[:3] == ["reference"] * 3
+    assert (tmp_path / "tries").read_text() == ".."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", [torch.float64, torch.float32])
+def test_a_kill_that_does_not_recur_costs_one_row(sweep, tmp_path, when):
+    def once(x, note=tmp_path / "killed"):
+        if x.dtype == when and not note.exists():
+            note.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x.sin()
+
+    df = sweep(tk.Case(once, X), "eager", "fp32,fp16")
+    assert df["status"].tolist() == ["crash", "ok"]
+    assert df.loc[1, "speedup"] > 0
+
+
+FROM_A_THREAD = """
+import threading, toolkit as tk
+
+sweep, planned = tk.sweep, threading.Event()
+
+def progress(done, total, label):
+    planned.set()
+    threading.main_thread().join()
+
+def work():
+    sweep(["a.py", "b.py"], "eager", "fp32", store="r.db", timing_budget=0.01, progress=progress)
+    planned.set()
+
+threading.Thread(target=work).start()
+planned.wait(300)
+"""
+PREPARES_ITS_SURROUNDINGS = """
+import os, torch
+
+torch.library.define("once::nothing", "(Tensor x) -> Tensor")
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        assert os.environ["PREPARED"] and os.getcwd().endswith("data")
+        return x.sin()
+
+def get_inputs():
+    os.environ["PREPARED"] = "1"
+    os.chdir(os.path.dirname(__file__) + "/data")
+    return [torch.randn(8)]
+"""
+
+
+@pytest.mark.slow
+def test_a_file_may_prepare_its_surroundings_and_a_sweep_outlive_the_main_thread(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "a.py").write_text(PREPARES_ITS_SURROUNDINGS)
+    (tmp_path / "b.py").write_text(PREPARES_ITS_SURROUNDINGS.replace("once::", "again::"))
+    subprocess.run([sys.executable, "-c", FROM_A_THREAD], cwd=tmp_path, check=True)
+    assert tk.load(tmp_path / "r.db")["status"].tolist() == ["ok", "ok"]
 
 
 HANGS_WITH_A_DAEMON = """

@@ -1,4 +1,6 @@
+import collections
 import json
+import logging
 import signal
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 import toolkit as tk
+from toolkit.backends import Backend, Compiled
 from toolkit.runner import lanes, machine, rows
 from toolkit.store.schema import Outcome
 
@@ -29,11 +32,12 @@ def ran(monkeypatch):
     """The trials that reached a worker, which here gives each the status in `ran.status`."""
 
     class Started(list):
-        status = "ok"
+        status, message = "ok", ""
 
     def start(lane, trial, subject):
         started.append(trial.precision.name)
-        (future := Future()).set_result(Outcome({"status": started.status, "stage": "run"}))
+        row = {"status": started.status, "stage": "run", "message": started.message}
+        (future := Future()).set_result(Outcome(row))
         return future
 
     started = Started()
@@ -95,6 +99,86 @@ def test_changed_weights_are_never_taken_for_done(sweep, ran):
         case.model.bias.data += step
         sweep(case, "eager", "fp32", resume=True)
     assert len(ran) == 2
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+def with_property(value):
+    return type("Model", (torch.nn.ReLU,), {"scale": property(lambda self: value)})()
+
+
+def holding(held):
+    return tk.Case(lambda x: (x, held)[0], torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: holding(slice(n)),
+        lambda n: holding(range(n)),
+        lambda n: holding(Slotted(n)),
+        lambda n: holding(collections.deque([n])),
+        lambda n: tk.Case(with_property(n), torch.ones(2)),
+        lambda n: tk.Case(torch.sin, torch.ones(2, 2).transpose(0, n)),
+        lambda n: tk.Case(torch.sin, torch.ones(2, requires_grad=bool(n))),
+    ],
+)
+def test_cases_that_differ_only_in_their_particulars_are_two(sweep, ran, make):
+    for n in (0, 0, 1):
+        sweep(make(n), "eager", "fp32", resume=True)
+    assert len(ran) == 2
+    assert len(sweep([make(0), make(1), make(1)], "eager", "fp32")) == 2
+
+
+def test_a_model_that_logs_is_unchanged_by_other_loggers(sweep, ran):
+    for name in ("one", "another"):
+        logging.getLogger(f"{__name__}.{name}")
+        sweep(holding(logging.getLogger(__name__)), "eager", "fp32", resume=True)
+    assert len(ran) == 1
+
+
+def test_a_constant_that_a_module_imports_counts_as_its_code(sweep, ran, case_file):
+    parts = next(case_file.parent.glob("*_parts.py"))
+    (config := parts.with_stem(f"{parts.stem}_config")).write_text("SCALE = 1\n")
+    append(parts, f"from {config.stem} import SCALE\n")
+    for edit in ("", "", "SCALE = 2\n"):
+        append(config, edit)
+        sweep(case_file, "eager", "fp32", resume=True)
+    assert len(ran) == 2
+
+
+def test_what_a_plug_in_holds_besides_its_options_counts_too(sweep, ran):
+    class Fixed(Backend):
+        name = "fixed"
+
+        def __init__(self, function):
+            self.function = function
+
+        def compile(self, program):
+            return Compiled(self.function)
+
+    for function in (torch.sin, torch.sin, torch.cos):
+        sweep(tk.Case(torch.sin, torch.ones(2)), Fixed(function), "fp32", resume=True)
+    assert len(ran) == 2
+
+
+def test_a_trial_that_met_a_full_disk_is_tried_again(sweep, ran):
+    ran.status, ran.message = "error", "Compiling failed ([Errno 28] No space left on device)."
+    for _ in range(2):
+        sweep("conv3d/small", "eager", "fp32", resume=True)
+    assert len(ran) == 2
+
+
+def test_resuming_a_sweep_that_still_runs_harms_neither(sweep, ran, tmp_path):
+    call, resumed = ("conv3d/small", "eager", "fp32,fp16"), []
+    df = sweep(*call, on_row=lambda _: resumed or resumed.append(sweep(*call, resume=True)))
+    assert df["precision"].tolist() == resumed[0]["precision"].tolist() == ["fp32", "fp16"]
+    assert len(tk.load(tmp_path / "runs.db")) == 3
 
 
 @pytest.mark.parametrize(("status", "runs"), [("ok", 1), ("timeout", 2)])

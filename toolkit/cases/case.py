@@ -73,6 +73,8 @@ class Case:
         own_name = getattr(self.model, "__name__", type(self.model).__name__).strip("<>")
         object.__setattr__(self, "name", str(self.name or own_name))
         self._check_signature()
+        if any(tensor.is_nested for tensor in input_tensors(self)):
+            raise UsageError(f"An input of {self.name} is a nested tensor: pad it, and add a mask.")
         input_ranges(self)
 
     def __repr__(self) -> str:
@@ -106,8 +108,12 @@ def input_ranges(case: Case) -> tuple[ShapeRange | None, ...]:
     return align_ranges(case.dynamic or {}, input_names(case), input_tensors(case))
 
 
+def contents(case: Case) -> tuple[Any, ...]:
+    return case.model, case.args, case.kwargs, case.loss
+
+
 def content_hash(case: Case) -> str:
-    return fingerprint((case.model, case.args, case.kwargs, case.loss))
+    return fingerprint(contents(case))
 
 
 def made_from(case: Case, origin: Origin) -> Case:

@@ -11,12 +11,14 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+import psutil
 import torch
 
 from toolkit import trees
 from toolkit.cases import families
-from toolkit.cases.case import Case, Origin, input_ranges, made_from
+from toolkit.cases.case import Case, Origin, contents, input_ranges, made_from
 from toolkit.cases.files import seeded
+from toolkit.cases.fingerprint import arrays_in
 from toolkit.cases.footprint import Allowance, require_fit
 from toolkit.errors import UsageError, require_count, unknown
 from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS, USUAL, Limits, TooLarge
@@ -41,7 +43,17 @@ def grid(
 
     A tuple is one value. Every family also takes `distribution` and `seed`.
     """
-    return [make() for make in grid_makers(family, params, Limits(max_trials, max_case_bytes))]
+    makers, cases = grid_makers(family, params, Limits(max_trials, max_case_bytes)), []
+    room = psutil.virtual_memory().available
+    for make in makers:
+        cases.append(case := make())
+        room -= (size := sum(tensor.nbytes for tensor in arrays_in(contents(case))))
+        if size > room and len(cases) < len(makers):
+            raise TooLarge(
+                f"Only {len(cases):,} of the grid's {len(makers):,} cases fit in memory: split it, "
+                "or write it as a .toml sweep, which makes one case at a time."
+            )
+    return cases
 
 
 def grid_makers(family: str, params: dict[str, Any], limits: Limits, seed: int = 0) -> list[Maker]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import random
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -16,17 +17,20 @@ import torch
 from toolkit.cases.case import Case, Origin, made_from
 from toolkit.cases.footprint import Allowance, require_fit
 from toolkit.cases.source_text import read_source, source_digest, text_digest
+from toolkit.cases.sources import import_statements
 from toolkit.errors import UsageError, summarise
 from toolkit.limits import MAX_CASE_BYTES, Limits, TooLarge
 
 _MODULE_PREFIX = "opgauge_case_"
+_folders: set[Path] = set()
+"""Those that case files have put on the import path."""
 
 
 def load_case(
     path: str | os.PathLike[str], *, seed: int = 0, max_case_bytes: int = MAX_CASE_BYTES
 ) -> Case:
     """Read a case file. Its code runs, seeded, and the model comes back in eval mode."""
-    file = Path(path).expanduser()
+    file = Path(path).expanduser().absolute()  # Its code may change the working directory.
     if not file.is_file():
         raise UsageError(f"There is no case file at {file}: check the path.")
     limits = Limits(case_bytes=max_case_bytes)
@@ -35,7 +39,8 @@ def load_case(
         digest = source_digest(file)
         place = hashlib.sha256(bytes(file.resolve())).hexdigest()[:8]
         with seeded(0):  # A worker imports the file again, and must get the same globals.
-            module = import_file(f"{_MODULE_PREFIX}{digest}_{place}", file)
+            module = _run_afresh(f"{_MODULE_PREFIX}{digest}_{place}", file)
+    _require_own_neighbours(file)
     for name, remedy in (("Model", "an nn.Module class"), ("get_inputs", "a function")):
         if not callable(getattr(module, name, None)):
             raise UsageError(f"The case file {file} has no `{name}`: define it as {remedy}.")
@@ -51,7 +56,7 @@ def load_case(
     case = Case(model, args, kwargs, name=file.stem)
     require_fit(case, limits)
     params = {"file": file.name, "sha256": digest}
-    return made_from(case, Origin("file", params, seed=seed, target=str(file.absolute())))
+    return made_from(case, Origin("file", params, seed=seed, target=str(file)))
 
 
 def import_file(name: str, file: Path) -> ModuleType:
@@ -64,6 +69,7 @@ def import_file(name: str, file: Path) -> ModuleType:
     module.__file__ = str(file)
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))
+        _folders.add(file.parent)
     sys.modules[name] = module
     try:
         # Not through the import system, whose bytecode cache misses an edit within one second.
@@ -76,6 +82,34 @@ def import_file(name: str, file: Path) -> ModuleType:
 
 def is_case_module(name: str) -> bool:
     return name.startswith(_MODULE_PREFIX)
+
+
+def _run_afresh(name: str, file: Path) -> ModuleType:
+    """Or as it was, for a file that registers something, such as an op, and can only run once."""
+    earlier = sys.modules.get(name)
+    try:
+        return import_file(name, file)
+    except Exception as error:
+        if not earlier or not re.search("regist|already", str(error), re.I):
+            raise
+        sys.modules[name] = earlier
+        return earlier
+
+
+def _require_own_neighbours(file: Path) -> None:
+    """Python has one module of each name, so a second folder's `model.py` would never be read."""
+    for name in import_statements(read_source(file)):
+        if not (origin := getattr(sys.modules.get(name), "__file__", None)):
+            continue
+        used, place = Path(origin), Path(*name.split("."))
+        for tail in (place.with_suffix(".py"), place / "__init__.py"):
+            own, elsewhere = file.resolve().parent / tail, {folder / tail for folder in _folders}
+            both = used in elsewhere and own.is_file() and used.is_file()
+            if both and own.read_bytes() != used.read_bytes():
+                raise UsageError(
+                    f"The case file {file} would get {used} in place of {own}: rename one of "
+                    "them, or sweep each folder in a process of its own."
+                )
 
 
 @contextlib.contextmanager

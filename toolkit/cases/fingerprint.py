@@ -1,12 +1,15 @@
 """A content hash of a model and its inputs that does not depend on the process or the machine."""
 
+import contextlib
+import copyreg
 import functools
 import hashlib
 import inspect
 import json
+import logging
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,16 +23,70 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 
 
 def fingerprint(value: Any) -> str:
-    digest = hashlib.sha256()
-    for part in _parts(value, {}):
-        digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
-    return digest.hexdigest()
+    return _digest(_parts(value, {}))
+
+
+def particulars(value: Any) -> str:
+    """A hash of what `fingerprint` leaves out, which stored keys keep it from taking in.
+
+    That is the layout of tensors, and whatever an object holds outside its `__dict__`.
+    """
+    seen, done, hashes = _reached(value), 0, []
+    while fresh := list(seen.values())[done:]:
+        done += len(fresh)
+        hashes += [_digest(_parts(_left_out(item), seen)) for _, item in fresh]
+    return _digest(hashes)
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """Every tensor and NumPy array that `fingerprint` would read, without reading any."""
+    return [item for _, item in _reached(value).values() if isinstance(item, Tensor | np.ndarray)]
 
 
 def short_hash(*parts: Any) -> str:
     """Of plain data, for the key columns."""
     text = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            dense = part.detach().cpu().to_dense().resolve_conj().contiguous()
+            part = dense.reshape(-1).view(torch.uint8).numpy().data if dense.numel() else b""
+        elif isinstance(part, np.ndarray):
+            part = repr(part.tobytes())
+        digest.update(part.encode() + b"\0" if isinstance(part, str) else part)
+    return digest.hexdigest()
+
+
+def _reached(value: Any) -> dict[int, Any]:
+    seen: dict[int, Any] = {}
+    for _ in _parts(value, seen):
+        pass
+    return seen
+
+
+def _left_out(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and value.stride(), value.requires_grad
+    if isinstance(value, property):
+        return value.fget
+    if isinstance(value, nn.Module):
+        return [*value._backward_pre_hooks.values(), *value._backward_hooks.values()]
+    if isinstance(value, type):
+        # What `__init__` did is in the instance.
+        special = (i for i in vars(value).items() if i[0].startswith("__") and i[0] != "__init__")
+        return _is_library(value) or [item for item in special if inspect.isfunction(item[1])]
+    kind = type(value)
+    if kind in (dict, np.ndarray) or (kind.__dictoffset__ and not hasattr(kind, "__slots__")):
+        return None
+    with contextlib.suppress(Exception):  # What cannot be pickled reaches no worker either.
+        reducer = copyreg.dispatch_table.get(kind)
+        recipe = reducer(value) if reducer else value.__reduce_ex__(4)
+        return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+    return None
 
 
 def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
@@ -46,9 +103,10 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
     else:
         seen[id(value)] = len(seen), value  # Holding the value keeps its id from being reused.
         if isinstance(value, Tensor):
-            yield f"{value.dtype} {tuple(value.shape)}"
-            dense = value.detach().cpu().to_dense().resolve_conj().contiguous()
-            yield dense.reshape(-1).view(torch.uint8).numpy().data if dense.numel() else b""
+            if not (value.is_nested or nn.parameter.is_lazy(value)):  # Those have no shape.
+                yield from (f"{value.dtype} {tuple(value.shape)}", value)
+        elif isinstance(value, np.ndarray):
+            yield from ("sequence 3", repr(str(value.dtype)), *_parts(value.shape, seen), value)
         else:
             yield from _parts(_contents(value), seen)
 
@@ -56,10 +114,10 @@ def _parts(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
 def _contents(value: Any) -> Any:
     if isinstance(value, dict):
         return list(value.items())
-    if isinstance(value, np.ndarray):
-        return str(value.dtype), value.shape, value.tobytes()
     if isinstance(value, ModuleType):
         return value.__name__
+    if isinstance(value, logging.Logger):  # It leads to every other logger of the process.
+        return value.name
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):

@@ -1,14 +1,20 @@
 """The code behind a case or a backend: the user's own files, and the libraries that it uses."""
 
+import ast
 import contextlib
 import functools
+import importlib.util
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from types import FunctionType, ModuleType
 
 from toolkit.cases.fingerprint import is_installed, short_hash
+from toolkit.cases.source_text import read_source
+from toolkit.errors import UsageError
 
 # Their versions are in every row already.
 _KNOWN = {"toolkit", "torch", "numpy", "cloudpickle", *sys.stdlib_module_names}
@@ -34,11 +40,13 @@ def code_behind(modules: Iterable[str]) -> Code:
         if name in files or name == "__main__" or module is None or top in _KNOWN:
             continue
         if is_installed(name):
-            if isinstance(version := getattr(sys.modules.get(top), "__version__", None), str):
+            if version := _version(top):
                 libraries[top] = version
         elif file := vars(module).get("__file__"):
             files[name] = file
             waiting += [name.rpartition(".")[0], *_imported(module)]
+            # A constant, as in `from config import SCALE`, does not say where it came from.
+            waiting += import_statements(_code(file), module.__package__ or "")
     texts = {name: _text(file) for name, file in files.items()}
     return Code(files, dict(sorted(libraries.items())), short_hash(texts, libraries))
 
@@ -52,6 +60,34 @@ def own_digest() -> str:
     return short_hash([_text(file) for file in sorted([*files, *root.glob("*.py")])])
 
 
+@functools.lru_cache(maxsize=1024)
+def import_statements(code: str, package: str = "") -> tuple[str, ...]:
+    """The names that this code imports outside its functions, each of which may be a module."""
+
+    def names(node: ast.AST) -> Iterator[str]:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with contextlib.suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+        elif not isinstance(node, ast.FunctionDef | ast.expr):
+            for child in ast.iter_child_nodes(node):
+                yield from names(child)
+
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return tuple(names(ast.parse(code)))
+    return ()
+
+
+def _version(package: str) -> str:
+    if isinstance(version := getattr(sys.modules.get(package), "__version__", None), str):
+        return version
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return ""
+
+
 def _imported(module: ModuleType) -> Iterable[str]:
     for value in list(vars(module).values()):
         if isinstance(value, ModuleType):
@@ -59,6 +95,12 @@ def _imported(module: ModuleType) -> Iterable[str]:
         else:
             owner = value if isinstance(value, type | FunctionType) else type(value)
             yield str(owner.__module__)
+
+
+def _code(file: str) -> str:
+    with contextlib.suppress(OSError, UsageError):
+        return read_source(Path(file)) if file.endswith(".py") else ""
+    return ""
 
 
 def _text(file: str | Path) -> str:

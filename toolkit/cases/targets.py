@@ -36,7 +36,7 @@ def makers(
     if isinstance(target, Grid):
         return grid_makers(target.family, dict(target.params), limits, seed)
     if isinstance(target, os.PathLike):
-        return [functools.partial(_file_case, target, seed, training, limits)]
+        return [_file_maker(target, seed, training, limits)]
     if isinstance(target, str):
         return _named_makers(target, seed, training, limits)
     if is_list(target):
@@ -74,7 +74,7 @@ def _named_makers(text: str, seed: int, training: bool, limits: Limits) -> list[
     if text in FAMILIES:
         return list(suite_makers("core", (text,), seed, limits).values())
     if _is_file(text) or text.endswith(".py"):
-        return [functools.partial(_file_case, text, seed, training, limits)]
+        return [_file_maker(text, seed, training, limits)]
     plain, at, distribution = text.rpartition("@")
     if at and distribution in (*DISTRIBUTIONS, SMALL_ACTIVATIONS):
         return [under(make, distribution) for make in _named_makers(plain, seed, training, limits)]
@@ -102,7 +102,12 @@ def _is_file(text: str) -> bool:
         return False
 
 
-def _file_case(path: str | os.PathLike[str], seed: int, training: bool, limits: Limits) -> Case:
+def _file_maker(path: str | os.PathLike[str], seed: int, training: bool, limits: Limits) -> Maker:
+    file = Path(path).expanduser().absolute()  # An earlier file may change the working directory.
+    return functools.partial(_file_case, file, seed, training, limits)
+
+
+def _file_case(path: Path, seed: int, training: bool, limits: Limits) -> Case:
     case = load_case(path, seed=seed, max_case_bytes=limits.case_bytes)
     if training and isinstance(case.model, nn.Module):
         # A file cannot choose its mode. Batch norm must train; dropout stays off to be judged.

@@ -1,5 +1,6 @@
 """`opgauge sweep`."""
 
+import faulthandler
 import shlex
 from typing import Annotated, Any
 
@@ -66,6 +67,8 @@ def sweep(
     """Measure error and speed under each backend and precision."""
     from toolkit.runner.processes import head_start
 
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)  # Names the case file that crashes as it loads.
     ticker = None
     try:
         with stdout_to_stderr(), head_start(wanted=ray is None):

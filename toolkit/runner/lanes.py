@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from toolkit.measure.trial import Settings
 from toolkit.runner import machine
 from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, RunTrial
-from toolkit.runner.worker import Worker
+from toolkit.runner.worker import Worker, in_background
 from toolkit.store.schema import Outcome
 
 
@@ -66,7 +66,6 @@ class LocalLane:
     def __init__(self, device: torch.device, settings: Settings, timeout: float) -> None:
         self.device, self.site = device, Site.here(device)
         self.worker = Worker(replace(settings, device=str(device)), timeout)
-        self._thread = ThreadPoolExecutor(1)
         self._offered: object = None
         self._probes: dict[str, Probe] = {}
 
@@ -84,17 +83,17 @@ class LocalLane:
     def offer(self, owner: object, subject: Subject) -> None:
         """Hand the worker the subject, unless it has that of `owner` already."""
         if owner is not self._offered:
+            self._offered = None
             self.worker.offer(functools.partial(pickle.dump, subject))
             self._offered = owner
 
     def start(self, trial: Trial, subject: Subject, timed: bool = True) -> "Future[Outcome]":
         self.offer(trial.case, subject)
         task = RunTrial(Parcel.of(trial.backend), trial.precision, timed)
-        return self._thread.submit(self.worker.run, task, trial.backend.name == "eager")
+        return in_background(self.worker.run, task, trial.backend.name == "eager")
 
     def close(self) -> None:
         self.worker.close()
-        self._thread.shutdown()
 
 
 class LocalPool:

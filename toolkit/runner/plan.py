@@ -7,9 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from toolkit.backends.contract import Backend
-from toolkit.cases.case import Case, content_hash, input_names, input_tensors, with_distribution
+from toolkit.cases.case import (
+    Case,
+    content_hash,
+    contents,
+    input_names,
+    input_tensors,
+    with_distribution,
+)
 from toolkit.cases.catalog import Maker
-from toolkit.cases.fingerprint import short_hash
+from toolkit.cases.fingerprint import particulars, short_hash
 from toolkit.cases.sources import Code, code_behind
 from toolkit.cases.targets import stresses, under
 from toolkit.errors import UsageError
@@ -114,10 +121,11 @@ def _planned(make: Maker, case: Case, recipe: Recipe, names: "_Names") -> Planne
     # Seeded draws differ in the last bit between processors, so a recipe stands for its data. It
     # does so only while the case is as it was made: its user may have changed the weights since.
     as_made = content == case._origin.content
-    key = short_hash(described, "" if as_made else content)
+    exact = short_hash(content, particulars(contents(case)))
+    key = names.key(short_hash(described, "" if as_made else content), "" if as_made else exact)
     named = {"case": names.unique(case, key), "case_key": key}
     columns = described | named | {"target": case._origin.target if as_made else ""}
-    return PlannedCase(make, recipe, columns, content, code_behind(subject.snapshot.sources))
+    return PlannedCase(make, recipe, columns, exact, code_behind(subject.snapshot.sources))
 
 
 def _described(case: Case, recipe: Recipe) -> Record:
@@ -145,6 +153,11 @@ class _Names:
     def __init__(self) -> None:
         self._given: dict[str, str] = {}
         self._uses: Counter[tuple[str, str]] = Counter()
+        self._first: dict[str, str] = {}
+
+    def key(self, usual: str, exact: str) -> str:
+        """A case that differs from an earlier one only in its particulars is no repeat of it."""
+        return usual if self._first.setdefault(usual, exact) == exact else short_hash(usual, exact)
 
     def unique(self, case: Case, key: str) -> str:
         if key not in self._given:

@@ -25,10 +25,24 @@ class Process:
 
     def __init__(self, scratch: Path) -> None:
         self.log, self._mark = scratch / "worker.log", uuid.uuid4().hex
+        self._surroundings = _surroundings()
+        try:
+            self.popen = self._launch(scratch)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot start a worker in {scratch} ({error}): free some space or memory, or set "
+                "TMPDIR."
+            ) from error
+
+    def is_outdated(self) -> bool:
+        """Whether this process's working directory or environment has changed since it started."""
+        return self._surroundings != _surroundings()
+
+    def _launch(self, scratch: Path) -> "subprocess.Popen[bytes]":
         (scratch / "code").mkdir(exist_ok=True)
         paths = [str(scratch / "code"), *import_paths(), str(Path(__file__).parents[2])]
         with self.log.open("ab") as output:
-            self.popen = subprocess.Popen(
+            return subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "toolkit.runner.serve", str(scratch)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -109,6 +123,16 @@ def go_first_when_memory_runs_out() -> None:
     """Have Linux's out-of-memory killer take this process rather than the sweep."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _surroundings() -> tuple[str, dict[str, str]]:
+    """Without the variables that torch and the backends set in any process that imports them."""
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name != "ORT_DISABLE_TELEMETRY" and not Path(value).name.startswith("torchinductor_")
+    }
+    return str(Path.cwd()), variables
 
 
 def _is_alive(process: psutil.Process) -> bool:

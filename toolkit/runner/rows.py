@@ -1,19 +1,21 @@
 """A run: what completes each outcome to a stored row, and which stored rows it can reuse."""
 
-import functools
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from toolkit.backends.contract import Backend
-from toolkit.cases.fingerprint import fingerprint, short_hash
+from toolkit.cases.fingerprint import fingerprint, particulars, short_hash
 from toolkit.cases.sources import code_behind, own_digest
 from toolkit.runner.lanes import Lane
 from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, failure
 from toolkit.store import load
 from toolkit.store.schema import Outcome, Record
+
+_FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 
 
 def refusal(trial: Trial, lane: Lane) -> Outcome | None:
@@ -31,12 +33,15 @@ class Run:
     run_id: str
     tool: str
     settings: Record
+    _digests: dict[int, tuple[Backend, str]] = field(default_factory=dict)
 
     def complete(self, outcome: Outcome, trial: Trial, lane: Lane) -> Outcome:
         site, row = lane.site, outcome.row
         # A trial that could not even be loaded says nothing about itself, so it is tried again.
+        # So is one that met a full disk.
         never_ran = row.get("stage") == "setup" and row["status"] in ("error", "crash", "timeout")
-        reusable = self.tool == "sweep" and not never_ran
+        no_room = row["status"] != "ok" and _FULL_DISK.search(row.get("message") or "")
+        reusable = self.tool == "sweep" and not never_ran and not no_room
         row |= trial.identity | {
             "run_id": self.run_id,
             "tool": self.tool,
@@ -67,18 +72,21 @@ class Run:
         case = trial.case
         key = short_hash(
             [trial.identity["trial_key"], case.content, case.code.digest],
-            [_backend_digest(type(trial.backend)), lane.probe(trial.backend), own_digest()],
+            [lane.probe(trial.backend), self._digest(trial.backend), own_digest()],
             [lane.site.machine, lane.site.device.partition(":")[0], _versions(trial, lane)],
             self.settings | {"timeout": None},
         )
         return key, short_hash(key, self.settings["timeout"])
 
+    def _digest(self, backend: Backend) -> str:
+        """Anew for each run, since a notebook outlives an edit to a plug-in."""
+        if id(backend) not in self._digests:
+            code = code_behind(Parcel.of(backend).sources).digest
+            digest = short_hash(fingerprint(backend), particulars(backend), code)
+            self._digests[id(backend)] = backend, digest
+        return self._digests[id(backend)][1]
+
 
 def _versions(trial: Trial, lane: Lane) -> dict[str, str]:
     backend = {"backend": lane.probe(trial.backend).version}
     return lane.site.versions | trial.case.code.libraries | backend
-
-
-@functools.lru_cache(maxsize=64)
-def _backend_digest(kind: type[Backend]) -> str:
-    return short_hash(fingerprint(kind), code_behind(Parcel.of(kind).sources).digest)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -24,7 +25,7 @@ from toolkit.runner.progress import Progress, reporter
 from toolkit.runner.rows import Run
 from toolkit.runner.turns import Turn
 from toolkit.store import database, load
-from toolkit.store.schema import Record
+from toolkit.store.schema import Outcome, Record
 
 
 def sweep(
@@ -103,12 +104,13 @@ def sweep(
             dispatch = Dispatch(pool, waiting, turn, lambda label: report(done, len(trials), label))
             with contextlib.closing(dispatch.outcomes()) as outcomes:
                 for outcome, trial, lane in outcomes:
-                    database.append(path, run.complete(outcome, trial, lane))
+                    run = _keep(path, run, run.complete(outcome, trial, lane))
+                    finished[outcome.row["trial_key"]] = run.run_id
                     done += 1
                     if on_row:
                         on_row(outcome.row)
             report(done, len(trials), "")
-    return _rows(path, trials, run.run_id, finished)
+    return _rows(path, trials, finished)
 
 
 def _pool(options: Options, ray: str | None) -> Pool:
@@ -140,16 +142,27 @@ def _settle_id(
     (earlier,) = runs
     taken = set(load(store, run_id=earlier, columns=["trial_key"])["trial_key"])
     if not any(trial.identity["trial_key"] in taken for trial in waiting):
-        return Run(earlier, run.tool, run.settings)
+        return replace(run, run_id=earlier)
     if named:
         raise UsageError(f"The run {earlier} already has some of these trials: name another.")
     return run
 
 
-def _rows(store: Path, trials: list[Trial], run_id: str, finished: dict[str, str]) -> pd.DataFrame:
+def _keep(store: Path, run: Run, outcome: Outcome) -> Run:
+    """Store the row. If another sweep is filling the same run, go on under a new one."""
+    try:
+        database.append(store, outcome)
+    except database.AlreadyStored:
+        run = replace(run, run_id=database.new_run_id())
+        outcome.row["run_id"] = run.run_id
+        database.append(store, outcome)
+    return run
+
+
+def _rows(store: Path, trials: list[Trial], finished: dict[str, str]) -> pd.DataFrame:
     """Each trial's row, in the order of the plan."""
     keys = [trial.identity["trial_key"] for trial in trials]
-    wanted = [(finished.get(key, run_id), key) for key in keys]
+    wanted = [(finished[key], key) for key in keys]
     runs = [load(store, run_id=run) for run in dict.fromkeys(run for run, _ in wanted)]
     rows = pd.concat(runs, ignore_index=True)
     places = {pair: n for n, pair in enumerate(zip(rows["run_id"], rows["trial_key"], strict=True))}

@@ -7,9 +7,10 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from toolkit.errors import UsageError
 from toolkit.measure.trial import Settings
@@ -24,6 +25,7 @@ _START_UP_S = 600.0
 # Compiled code is never unloaded, so a process that has compiled this often is replaced.
 _MOST_COMPILES = 200
 _DEATHS = ("crash", "timeout")
+_Result = TypeVar("_Result")
 
 
 class Worker:
@@ -41,6 +43,8 @@ class Worker:
         self._subject_file = self.folder / "none"
         self._fatal_in_eager: set[Precision] = set()
         self._fatal_reference: Outcome | None = None
+        self._crashed: set[Precision | None] = set()
+        self._unused = True
         if early:
             self.start(early)
 
@@ -60,7 +64,7 @@ class Worker:
         """Make the subject that `write` pickles the one that later requests are about."""
         self._subject_file.unlink(missing_ok=True)
         self._subject_file = self.folder / f"{time.monotonic_ns()}.pickle"
-        self._fatal_in_eager, self._fatal_reference = set(), None
+        self._fatal_in_eager, self._fatal_reference, self._crashed = set(), None, set()
         try:
             with self._subject_file.open("wb") as file:
                 write(file)
@@ -81,28 +85,36 @@ class Worker:
         ).outcome
         assert outcome
         status, stage = outcome.row["status"], outcome.row.get("stage")
-        if stage == "reference" and status in _DEATHS:
+        if stage == "reference" and status in _DEATHS and self._will_recur(status, None):
             self._fatal_reference = Outcome(dict(outcome.row))
         if stage != "eager":
             return outcome
         # The eager run that all backends share took the worker down. Only eager is to blame.
-        if is_eager or task.precision in self._fatal_in_eager:
-            outcome.row["stage"] = "run"
+        blamed = is_eager or task.precision in self._fatal_in_eager
+        if self._will_recur(status, task.precision):
             self._fatal_in_eager.add(task.precision)
-            return outcome
-        self._fatal_in_eager.add(task.precision)
-        return self.run(task, is_eager)
+        if not blamed:
+            return self.run(task, is_eager)
+        outcome.row["stage"] = "run"
+        return outcome
+
+    def _will_recur(self, status: str, precision: Precision | None) -> bool:
+        """One crash may have come from outside, as the out-of-memory killer does. Two have not."""
+        if status != "crash" or precision in self._crashed:
+            return True
+        self._crashed.add(precision)
+        return False
 
     def ask(self, task: RunTrial | CallFunction, progress: Progress | None = None) -> Answer:
         if self._process and self._process.popen.poll() is not None:
             self._stop()  # It died between trials, which is not this one's doing.
-        started = self.start()
+        if self._unused and (early := self._process) and early.is_outdated():
+            self._stop()  # A case file has prepared its surroundings since.
+        self._unused, started = False, self.start()
         process, events, log_start = started.popen, self._events, started.log.stat().st_size
-        assert process.stdin
-        with contextlib.suppress(OSError, ValueError):  # It died; its exit status says how.
-            request = Request(self._subject_file, self._settings, task, import_paths(), self.cores)
-            process.stdin.write(pickle.dumps(request))
-            process.stdin.flush()
+        request = Request(self._subject_file, self._settings, task, import_paths(), self.cores)
+        # If the worker dies, its watcher keeps the pipe open, and a long write would never end.
+        in_background(_send, process.stdin, pickle.dumps(request))
         stage, deadline = "setup", time.monotonic() + _START_UP_S
         while time.monotonic() < deadline:
             try:
@@ -141,6 +153,26 @@ class Worker:
             process, self._process = self._process, None
             if process:
                 process.kill()
+
+
+def in_background(function: Callable[..., _Result], *args: Any) -> "Future[_Result]":
+    """An executor would refuse work once the main thread has ended, and hold up the exit."""
+    future: Future[_Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def _send(pipe: IO[bytes], data: bytes) -> None:
+    with contextlib.suppress(OSError, ValueError):  # It died; its exit status says how.
+        pipe.write(data)
+        pipe.flush()
 
 
 def _obituary(code: int, path: Path, log_start: int) -> str:

@@ -24,6 +24,10 @@ _LARGEST_CHECKED_BYTES = 256 * 2**20
 StorePath = str | os.PathLike[str] | None
 
 
+class AlreadyStored(UsageError):
+    """The run has a row of this trial."""
+
+
 def new_run_id() -> str:
     """It starts with a letter, so that no spreadsheet takes it for a number."""
     return secrets.choice("abcdf") + secrets.token_hex(6)[1:]
@@ -50,7 +54,12 @@ def append(path: Path, outcome: Outcome) -> None:
         if version(connection, path) < FORMAT_VERSION:
             _upgrade(connection)
             _mark_version(connection)
-        trial_id = insert_trial(connection, _encode(outcome.row, TRIALS))
+        try:
+            trial_id = insert_trial(connection, _encode(outcome.row, TRIALS))
+        except sqlite3.IntegrityError as error:
+            raise AlreadyStored(
+                f"The run {outcome.row['run_id']} in {path} already has this trial: name another."
+            ) from error
         for table, records in outcome.details.items():
             for record in records:
                 values = {"trial_id": trial_id, **_encode(record, DETAILS[table])}
