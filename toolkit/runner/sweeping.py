@@ -82,7 +82,7 @@ def sweep(
     Raises:
         UsageError: for a wrong call, before anything runs. A trial that fails is a row.
     """
-    how = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
+    how: Record = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
     how |= {"timeout": timeout, "threads": threads, "stress": stress, "seed": seed, "steps": steps}
     how |= {"lr": lr, "rtol": rtol, "atol": atol, "timing_budget": timing_budget}
     targets, options = with_sweep_files(target, how)
