@@ -224,3 +224,20 @@ def test_stock_ops_with_unusual_rounding_raise_no_alarm(trial, function, shape, 
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     row = trial(tk.Case(function, x), "eager", precision, mode).row
     assert row["status"] == "ok", row["message"]
+
+
+def test_a_backend_that_returns_nothing_fails(trial):
+    class Silent(Backend):
+        name = "silent"
+
+        def compile(self, program):
+            return Compiled(lambda *args: None)
+
+    row = trial("conv3d/small", Silent()).row
+    assert row["status"] == "inaccurate"
+    assert "0 came back" in row["message"]
+
+
+def test_a_gradient_that_only_other_inputs_wake_is_not_stale(trial):
+    dead_relu = "fc_add_layer_norm:shape=1x2x2x4:n=2:in_num_col_dims=2:activation=relu"
+    assert trial(dead_relu, "eager", "fp16", "train").row["status"] == "ok"

@@ -27,10 +27,8 @@ from toolkit.backends.contract import (
 )
 from toolkit.backends.cuda_graphs import REPLAY, graph_problem
 from toolkit.backends.inductor_cache import (
-    CACHE_VARIABLE,
     Compile,
     build_seconds,
-    cache_folder,
     tend,
     tend_once,
 )
@@ -42,8 +40,6 @@ from toolkit.backends.inductor_evidence import (
 )
 from toolkit.backends.inductor_shortcuts import shortcuts
 from toolkit.errors import UsageError, unknown
-
-__all__ = ["CACHE_VARIABLE", "Inductor", "cache_folder"]
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"

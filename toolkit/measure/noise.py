@@ -120,7 +120,7 @@ class Rounding(Float64):
         result = op(*args, **kwargs)
         results = [tensor for tensor in trees.flatten(result)[0] if _is_noisable(tensor)]
         growth = math.sqrt(max(1, _terms(name, args, results) / _SHORT_SUM)) if sums else 1.0
-        if name in _NORMS and results:
+        if name in _NORMS and results and not result[0].is_nested:
             self._normalise_roughly(name, args, result, growth)
         for tensor in results:
             unit = self._unit * (

@@ -91,15 +91,16 @@ class Oracle:
         zeros = {name: expected.size for name, expected in self.expected(point).items()}
         # An input that changes nothing at all is unused, which is no weakness of the check.
         wrong = [zeros, *self._changes[:1], *(c for c in self._changes[1:] if _is_change(c))]
-        return any(self._would_pass(sizes, precision) for sizes in wrong)
+        return any(not self._failing(sizes, precision) for sizes in wrong)
 
     def is_stale(self, for_other_input: Observation, precision: Precision) -> bool:
         """Whether a call on the first other input gave the given input's answer instead."""
         halved = {name: size * 0.5 for name, size in self._changes[0].items()}
-        if self._would_pass(halved, precision):
-            return False
         findings = self._findings(for_other_input, self.subject.points[0], precision)
-        return Verdict(findings).status == "ok"
+        moved = self._failing(halved, precision)
+        # A gradient that is exactly zero here has no floor, so a tiny move of it proves nothing.
+        telling = any(f.name in moved and (f.is_output or f.expected.size.peak) for f in findings)
+        return telling and Verdict(findings).status == "ok"
 
     @property
     def other_point(self) -> Point | None:
@@ -205,14 +206,15 @@ class Oracle:
             findings.append(replace(finding, mismatch=mismatch, neighbours=peaks[is_output]))
         return findings
 
-    def _would_pass(self, distances: Sizes, precision: Precision) -> bool:
+    def _failing(self, distances: Sizes, precision: Precision) -> set[str]:
+        """The tensors that would be inaccurate at these distances from the reference."""
         point = self.subject.points[0]
         floor, limit = self.floor(point, precision), excess_limit(precision)
         findings = (
             Finding(name, True, wanted, distances[name], floor[name], limit, neighbours=math.inf)
             for name, wanted in self.expected(point).items()
         )
-        return all(finding.status != "inaccurate" for finding in findings)
+        return {finding.name for finding in findings if finding.status == "inaccurate"}
 
     @contextlib.contextmanager
     def _all_threads(self) -> Iterator[None]:

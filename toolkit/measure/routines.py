@@ -58,7 +58,7 @@ class Forward:
         changed = spec_after != spec or not all(map(_same, before, after))
         self._mutates |= changed
         del arguments, tensors, before, after
-        if not outputs:
+        if not outputs and not watched:  # A backend that drops the result is judged, and fails.
             raise Unsupported("The model returns no tensor to judge: return its result as one.")
         # Copies, since CUDA graphs and some runtimes overwrite their outputs on the next call.
         return Observation(_copies(outputs), _copies(derived), changed)

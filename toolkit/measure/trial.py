@@ -57,6 +57,7 @@ class Bench:
         self._oracles = {flag: Oracle(subject, self.device, flag) for flag in (False, True)}
         self._eager: dict[Precision, EagerRun] = {}
         self._failed: set[Precision] = set()
+        self._fatal: set[Precision] = set()
         self.timed_points: set[Point] = set()
 
     def run(
@@ -91,7 +92,7 @@ class Bench:
         except Exception as error:  # The eager trial's own row reports that.
             if not is_sound(self.device) or is_out_of_memory(error):
                 raise
-            self.forgo_eager(precision)
+            self._failed.add(precision)
         return self.keep_eager(precision, run or EagerRun(precision))
 
     def keep_eager(self, precision: Precision, run: EagerRun) -> EagerRun:
@@ -99,13 +100,14 @@ class Bench:
         return run
 
     def forgo_eager(self, precision: Precision) -> None:
-        """Do without the eager run, for a precision in which it fails, hangs or crashes."""
+        """Do without the eager run, for a precision in which it hangs or crashes."""
+        self._fatal.add(precision)
         self._failed.add(precision)
 
     @functools.cached_property
     def baseline(self) -> Forward | None:
         """Eager fp32, or None for a model that cannot run so."""
-        if FP32 in self._failed:
+        if FP32 in self._fatal:
             return None
         routine = routine_for(Instance(self.subject, FP32, self.device))
         try:
