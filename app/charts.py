@@ -24,14 +24,14 @@ def blank() -> go.Figure:
 def show(figure: go.Figure, key: str) -> None:
     """A click on a mark that stands for a trial opens that trial."""
     figure.layout.template = _TEMPLATE
-    # Streamlit hands Plotly a copy of each new figure, which it would otherwise draw once more.
+    # Streamlit hands Plotly a copy of each new figure, which it would take for new data.
     figure.layout.datarevision = 1
     has_trials = any(trace.customdata is not None for trace in figure.data)
     options = {"key": f"chart_{key}", "height": figure.layout.height, "config": _CONFIG}
     if not has_trials:
         st.plotly_chart(figure, **options)
         return
-    # The browser would set these after drawing, and draw again.
+    # The browser would set these only after drawing.
     figure.layout.clickmode, figure.layout.dragmode = "event+select", "pan"
     event = st.plotly_chart(figure, on_select="rerun", selection_mode="points", **options)
     for point in event.selection.points:

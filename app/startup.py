@@ -5,15 +5,15 @@ import gc
 import importlib
 import threading
 import webbrowser
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
-from starlette.datastructures import MutableHeaders
-from starlette.middleware import Middleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolkit.errors import UsageError
+
+Server = Callable[..., Awaitable[None]]
 
 _SCRIPTS = Path(st.__file__).with_name("static") / "static" / "js"
 IMPORTED = threading.Event()
@@ -55,17 +55,16 @@ def _prepare() -> None:
         results.select({})
 
 
-def _preloading(app: ASGIApp) -> ASGIApp:
+def _preloading(app: Server) -> Server:
     """Have the browser fetch and compile Plotly at once, instead of when the chart arrives."""
     files = _SCRIPTS.glob("PlotlyChart.*.js")
-    links = ", ".join(f"<./static/js/{file.name}>; rel=modulepreload" for file in files)
+    links = [(b"link", f"<./static/js/{f.name}>; rel=modulepreload".encode()) for f in files]
 
-    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        async def hinted(message: Message) -> None:
-            if links and message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                if headers.get("content-type", "").startswith("text/html"):
-                    headers.append("link", links)
+    async def serve(scope: object, receive: object, send: Server) -> None:
+        async def hinted(message: dict[str, Any]) -> None:
+            headers = list(message.get("headers") or ())
+            if dict(headers).get(b"content-type", b"").startswith(b"text/html"):
+                message = message | {"headers": headers + links}
             await send(message)
 
         await app(scope, receive, hinted)
@@ -73,4 +72,4 @@ def _preloading(app: ASGIApp) -> ASGIApp:
     return serve
 
 
-MIDDLEWARE = [Middleware(_preloading)]
+MIDDLEWARE: list[Any] = [(_preloading, (), {})]  # Each with its further arguments.

@@ -27,6 +27,8 @@ from toolkit.store.recorded import recorded_files
 
 TARGETS_S = {"first chart, new server": 3, "first chart, running server": 3, "filter change": 1}
 _STARTING = "first chart, starting server"
+# Streamlit draws a chart unseen at first, and again once it knows the width.
+_SEEN = f"document.querySelector('{MARKS}')?.checkVisibility({{visibilityProperty: true}})"
 _CHARTED = """JSON.stringify(document.querySelector('.js-plotly-plot')._fullData
     .flatMap(trace => trace.customdata || []))"""
 
@@ -57,7 +59,7 @@ def _copy(rows: pd.DataFrame, number: int) -> pd.DataFrame:
 def first_chart(page: Page, address: str) -> float:
     start = time.perf_counter()
     page.goto(address, wait_until="commit")
-    page.wait_for_function("marks => document.querySelector(marks)", arg=MARKS)
+    page.wait_for_function(_SEEN)
     return time.perf_counter() - start
 
 
@@ -81,7 +83,7 @@ def filter_changes(page: Page, filters: list[tuple[str, str]]) -> Iterator[float
         start = time.perf_counter()
         page.mouse.down()
         page.mouse.up()
-        changed = f"before => document.querySelector('{MARKS}') && {_CHARTED} !== before"
+        changed = f"before => {_SEEN} && {_CHARTED} !== before"
         page.wait_for_function(changed, arg=before)
         yield time.perf_counter() - start
         page.keyboard.press("Escape")
