@@ -42,10 +42,10 @@ class Mine(Backend):
         ("sweep", "TARGET"),
         ("swep", "swep"),
         ("results --store missing.db", "no store"),
-        ("results --store empty.py", "Cannot use the store"),
+        ("results --store empty.py", "is not a store"),
         ("results --table step", "did you mean 'steps'"),
         ("results --run first", "no run 'first'"),
-        ("app --store empty.py", "Cannot use the store"),
+        ("app --store empty.py", "is not a store"),
         ("app --port 70000", "--port"),
     ],
 )

@@ -125,5 +125,6 @@ def _decimals(row: Row) -> int:
     """Down to the first digit that the interval leaves in doubt: two or three digits in all."""
     magnitude = math.floor(math.log10(row["speedup"]))
     width = row["speedup_high"] - row["speedup_low"]
-    doubtful = math.floor(math.log10(width)) if 0 < width < math.inf else magnitude - 2
+    unknown = magnitude - 1 if row.get("inconclusive") is True else magnitude - 2
+    doubtful = math.floor(math.log10(width)) if 0 < width < math.inf else unknown
     return max(0, -min(max(doubtful, magnitude - 2), magnitude - 1))
