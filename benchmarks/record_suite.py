@@ -17,6 +17,7 @@ from pathlib import Path
 
 import toolkit as tk
 from toolkit.cases.catalog import FAMILIES, suite_makers
+from toolkit.cases.targets import Target
 from toolkit.limits import USUAL
 from toolkit.runner.machine import default_precisions, find_device
 from toolkit.store.exchange import export_file
@@ -38,7 +39,7 @@ def main() -> None:
         return list(suite_makers(suite, families, 0, USUAL))
 
     usual, on_gpu = default_precisions(device), device.type == "cuda"
-    sweeps: list[tuple[object, str, str, list[str]]] = [
+    sweeps: list[tuple[Target, str, str, list[str]]] = [
         (cases(*FAMILIES), "forward", "eager,inductor,onnxruntime,tensorrt", usual),
         (cases(*_FUSED if on_gpu else _FUSED[1:2]), "forward", "fused", usual),
         (cases("instance_norm"), "backward", "eager,inductor", ["fp32", "fp16", "bf16"]),
@@ -50,8 +51,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         store = options.store or Path(scratch) / "runs.db"
         for target, mode, backends, precisions in sweeps:
-            how = {"mode": mode, "device": device, "store": store, "resume": True}
-            tk.sweep(target, backends, precisions, **how)
+            tk.sweep(
+                target, backends, precisions, mode=mode, device=device, store=store, resume=True
+            )
         df = tk.load(store)
         machine = re.sub(r"\W+", "-", re.split(r" on | \(", df["machine"].iloc[0])[0]).lower()
         path = options.folder / f"{suite}-{machine}.parquet"

@@ -103,6 +103,7 @@ def judging_memory(target: str) -> tuple[float, float]:
     subject, precision = Subject.of(case), PRECISIONS["bf16"]
     point = subject.points[0]
     observed = Forward(Instance(subject, precision, CPU)).observe(point)
+    assert isinstance(case.model, torch.nn.Module)
     bare: Record = {}
     with watch_first_call(CPU, bare):
         case.model.double()(*(tensor.double() for tensor in case.args))

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import sys
+from collections.abc import Hashable
+from typing import Any
 
 from toolkit.analysis import wording
 from toolkit.cli.streams import tell
@@ -11,7 +13,9 @@ from toolkit.specs import format_spec
 from toolkit.store.schema import TRIALS, Record
 from toolkit.texts import visible
 
-_BLANK = {name: math.nan if c.kind == "float" else None for name, c in TRIALS.items()}
+_BLANK: dict[Hashable, Any] = {
+    name: math.nan if c.kind == "float" else None for name, c in TRIALS.items()
+}
 _BLANK["within_tolerance"] = True  # No tolerance was given, so none was missed.
 
 

@@ -120,6 +120,8 @@ class Bench:
 
 
 class _Trial:
+    eager: EagerRun
+
     def __init__(
         self, bench: Bench, backend: Backend, precision: Precision, announce: Callable[[str], None]
     ) -> None:
