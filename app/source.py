@@ -33,7 +33,7 @@ class Source:
     def read(
         self, table: str = "trials", columns: Sequence[str] | None = None, **where: str
     ) -> pd.DataFrame:
-        frames = [_read(path, table, columns, where) for path in self.files]
+        frames = [load(path, table, columns=columns, **where) for path in self.files]
         if not frames:
             return pd.DataFrame(columns=list(columns or database.table_columns(table)))
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
@@ -84,17 +84,3 @@ def _changes(
     sides = (Results(Source(files).read(run_id=run)) for run in runs)
     old, new = (side.rows[side.matching(filters)] for side in sides)
     return compare(old, new)
-
-
-def _read(
-    path: Path, table: str, columns: Sequence[str] | None, where: dict[str, str]
-) -> pd.DataFrame:
-    if path.suffix != ".csv" or path == store_path():
-        return load(path, table, columns=columns, **where)
-    # A recorded CSV holds rows alone.
-    if table != "trials":
-        return Source(()).read(table, columns)
-    rows = pd.read_csv(path, dtype=dict.fromkeys([*KEY, "case_key"], str))
-    for name, value in where.items():
-        rows = rows[rows[name] == value]
-    return rows.reindex(columns=list(columns or database.table_columns(table)))

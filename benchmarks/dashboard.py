@@ -34,8 +34,7 @@ _CHARTED = """JSON.stringify(document.querySelector('.js-plotly-plot')._fullData
 
 
 def write_store(path: Path, count: int) -> None:
-    file = recorded_files()[0]
-    recorded = complete(pd.read_csv(file) if file.suffix == ".csv" else load(file))
+    recorded = complete(load(recorded_files()[0]))
     copies = (_copy(recorded, number) for number in range(count // len(recorded) + 1))
     rows = pd.concat(copies).head(count)
     rows["created_at"] = rows["created_at"].map(pd.Timestamp.isoformat)

@@ -76,8 +76,7 @@ def html(page):
 
 
 def test_an_empty_store_opens_on_the_recorded_runs_and_names_their_machine(store):
-    file = recorded_files()[0]
-    machine = (pd.read_csv(file) if file.suffix == ".csv" else tk.load(file))["machine"][0]
+    machine = tk.load(recorded_files()[0])["machine"][0]
     page = opened()
     assert f"Your store is empty, so these are runs recorded on {machine}" in texts(page)
     assert plotted(page)

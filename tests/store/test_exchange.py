@@ -114,9 +114,10 @@ def test_the_commands_own_output_imports(tmp_path, capfd, layout):
     assert_same(tmp_path / "b.db", store)
 
 
-def test_the_recorded_runs_import_whole(tmp_path):
+def test_the_recorded_runs_and_a_csv_of_format_1_import_whole(tmp_path):
     assert recorded_files()
-    for done in import_files(tmp_path / "a.db", recorded_files()):
+    files = [*recorded_files(), Path(__file__).with_name("format-1.csv")]
+    for done in import_files(tmp_path / "a.db", files):
         read = pd.read_csv if done.path.suffix == ".csv" else pd.read_parquet
         assert (done.counts, done.notes) == ({"added": len(read(done.path))}, [])
 

@@ -29,7 +29,7 @@ from toolkit.backends.exported import FlatFunction
 from toolkit.backends.onnx_export import EXPORTER, OPSET, OnnxModel, input_name, to_onnx
 from toolkit.errors import require_count, summarise, unknown
 
-_LEVELS = {
+LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
@@ -61,8 +61,8 @@ class OnnxRuntime(Backend):
 
     def __post_init__(self) -> None:
         require_count("opset", self.opset, least=18)
-        if self.optimize not in _LEVELS:
-            raise unknown("optimize level", self.optimize, _LEVELS)
+        if self.optimize not in LEVELS:
+            raise unknown("optimize level", self.optimize, LEVELS)
 
     def probe(self, device: torch.device) -> Probe:
         for package in ("onnxruntime", "onnx", "onnxscript"):
@@ -105,7 +105,7 @@ class OnnxRuntime(Backend):
         options = ort.SessionOptions()
         options.log_severity_level = 4  # Failures are raised as well as logged.
         options.graph_optimization_level = getattr(
-            ort.GraphOptimizationLevel, _LEVELS[self.optimize]
+            ort.GraphOptimizationLevel, LEVELS[self.optimize]
         )
         options.intra_op_num_threads = torch.get_num_threads()
         # Threads that spin on after a call slow whatever runs next.

@@ -8,7 +8,7 @@ import pandas as pd
 from toolkit.analysis import comparison_wording as wording
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.wording import Row, backend_label, counted
-from toolkit.cli.formats import _strict
+from toolkit.cli.formats import strict_json
 from toolkit.cli.options import Format
 from toolkit.cli.page import Columns, Page
 from toolkit.cli.streams import write
@@ -22,7 +22,7 @@ def show_comparison(changes: pd.DataFrame, layout: Format) -> None:
     if layout is Format.json:
         rows = changes.to_dict("records")
         records = (row | {"options": json.loads(row["options"] or "null")} for row in rows)
-        text = "[\n" + ",\n".join(json.dumps(_strict(record)) for record in records) + "\n]\n"
+        text = "[\n" + ",\n".join(json.dumps(strict_json(record)) for record in records) + "\n]\n"
     elif layout is Format.csv:
         text = csv_bytes(changes).decode()
     else:

@@ -31,16 +31,16 @@ def _json(rows: pd.DataFrame, table: str) -> str:
         row | {name: json.loads(row[name] or "null") for name in nested}
         for row in rows.to_dict("records")
     )
-    lines = ",\n".join(json.dumps(_strict(record), allow_nan=False) for record in records)
+    lines = ",\n".join(json.dumps(strict_json(record), allow_nan=False) for record in records)
     return f"[\n{lines}\n]\n" if lines else "[]\n"
 
 
-def _strict(value: Any) -> Any:
+def strict_json(value: Any) -> Any:
     """JSON has no NaN, no infinity and no time."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_strict(item) for item in value]
+        return [strict_json(item) for item in value]
     if pd.isna(value) or (isinstance(value, float) and math.isinf(value)):
         return None
     return value.isoformat() if isinstance(value, pd.Timestamp) else value

@@ -13,7 +13,7 @@ import torch
 
 from toolkit import trees
 from toolkit.backends.contract import Backend, option_defaults
-from toolkit.backends.onnxruntime import _LEVELS
+from toolkit.backends.onnxruntime import LEVELS
 from toolkit.backends.registry import BUILT_IN
 from toolkit.cases.case import Case, input_names
 from toolkit.errors import UsageError
@@ -130,7 +130,7 @@ def _backend_call(backend: Backend, row: Record) -> tuple[str, list[str]]:
         functions, given = ["on_inductor"], {"mode": options["mode"], "fullgraph": whole}
     elif _is(backend, "onnxruntime"):
         functions = ["to_onnx", "on_onnxruntime"]
-        given = {"opset": options["opset"], "level": _LEVELS[options["optimize"]]}
+        given = {"opset": options["opset"], "level": LEVELS[options["optimize"]]}
     elif _is(backend, "tensorrt"):
         package = "tensorrt_rtx" if "rtx" in row["versions"]["backend"] else "tensorrt"
         functions = ["to_onnx", "on_tensorrt"]

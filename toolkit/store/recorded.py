@@ -9,4 +9,4 @@ def recorded_files() -> list[Path]:
     """The exports in data/, by name. `tk.load` reads the Parquet ones."""
     installed = _ROOT / "opgauge_data"  # The folder's name in a wheel.
     folder = installed if installed.is_dir() else _ROOT / "data"
-    return sorted(path for path in folder.glob("*") if path.suffix in (".parquet", ".csv"))
+    return sorted(folder.glob("*.parquet"))
