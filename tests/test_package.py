@@ -164,5 +164,7 @@ def test_an_installed_copy_sweeps_and_shows_the_recorded_runs(source, tmp_path, 
             state="attached"
         )
         assert "runs recorded on" in page.inner_text("body")
-        backgrounds = "all => all.map(element => getComputedStyle(element).backgroundColor)"
-        assert colour in str(page.eval_on_selector_all("button", backgrounds))
+        # The widgets can arrive after the chart. Without the theme, this wait fails.
+        themed = """colour => [...document.querySelectorAll('button')]
+            .some(button => getComputedStyle(button).backgroundColor.includes(colour))"""
+        assert page.wait_for_function(themed, arg=colour).json_value()
