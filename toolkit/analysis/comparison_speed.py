@@ -22,8 +22,8 @@ RERUN_SPREAD = 0.015
 # baselines comes through in a speed-up, beyond the scatter that `RERUN_SPREAD` already allows for.
 SENSITIVITY = 0.7
 _CALM = 0.04
-# Yet pairing bounds the harm. With this spread a change must pass 1.45x, which identical runs seldom
-# do even on a virtual machine whose own speed varies twofold.
+# Yet pairing bounds the harm. With this spread a change must pass 1.45x, which identical runs
+# seldom do even on a virtual machine whose own speed varies twofold.
 WIDEST_SPREAD = 0.08
 # A few baselines can agree by luck, so their scatter is doubled at this many, and more below it.
 _FEW_BASELINES = 6
