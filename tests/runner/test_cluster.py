@@ -62,13 +62,13 @@ def cluster(monkeypatch):
 
 def workers():
     found = psutil.Process().children(recursive=True)
-    return [p for p in found if p.is_running() and "toolkit.runner.serve" in command(p)]
+    return [p for p in found if "toolkit.runner.serve" in unless_gone(p.cmdline)]
 
 
-def command(process):
+def unless_gone(listing):
     try:
-        return process.cmdline()
-    except psutil.Error:
+        return listing()
+    except psutil.NoSuchProcess:
         return []
 
 
@@ -88,8 +88,7 @@ def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_pa
             seen["addresses"] = {
                 address.ip
                 for process in everyone
-                if process.is_running() and command(process)
-                for connection in process.net_connections()
+                for connection in unless_gone(process.net_connections)
                 for address in filter(None, (connection.laddr, connection.raddr))
             }
             cluster.remove_node(cluster.second, allow_graceful=False)
@@ -101,6 +100,7 @@ def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_pa
     assert sorted(tk.load(tmp_path / "runs.db")["trial_key"]) == sorted(set(df["trial_key"]))
     assert df["machine"].nunique() == 2
     assert len([cores for cores in seen["cores"] if len(cores) == 1]) == 2
+    assert seen["addresses"]
     for text in seen["addresses"]:
         address = ipaddress.ip_address(text)
         assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, text
