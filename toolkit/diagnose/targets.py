@@ -11,7 +11,7 @@ from toolkit.cases.targets import Target, makers
 from toolkit.errors import UsageError, require_count
 from toolkit.precisions import PRECISIONS, Precision, find_precision
 from toolkit.runner import machine
-from toolkit.runner.serve import IN_WORKER
+from toolkit.runner.processes import IN_WORKER
 from toolkit.store.schema import Outcome
 
 
