@@ -133,6 +133,11 @@ class Backend(ABC):
         """Pay one-off start-up costs, so that they stay out of the first compile time."""
 
     @property
+    def live_weights(self) -> bool:
+        """Whether each call reads the module's tensors afresh, rather than copies or addresses."""
+        return self.differentiable
+
+    @property
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
         defaults = option_defaults(type(self)).items()

@@ -17,6 +17,10 @@ class Eager(Backend):
 
     cuda_graphs: bool = False
 
+    @property
+    def live_weights(self) -> bool:
+        return not self.cuda_graphs  # A graph keeps the addresses that it was recorded with.
+
     def probe(self, device: torch.device) -> Probe:
         return Probe(
             f"torch {torch.__version__}", graph_problem(device) if self.cuda_graphs else ""

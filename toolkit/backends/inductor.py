@@ -63,6 +63,12 @@ class Inductor(Backend):
         if self.cuda_graphs and self.mode.endswith("no-cudagraphs"):
             raise UsageError(f"cuda_graphs=true contradicts {self.mode}: use mode=max-autotune.")
 
+    @property
+    def live_weights(self) -> bool:
+        from torch._inductor import config
+
+        return not config.freezing
+
     def probe(self, device: torch.device) -> Probe:
         version = f"torch {torch.__version__}"
         if self.cuda_graphs and (problem := graph_problem(device)):
