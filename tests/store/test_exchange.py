@@ -152,6 +152,24 @@ def test_two_machines_runs_of_one_name_are_both_kept_in_any_order(tmp_path, othe
     assert tk.load(two)["speedup"].tolist() == [5, 1]
 
 
+@pytest.mark.parametrize(("unit", "later"), [("s", "1min"), ("min", "1h"), ("D", "1D")])
+def test_a_later_run_of_one_name_is_not_taken_for_a_spreadsheets_copy(tmp_path, unit, later):
+    ours = write_store(tmp_path / "ours.db", row(run_id="nightly", created_at=TIME))
+    rows = tk.load(ours)
+    for name, time in {"copy": rows["created_at"], "next": TIME + pd.Timedelta(later)}.items():
+        cut = pd.Series(time).dt.floor(unit)
+        (tmp_path / name).write_bytes(csv_bytes(rows.assign(created_at=cut)))
+    imports = import_files(ours, [tmp_path / "copy", tmp_path / "next", tmp_path / "next"])
+    assert [done.counts for done in imports] == [{"present": 1}, {"added": 1}, {"present": 1}]
+
+
+def test_a_run_with_a_drawn_id_is_known_even_if_its_times_were_moved(tmp_path):
+    ours = write_store(tmp_path / "ours.db", row(run_id="bb471cfb906e", created_at=TIME))
+    local = tk.load(ours).assign(created_at=TIME.replace(hour=14, microsecond=0))
+    (file := tmp_path / "rows.csv").write_bytes(csv_bytes(local))
+    assert import_files(ours, [file])[0].counts == {"present": 1}
+
+
 def test_an_old_store_imports_and_stays_as_it_is(tmp_path):
     old = Path(shutil.copy(HERE / "format-1.db", tmp_path))
     import_files(tmp_path / "new.db", [old])

@@ -16,6 +16,7 @@ from toolkit.store.schema import DETAILS, TRIALS, Record
 from toolkit.store.tables import TRIALS_PER_BUNDLE
 
 _NO_TRIAL = -1
+_DRAWN_ID = re.compile(r"[0-9a-f]{12}")
 
 
 def merge(connection: sqlite3.Connection, bundles: Iterable[pa.Table]) -> Counter[str]:
@@ -85,9 +86,16 @@ def _is_same_measurement(row: Record, machine: str | None, device: str | None, t
         return True
     times = [datetime.fromisoformat(time), row["created_at"]]
     first, second = (t if t.tzinfo else t.replace(tzinfo=UTC) for t in times)
-    # A spreadsheet may have cut a time down to its minute or its day.
-    reformatted = any(t.microsecond % 10_000 == 0 for t in times)
-    return abs(first - second) <= (timedelta(days=1) if reformatted else timedelta(milliseconds=1))
+    if all(t.microsecond % 10_000 for t in times):
+        return abs(first - second) <= timedelta(milliseconds=1)
+    # A spreadsheet has rewritten one of them. No two runs draw the same id, so there a rough match
+    # will do. A name may be used again within the hour, so there only what was cut off may differ.
+    if _DRAWN_ID.fullmatch(row["run_id"]):
+        return abs(first - second) <= timedelta(days=1)
+    if any(t.time() == datetime.min.time() for t in times):
+        return first.date() == second.date()
+    to_the_minute = any(t.second == t.microsecond == 0 for t in times)
+    return abs(first - second) < timedelta(seconds=60 if to_the_minute else 2)
 
 
 def _plain(name: str) -> str:
