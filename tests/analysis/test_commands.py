@@ -105,6 +105,19 @@ def test_the_deploy_line_runs_the_model_in_that_precision_over_its_range():
     assert "max=(8, 4)" in line
 
 
+def test_a_repaired_row_deploys_the_repaired_model_and_not_the_one_that_overflows(tmp_path):
+    layers = [torch.nn.Linear(4, 4, bias=False) for _ in range(2)]
+    for layer, gain in zip(layers, (1e3, 1e-3), strict=True):
+        layer.weight.data = gain * torch.eye(4)
+    model, x = torch.nn.Sequential(*layers).eval(), torch.full((2, 4), 300.0)
+    quickly = {"store": tmp_path / "s.db", "timing_budget": 0.01, "progress": False}
+    fixed = tk.repair(tk.Case(model, (x,)), "fp16", **quickly)
+    assert list(fixed.rows["status"]) == ["nonfinite", "ok"]
+    names = {"tk": tk, "model": model, "fixed": fixed}
+    exec(deploy_line(records(complete(fixed.rows))[-1]), names)
+    assert torch.allclose(names["model"](x).float(), x, rtol=1e-2)
+
+
 def test_names_stay_strings_in_the_deploy_line():
     backend = 'x"); import os; ("\\'
     (statement,) = ast.parse(deploy_line(one(backend=backend, options={"a": 1}))).body

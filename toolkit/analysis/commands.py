@@ -1,6 +1,7 @@
 """What to type to repeat a trial, and to deploy its choice."""
 
 import json
+import re
 import shlex
 from typing import Any
 
@@ -12,6 +13,7 @@ from toolkit.specs import format_spec
 _NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
 _DEFAULTS = {"mode": "forward", "seed": 0, "threads": 1, "timeout": 300, "timing_budget": 2.0}
 _RANGE_ENDS = ("min", "opt", "max")
+_REPAIRED = re.compile(r" \(repaired\)( #\d+)?$")
 
 
 def target(row: Row) -> str:
@@ -46,7 +48,7 @@ def repeat_command(row: Row) -> str:
 
 
 def deploy_line(row: Row) -> str:
-    """The Python that runs `model` as the trial did; empty unless it is an `ok` forward trial."""
+    """The Python that runs a model as the trial did; empty unless it is an `ok` forward trial."""
     if row["status"] != "ok" or row["mode"] != "forward":
         return ""
     arguments = [f"backend={_quoted(backend_label(row))}", f"precision={_quoted(row['precision'])}"]
@@ -54,7 +56,10 @@ def deploy_line(row: Row) -> str:
     if ranges and isinstance(ranges, dict):
         spans = (f"{_quoted(name)}: {_shape_range(span)}" for name, span in ranges.items())
         arguments.append(f"dynamic={{{', '.join(spans)}}}")
-    return f"model = tk.inference(model, {', '.join(arguments)})"
+    listed = ", ".join(arguments)
+    if _REPAIRED.search(row["case"]):  # The user's own model is the one that needed repairing.
+        return f"model = tk.inference(fixed.model, {listed})  # fixed = tk.repair(...)"
+    return f"model = tk.inference(model, {listed})"
 
 
 def _shape_range(span: Any) -> str:
