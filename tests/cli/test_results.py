@@ -54,6 +54,12 @@ def test_a_message_that_many_rows_share_is_printed_once(results):
     assert text.count("[1]") == 21
 
 
+def test_a_mark_stands_in_for_its_own_sentence_only(results):
+    weak, lost = "A wrong answer would pass.", "Eager changes its inputs and this backend does not."
+    assert weak not in results([row(weak_check=True, message=weak)])
+    assert lost in results([row("a", weak_check=True, message=f"{lost} {weak}")])
+
+
 def test_long_names_fit_100_columns_and_lose_nothing(results):
     name = "conv3d:" + ":".join(f"parameter{n}=1x2x3" for n in range(9))
     options = {"mode": "max-autotune-no-cudagraphs", "dynamic": True}

@@ -61,8 +61,9 @@ def _add_trials(
 
 
 def _message(row: Row) -> str:
-    """The row's message, unless its mark says as much."""
-    marked = row["status"] == "ok" and (row["emulated"] or row["weak_check"])
+    """The row's message, unless it holds only the sentence that goes with each of these marks."""
+    sentences = row["message"].count(". ") + 1
+    marked = row["status"] == "ok" and sentences <= row["emulated"] + row["weak_check"]
     return "" if marked else row["message"]
 
 
