@@ -12,7 +12,7 @@ import sidebar
 import streamlit as st
 
 from toolkit import plots
-from toolkit.analysis.parameters import Series, swept
+from toolkit.analysis.parameters import Series, swept, with_trial_faults
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.selection import KEY
 from toolkit.plots.points import labelled
@@ -74,8 +74,8 @@ elif shown == "shapes":
     dynamic = cases[cases["params"].str.contains('"dynamic":', regex=False)]
     if not (groups := paged(dynamic["group"].tolist(), _PANEL_ROWS)):
         nothing("None of these cases has a range of shapes.", "opgauge sweep conv3d/dynamic")
-    records = view.source.details("shapes", selection.of(groups))
-    charts.show(plots.scaling(records), "shapes")
+    own = selection.of(groups)
+    charts.show(plots.scaling(with_trial_faults(view.source.details("shapes", own), own)), "shapes")
     st.caption("One compiled model, judged and timed at points across its range of shapes.")
     download = functools.partial(view.source.details, "shapes", rows[[*KEY, "mode", "machine"]])
 elif shown == "roofline":

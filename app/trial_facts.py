@@ -120,7 +120,9 @@ def kernels(row: Row) -> None:
         st.caption("No kernel was recorded.")
     _facts({name: row[name] for name in _COMPILING}, "compiling")
     st.markdown("##### The case")
-    _facts(json_value(row["params"], dict), "params")
+    # As text, since these are settings, and rounding one would describe another case.
+    params = json_value(row["params"], dict)
+    _facts({name: str(value) for name, value in params.items() if value is not None}, "params")
 
 
 def environment(row: Row) -> None:

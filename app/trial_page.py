@@ -49,7 +49,8 @@ trial_facts.blame(view, row)
 if len(shapes := details("shapes")) > 1:
     result_tables.heading("Across its range of shapes", "shapes", shapes.copy)
     result_tables.shapes(shapes)
-section("Timing samples", "samples", plots.samples)
+if row["status"] != "fallback":  # The ratios would pass for this backend's speed-up.
+    section("Timing samples", "samples", plots.samples)
 
 kernels, environment = st.columns(2)
 with kernels:

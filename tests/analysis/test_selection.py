@@ -91,6 +91,12 @@ def test_own_models_are_joined_only_if_their_names_differ_by_their_sizes():
     assert labels(swept(rows_of(*cases))) == {"inputs": {"mlp-*": ["8x3", "64x3"]}}
 
 
+def test_the_versions_of_an_edited_case_file_are_no_series():
+    same = {"file": "m.py", "inputs": {"x": [4]}}
+    versions = [variant("m", "file", sha256=text, **same) | {"case_key": text} for text in "ab"]
+    assert swept(rows_of(*versions)) == {}
+
+
 def test_compiling_pays_when_the_saved_time_equals_its_cost():
     timed = {"compile_s": 2.0, "baseline_ms": 10.0}
     rows = rows_of(

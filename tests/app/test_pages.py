@@ -194,6 +194,36 @@ def test_a_series_holds_its_own_cases_when_the_newest_run_comes_first(store):
     assert [line["y"] for line in lines] == [[5, 7], [2, 3]]
 
 
+def test_a_fault_of_the_whole_trial_shows_at_each_of_its_shapes(store):
+    def ranged(backend, status, *verdicts):
+        pairs = zip(("1x8", "32x8"), verdicts, strict=True)
+        shapes = [{"shape": shape, "status": s, "latency_ms": 1.0} for shape, s in pairs]
+        return row(backend, status=status, params={"dynamic": {}}, details={"shapes": shapes})
+
+    stale, late = (
+        ranged("stale", "inaccurate", "ok", "ok"),
+        ranged("late", "inaccurate", "ok", "inaccurate"),
+    )
+    write_store(store, stale, late, ranged("good", "ok", "ok", "ok"))
+    drawn = [trace for trace in traces(opened("scaling", view="shapes")) if "hovertext" in trace]
+    assert {trace["name"]: trace["marker"]["symbol"] for trace in drawn} == {
+        "stale fp32": ["x-thin", "x-thin"],
+        "late fp32": ["circle", "x-thin"],
+        "good fp32": ["circle", "circle"],
+    }
+
+
+def test_the_trial_page_gives_a_fallback_no_speed_up_and_parameters_in_full(store):
+    samples = {"samples": [{"pair": 0, "baseline_ms": 2.0, "latency_ms": 1.0}]}
+    fell_back = refused("b", status="fallback", params={"scale": 0.12345}, details=samples)
+    write_store(store, row("a", details=samples), fell_back)
+    page = opened("trial", backend="a")
+    assert "ratio" in {trace.get("name") for trace in traces(page)}
+    page.query_params = {"backend": "b"}
+    assert not page.run().get("plotly_chart")
+    assert ["scale", "0.12345"] in page.dataframe[0].value.to_numpy().tolist()
+
+
 def test_compare_takes_the_newest_run_and_the_last_one_like_it(store):
     write_store(store, row("a"), row(case="other", minute=1), row("a", minute=2, status="crash"))
     page = opened("compare")

@@ -129,6 +129,13 @@ def test_a_trial_that_never_pays_is_drawn_too():
     assert "1 of 3 compiled rows not drawn: 1 unsupported" in words(figure)
 
 
+def test_eager_with_cuda_graphs_has_a_time_to_pay_back_and_plain_eager_has_none():
+    graphed = row(speedup=2, options={"cuda_graphs": True}, **MEASURED)
+    figure = tk.plots.payback(frame(graphed, row(compile_s=0.0), refused("eager", "bf16")))
+    assert drawn(figure, "eager:cuda_graphs=true")[0].x == (400,)
+    assert "not drawn" not in words(figure)
+
+
 def test_samples_show_each_pairs_ratio_and_their_median():
     df = pd.DataFrame({"pair": [0, 1, 2], "baseline_ms": [2, 6, 9], "latency_ms": [1, 2, 1]})
     figure = tk.plots.samples(df)

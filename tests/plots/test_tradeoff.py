@@ -119,3 +119,10 @@ def test_a_frame_of_only_the_plotted_columns_works():
 def test_nothing_to_draw_is_said():
     assert words(tk.plots.tradeoff(pd.DataFrame())) == "Nothing to draw."
     assert "1 built" in words(tk.plots.tradeoff(frame(refused("tensorrt", status="built"))))
+
+
+@pytest.mark.parametrize("other", [{"distribution": "uniform"}, {"machine": "M2"}, {"seed": 1}])
+def test_a_case_is_drawn_when_its_namesake_has_nothing_to_draw(other):
+    lost = refused("a", status="crash", case_key="another", **other)
+    figure = tk.plots.tradeoff(frame(lost, row(), row("a", speedup=2)))
+    assert "fastest: a fp32, 2.00x" in words(figure)

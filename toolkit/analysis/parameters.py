@@ -10,12 +10,15 @@ from typing import Any
 import pandas as pd
 
 from toolkit.analysis.groups import CONDITIONS
+from toolkit.analysis.selection import KEY
 from toolkit.analysis.wording import Row, json_value, records
 from toolkit.specs import format_value
 from toolkit.texts import visible
 
 # A family's inputs and ranges follow from its parameters.
 _DERIVED = ("inputs", "dynamic")
+# It tells the versions of a case file apart, but is no axis to draw along.
+_DIGEST = "sha256"
 _COLUMNS = ("threads", "distribution", "seed")
 _OWN_MODELS = ("", "custom", "file")
 _NUMBER = re.compile(r"\d+")
@@ -72,6 +75,17 @@ def shape_value(text: str) -> Value:
     return Value(visible(text), size or None)
 
 
+def with_trial_faults(shapes: pd.DataFrame, trials: pd.DataFrame) -> pd.DataFrame:
+    """Records of shapes, each with its trial's status where no single shape accounts for that.
+
+    A stale output, a result that changed during timing and a fallback are found for a whole trial.
+    """
+    whole = shapes[KEY].merge(trials[[*KEY, "status"]], how="left")["status"].set_axis(shapes.index)
+    own = shapes["status"]
+    accounted = (own == whole).groupby([shapes[name] for name in KEY]).transform("any")
+    return shapes.assign(status=own.where(accounted | (own != "ok"), whole))
+
+
 def _settings(case: Row) -> tuple[str, dict[str, Value]]:
     """What the case is a variant of, and all that makes it this variant."""
     params = json_value(case["params"], dict)
@@ -91,7 +105,7 @@ def _series(
     name: str, context: list[str], members: list[tuple[int, dict[str, Value]]]
 ) -> Iterator[tuple[str, Series]]:
     varied = [key for key in members[0][1] if len({own[key].label for _, own in members}) > 1]
-    for parameter in varied:
+    for parameter in [key for key in varied if key != _DIGEST]:
         others = [key for key in varied if key != parameter]
         # Of cases that differ in nothing that is recorded, such as an edited model, the last.
         lines: dict[tuple[str, ...], dict[Value, int]] = defaultdict(dict)

@@ -25,7 +25,8 @@ def payback(df: pd.DataFrame) -> go.Figure:
     interval includes 1 are undecided: both have a column of their own.
     """
     rows = described(df, ["status", "speedup", "baseline_ms", "compile_s"])
-    compiled = rows[(rows["compile_s"] != 0) & (rows["backend"] != "eager")]
+    never_ran = rows["compile_s"].isna() & (rows["backend"] != "eager")
+    compiled = rows[(rows["compile_s"] > 0) | never_ran]
     judged = break_even(compiled)
     reasons = list(compiled["status"].drop(judged.index).replace("ok", "untimed"))
     judged, beyond = last_cases(judged, MOST_CASES)

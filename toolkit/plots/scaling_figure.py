@@ -40,9 +40,10 @@ def scaling(
         scaling(sweep(grid("softmax_linear", hidden=[64, 256, 1024])), "hidden", "speedup")
         scaling(load("runs.db", "shapes"))  # across each case's dynamic range
 
-    `x` is a family's parameter, `inputs` for your own model, `threads`, `distribution` or `seed`;
+    `x` is a family's parameter, `inputs` for your own `Case`s, `threads`, `distribution` or `seed`;
     by default the first that was swept. A line joins only cases that differ in `x` alone. Shapes
-    are placed by their number of elements.
+    are placed by their number of elements. A record of a shape has the verdict at that shape
+    alone: whether its trial is `ok`, emulated or weakly checked is in the trial's row.
     """
     columns = [y] if isinstance(y, str) else list(y)
     for name in columns or [""]:
@@ -99,7 +100,7 @@ def series_figure(
 def _dynamic(shapes: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFrame, list[Series]]:
     """Each shape as a case of its own, and a series for each case that has several."""
     named = shapes["case"].astype(str)
-    # A record names neither its machine nor its mode, but a run has only one of each.
+    # A record names neither its machine nor its mode, so its run has to stand for them.
     titles = named
     for column in shapes.columns.intersection(["distribution", "run_id"]):
         varies = shapes[column].groupby(named).transform("nunique") > 1

@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 
 from toolkit.analysis import wording
 from toolkit.analysis.answers import Answer, answers
+from toolkit.analysis.groups import TITLE
 from toolkit.analysis.wording import Row
 from toolkit.errors import require_number
 from toolkit.plots import encoding
@@ -38,7 +39,9 @@ def tradeoff(df: pd.DataFrame, budget: float | None = None) -> go.Figure:
         require_number("budget", budget, zero_too=True)
     rows = described(df, ["status", "error", "speedup"])
     points = tradeoff_points(rows, len(df))
-    found = answers(rows[rows["title"].isin(points.panels)], budget)
+    # Among fewer cases a title could come out shorter, so these keep the ones that they have.
+    drawn = rows.assign(**{TITLE: rows["title"]})[rows["title"].isin(points.panels)]
+    found = answers(drawn, budget)
     return go.Figure(tradeoff_spec(points, found, budget))
 
 
