@@ -11,6 +11,7 @@ import streamlit as st
 from toolkit import plots
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.comparison_wording import summary
+from toolkit.analysis.groups import SWEEP_TOOLS
 
 _TRIALS_ON_A_PAGE = 30
 
@@ -21,7 +22,7 @@ rows = results.rows[results.matching(view.filters | {"run_id": []})]
 if rows.empty:
     view.nothing_matches()
 present = set(rows["run_id"].unique())
-sweeps = set(rows.loc[rows["tool"].isin(["", "sweep"]), "run_id"].unique())
+sweeps = set(rows.loc[rows["tool"].isin(SWEEP_TOOLS), "run_id"].unique())
 # Sweeps first, as a run of explain repeats a single trial and does not time it.
 runs = sorted((run for run in results.runs if run in present), key=lambda run: run not in sweeps)
 runs = runs[: sidebar.MOST_OPTIONS]

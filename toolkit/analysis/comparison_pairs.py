@@ -1,6 +1,5 @@
 """Which rows of two sets of results are the same trial."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Hashable
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from toolkit.analysis.groups import complete
-from toolkit.analysis.wording import Row
+from toolkit.analysis.wording import Row, json_value
 from toolkit.errors import UsageError
 from toolkit.store import database, load
 from toolkit.store.frames import to_frame
@@ -119,8 +118,4 @@ def _newest(runs: Runs, count: int) -> Runs:
 
 
 def _versions(row: Row) -> dict[str, str]:
-    try:
-        versions = json.loads(row["versions"])
-    except ValueError:
-        return {}
-    return {name: str(text) for name, text in versions.items()} if type(versions) is dict else {}
+    return {name: str(text) for name, text in json_value(row["versions"], dict).items()}

@@ -5,7 +5,8 @@ import math
 import pandas as pd
 
 from toolkit.analysis.comparison import compared
-from toolkit.analysis.wording import Row, counted, tally, visible
+from toolkit.analysis.wording import Row, counted, tally
+from toolkit.texts import visible
 
 
 def summary(changes: pd.DataFrame) -> list[str]:

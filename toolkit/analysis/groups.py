@@ -17,6 +17,8 @@ TITLE = "case_title"
 """A column that a part of a larger table may carry, so that its cases keep their titles."""
 AGE = ["trial", "created_at", "status", "tool", "latency_ms"]
 """The columns that `newest` reads."""
+SWEEP_TOOLS = ("sweep", "")
+"""The `tool` of a sweep's row, which format 1 left empty."""
 _CASE_WITHOUT_KEY = ["case", "family", "params", "seed"]
 _CHOICE = ["backend", "options", "precision"]
 
@@ -72,7 +74,7 @@ def numbered(rows: pd.DataFrame) -> pd.DataFrame:
 def newest(rows: pd.DataFrame) -> pd.DataFrame:
     """Of `numbered` rows, the one that counts for each trial."""
     by_age = rows[AGE].sort_values("created_at", kind="stable", na_position="first")
-    untimed = ~by_age["tool"].isin(["", "sweep"]) & by_age["latency_ms"].isna()
+    untimed = ~by_age["tool"].isin(SWEEP_TOOLS) & by_age["latency_ms"].isna()
     if untimed.any():
         # `explain` repeats a trial without timing it. That is news only if the verdict changed.
         measured = by_age["status"].where(~untimed).groupby(by_age["trial"]).transform("last")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pandas as pd
 import pyarrow as pa
 
-from toolkit.analysis.groups import AGE, PLACE, TITLE, newest, numbered, titles, typed
+from toolkit.analysis.groups import AGE, PLACE, SWEEP_TOOLS, TITLE, newest, numbered, titles, typed
 from toolkit.analysis.wording import counted, records
 from toolkit.store.schema import FAILURES
 from toolkit.texts import visible
@@ -15,17 +15,8 @@ from toolkit.texts import visible
 KEY = ["run_id", "trial_key"]
 COLUMNS = (
     *(*KEY, "case_key", "created_at", "tool", *PLACE),
-    *(
-        "case",
-        "family",
-        "params",
-        "distribution",
-        "seed",
-        "backend",
-        "options",
-        "precision",
-        "mode",
-    ),
+    *("case", "family", "params", "distribution", "seed"),
+    *("backend", "options", "precision", "mode"),
     *("status", "message", "error", "excess", "latency_ms"),
     *("speedup", "speedup_low", "speedup_high", "inconclusive", "launch_bound"),
     *("emulated", "weak_check", "mutates_inputs", "within_tolerance"),
@@ -41,7 +32,7 @@ class Results:
         if newest_run_first:
             ended = rows.groupby("run_id", sort=False)["created_at"].transform("max")
             # A scan's many untimed cases would otherwise fill the first pages with empty charts.
-            latest = ended.where(rows["tool"].isin(["", "sweep"])).groupby(rows["group"]).max()
+            latest = ended.where(rows["tool"].isin(SWEEP_TOOLS)).groupby(rows["group"]).max()
             order = latest.rank(method="first", ascending=False, na_option="bottom")
             rows["group"] = rows["group"].map(order.astype(int) - 1)
         self.rows = rows
@@ -67,7 +58,7 @@ class Results:
         labels = {}
         for run in records(runs.sort_values("began", ascending=False).reset_index()):
             what = run["case"][:40] if run["cases"] == 1 else counted(run["cases"], "case")
-            if run["tool"] not in ("", "sweep"):
+            if run["tool"] not in SWEEP_TOOLS:
                 what = f"{run['tool']} of {what}"
             labels[run["run_id"]] = visible(f"{when(run['began'])}, {what} ({run['run_id']})")
         return labels

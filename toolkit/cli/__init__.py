@@ -1,4 +1,4 @@
-"""The `opgauge` command. Only `sweep` and `doctor` import torch, once they are called."""
+"""The `opgauge` command. A subcommand imports torch or pandas only once it is called."""
 
 from toolkit.cli.program import main
 

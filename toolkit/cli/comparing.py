@@ -79,8 +79,10 @@ def _previous(new: "pd.DataFrame", store: str | None) -> "pd.DataFrame":
 
 def _last_run(rows: "pd.DataFrame", complaint: str) -> "pd.DataFrame":
     """The newest sweep; the run of another tool only where there is no sweep."""
+    from toolkit.analysis.groups import SWEEP_TOOLS
+
     if rows.empty:
         raise UsageError(complaint)
-    sweeps = rows[rows["tool"].isin(["", "sweep"])]
+    sweeps = rows[rows["tool"].isin(SWEEP_TOOLS)]
     by_age = (sweeps if len(sweeps) else rows).sort_values("created_at", kind="stable")
     return rows[rows["run_id"] == by_age["run_id"].iloc[-1]]

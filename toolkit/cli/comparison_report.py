@@ -1,6 +1,5 @@
 """A comparison on standard output, and what a gate holds against it."""
 
-import json
 import sys
 
 import pandas as pd
@@ -8,7 +7,7 @@ import pandas as pd
 from toolkit.analysis import comparison_wording as wording
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.wording import Row, backend_label, counted
-from toolkit.cli.formats import strict_json
+from toolkit.cli.formats import json_text
 from toolkit.cli.options import Format
 from toolkit.cli.page import Columns, Page
 from toolkit.cli.streams import write
@@ -20,9 +19,7 @@ _WIDEST_COLUMN = 30
 
 def show_comparison(changes: pd.DataFrame, layout: Format) -> None:
     if layout is Format.json:
-        rows = changes.to_dict("records")
-        records = (row | {"options": json.loads(row["options"] or "null")} for row in rows)
-        text = "[\n" + ",\n".join(json.dumps(strict_json(record)) for record in records) + "\n]\n"
+        text = json_text(changes.to_dict("records"), nested=["options"])
     elif layout is Format.csv:
         text = csv_bytes(changes).decode()
     else:

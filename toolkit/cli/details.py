@@ -17,6 +17,7 @@ _LEFT_OUT = {
     "residuals": ("histogram", "profiles", "plane"),
     "blame": ("type", "calls", "accumulated", "status", "op", "source"),
 }
+_ERRORS = ("error", "floor", "cause")
 _INTERVAL = ("speedup_low", "speedup_high", "inconclusive")
 
 
@@ -59,5 +60,5 @@ def _text(row: Row, name: str) -> str:
     if name.endswith("_ms"):
         return wording.latency_text({**row, "latency_ms": value})
     if name == "excess":
-        return f"{float(f'{value:.2g}'):g}"
-    return wording.error_text(value) if name.endswith(("error", "floor")) else f"{value:.6g}"
+        return wording.excess_text(value)
+    return wording.error_text(value) if name.endswith(_ERRORS) else f"{value:.6g}"

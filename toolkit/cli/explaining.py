@@ -4,35 +4,26 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
-from typer import Option
 
-from toolkit.cli.options import Format, FormatOption, StoreOption
+from toolkit.cli.options import (
+    BackendOption,
+    DeviceOption,
+    Format,
+    FormatOption,
+    PrecisionOption,
+    SeedOption,
+    StoreOption,
+    TargetArgument,
+    TimeoutOption,
+)
 from toolkit.cli.streams import CHECK_FAILED, stdout_to_stderr, tell, write
 from toolkit.runner.progress import Progress
 
 if TYPE_CHECKING:
     import pandas as pd
-
-TargetArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="TARGET",
-        help="One case: a case file (model.py), a family's case (conv3d/same) or a family with "
-        "parameters (conv3d:padding=SAME).",
-    ),
-]
-PrecisionOption = Annotated[
-    str, Option("-p", "--precision", metavar="NAME", help="Such as fp16, bf16 or amp-fp16.")
-]
-BackendOption = Annotated[
-    str, Option("-b", "--backend", metavar="NAME", help="Such as inductor:mode=max-autotune.")
-]
-SeedOption = Annotated[int, Option(help="The seed of weights and inputs, as in the sweep.")]
-DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU.")]
-TimeoutOption = Annotated[float, Option(help="Seconds after which a trial or a pass is stopped.")]
 
 _MOST_MODULES, _WIDEST_NAME = 15, 44
 _SECONDS_BETWEEN_LINES = 2.0

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
@@ -17,7 +18,8 @@ from toolkit.store.exchange import csv_bytes
 
 def show(rows: pd.DataFrame, layout: Format, table: str = "trials") -> None:
     if layout is Format.json:
-        text = _json(rows, table)
+        nested = [name for name, column in table_columns(table).items() if column.kind == "json"]
+        text = json_text(rows.to_dict("records"), nested)
     elif layout is Format.csv:
         text = csv_bytes(rows).decode()
     else:
@@ -25,22 +27,19 @@ def show(rows: pd.DataFrame, layout: Format, table: str = "trials") -> None:
     write(sys.stdout, text)
 
 
-def _json(rows: pd.DataFrame, table: str) -> str:
-    nested = [name for name, column in table_columns(table).items() if column.kind == "json"]
-    records = (
-        row | {name: json.loads(row[name] or "null") for name in nested}
-        for row in rows.to_dict("records")
-    )
-    lines = ",\n".join(json.dumps(strict_json(record), allow_nan=False) for record in records)
+def json_text(rows: Iterable[dict[Any, Any]], nested: Sequence[str] = ()) -> str:
+    """A list with a row on each line. The `nested` columns hold JSON text, and become objects."""
+    records = (row | {name: json.loads(row[name] or "null") for name in nested} for row in rows)
+    lines = ",\n".join(json.dumps(_strict(record), allow_nan=False) for record in records)
     return f"[\n{lines}\n]\n" if lines else "[]\n"
 
 
-def strict_json(value: Any) -> Any:
+def _strict(value: Any) -> Any:
     """JSON has no NaN, no infinity and no time."""
     if isinstance(value, dict):
-        return {key: strict_json(item) for key, item in value.items()}
+        return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [strict_json(item) for item in value]
+        return [_strict(item) for item in value]
     if pd.isna(value) or (isinstance(value, float) and math.isinf(value)):
         return None
     return value.isoformat() if isinstance(value, pd.Timestamp) else value

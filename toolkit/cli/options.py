@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 
 class Format(StrEnum):
@@ -13,12 +13,29 @@ class Format(StrEnum):
 
 
 FormatOption = Annotated[
-    Format, typer.Option("--format", help="A table to read, or every column as JSON or CSV.")
+    Format, Option("--format", help="A table to read, or every column as JSON or CSV.")
 ]
 StoreOption = Annotated[
     str | None,
-    typer.Option(metavar="FILE", help="The SQLite file of results; by default your own."),
+    Option(metavar="FILE", help="The SQLite file of results; by default your own."),
 ]
 RunOption = Annotated[
-    str | None, typer.Option(metavar="ID", help="Only one sweep: `last`, or its run_id.")
+    str | None, Option(metavar="ID", help="Only one sweep: `last`, or its run_id.")
 ]
+TargetArgument = Annotated[
+    str,
+    Argument(
+        metavar="TARGET",
+        help="One case: a case file (model.py), a family's case (conv3d/same) or a family with "
+        "parameters (conv3d:padding=SAME).",
+    ),
+]
+PrecisionOption = Annotated[
+    str, Option("-p", "--precision", metavar="NAME", help="Such as fp16, bf16 or amp-fp16.")
+]
+BackendOption = Annotated[
+    str, Option("-b", "--backend", metavar="NAME", help="One, such as inductor:mode=max-autotune.")
+]
+SeedOption = Annotated[int, Option(help="The seed of weights and inputs, as in the sweep.")]
+DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU.")]
+TimeoutOption = Annotated[float, Option(help="Seconds after which a trial or a pass is stopped.")]

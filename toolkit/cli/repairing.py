@@ -1,7 +1,6 @@
 """`opgauge repair`."""
 
 import json
-import math
 import sys
 import warnings
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,17 +8,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from toolkit.cli.explaining import (
+from toolkit.cli.explaining import diagnosing
+from toolkit.cli.options import (
     BackendOption,
     DeviceOption,
+    Format,
+    FormatOption,
     PrecisionOption,
     SeedOption,
+    StoreOption,
     TargetArgument,
     TimeoutOption,
-    diagnosing,
 )
-from toolkit.cli.options import Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, write
+from toolkit.texts import visible
 
 if TYPE_CHECKING:
     from toolkit.diagnose import Repair
@@ -68,7 +70,6 @@ def repair(
 
 
 def _report(fixed: "Repair") -> str:
-    from toolkit.analysis.wording import visible
     from toolkit.cli.page import Page
 
     page = Page()
@@ -84,6 +85,7 @@ def _report(fixed: "Repair") -> str:
 def _data(fixed: "Repair", budget: float, layout: Format) -> str:
     import pandas as pd
 
+    from toolkit.cli.formats import json_text
     from toolkit.store.exchange import csv_bytes
 
     row = fixed.rows.iloc[0]
@@ -94,5 +96,4 @@ def _data(fixed: "Repair", budget: float, layout: Format) -> str:
     if layout is Format.csv:
         lists = {name: json.dumps(record[name]) for name in ("keep_fp32", "keep_low")}
         return csv_bytes(pd.DataFrame([record | lists])).decode()
-    unknown = [k for k, v in record.items() if isinstance(v, float) and not math.isfinite(v)]
-    return f"[\n{json.dumps(record | dict.fromkeys(unknown))}\n]\n"
+    return json_text([record])

@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from toolkit.cli.options import Format, FormatOption, StoreOption
+from toolkit.cli.options import BackendOption, DeviceOption, Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell, write
 from toolkit.precisions import PRECISIONS
 from toolkit.store.schema import MODES
 
 _FAMILY = "Such as conv3d, instance_norm or fc_add_layer_norm."
-_BACKEND = "One backend, such as onnxruntime or inductor:mode=max-autotune."
 _CHECK = "Exit with 1 if an example fails, or if none really ran."
 _OUTPUT = "The folder for the case files of failures."
 _LINES_IN_A_LOG = 20
@@ -20,14 +19,14 @@ _LINES_IN_A_LOG = 20
 
 def scan(
     family: Annotated[str, Argument(metavar="FAMILY", help=_FAMILY)],
-    backend: Annotated[str, Option("-b", "--backend", metavar="NAME", help=_BACKEND)] = "eager",
+    backend: BackendOption = "eager",
     precision: Annotated[
         str, Option("-p", "--precision", metavar="NAME", help=f"One of {', '.join(PRECISIONS)}.")
     ] = "fp32",
     examples: Annotated[int, Option("-n", "--examples", help="How many to draw.")] = 300,
     mode: Annotated[str, Option(help=f"One of {', '.join(MODES)}.")] = "forward",
     seed: Annotated[int, Option(help="Decides the examples and their data.")] = 0,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU.")] = None,
+    device: DeviceOption = None,
     store: StoreOption = None,
     output: Annotated[str, Option("-o", "--output", metavar="FOLDER", help=_OUTPUT)] = ".",
     layout: FormatOption = Format.table,

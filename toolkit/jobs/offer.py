@@ -10,6 +10,7 @@ from toolkit.errors import UsageError
 from toolkit.jobs.job import Job
 from toolkit.specs import format_value, parse_value
 
+KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text", type(None): "none"}
 _NOUNS = {
     "bool": "true or false",
     "int": "a whole number",
@@ -91,8 +92,7 @@ def kind_of(value: Any) -> str:
         return "shape" if value and all(type(size) in (int, float) for size in value) else "other"
     if isinstance(value, float) and not math.isfinite(value):
         return "other"
-    kinds = {bool: "bool", int: "int", float: "float", str: "text", type(None): "none"}
-    return kinds.get(type(value), "other")
+    return KINDS.get(type(value), "other")
 
 
 def spell(value: Any) -> str:

@@ -18,12 +18,10 @@ from toolkit.cases import catalog, families
 from toolkit.cases.distributions import DISTRIBUTIONS
 from toolkit.cli.streams import stdout_to_stderr
 from toolkit.errors import UsageError
-from toolkit.jobs.offer import BackendOffer, Device, Family, Offer, Parameter, kind_of
+from toolkit.jobs.offer import KINDS, BackendOffer, Device, Family, Offer, Parameter, kind_of
 from toolkit.runner import machine
 from toolkit.runner.options import Options
 from toolkit.store.schema import MODES
-
-_KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text", type(None): "none"}
 
 
 def survey() -> Offer:
@@ -49,7 +47,7 @@ def describe_family(module: types.ModuleType) -> Family:
         listed = DISTRIBUTIONS if name == "distribution" else _literals(argument.annotation)
         examples = tuple(dict.fromkeys(listed or seen))
         kinds = _kinds(argument.annotation) | set(map(kind_of, [default, *listed]))
-        ordered = tuple(kind for kind in _KINDS.values() if kind in kinds)
+        ordered = tuple(kind for kind in KINDS.values() if kind in kinds)
         parameters.append(Parameter(name, ordered, default, examples, closed=bool(listed)))
     # Every family takes the distribution first; a form is better begun with its own parameters.
     parameters.sort(key=lambda parameter: parameter.name == "distribution")
@@ -65,7 +63,7 @@ def _kinds(annotation: Any) -> set[str]:
     origin = typing.get_origin(annotation) or annotation
     if origin in (types.UnionType, typing.Union):
         return {kind for member in typing.get_args(annotation) for kind in _kinds(member)}
-    return {_KINDS[origin]} if origin in _KINDS else set()
+    return {KINDS[origin]} if origin in KINDS else set()
 
 
 def _device(device: torch.device) -> Device:
@@ -85,7 +83,7 @@ def _backend(name: str, device: torch.device) -> BackendOffer:
     for option, default in option_defaults(type(backend)).items():
         kind = kind_of(default)
         if kind == "none":  # The default does not say what else it takes.
-            options.append(Parameter(option, tuple(_KINDS.values()), None))
+            options.append(Parameter(option, tuple(KINDS.values()), None))
         elif kind != "other":
             listed = _choices(backend, option) if kind == "text" else ()
             options.append(Parameter(option, (kind,), default, listed or (default,), bool(listed)))

@@ -45,7 +45,7 @@ def blame(records: pd.DataFrame) -> go.Figure:
         notes.append(f"The worst {_MOST_MODULES} of {counted(len(rows), 'module')}.")
     rows = rows[:_MOST_MODULES]
     notes += [_event(row) for row in rows if row.get("event")][:1]
-    scale, beyond = _scale([_value(row, name) for row in rows for name in _MEASURES])
+    scale = error_scale((_value(row, name) for row in rows for name in _MEASURES), "NaN or Inf")
     names, left = panels.listed([row["module"] + _tag(row) for row in rows])
     blamed = [index for index, row in enumerate(rows) if row["responsible"] is True]
     shade = encoding.tint(FAILED, 0.12)
@@ -55,7 +55,7 @@ def blame(records: pd.DataFrame) -> go.Figure:
         "shapes": [panels.band(index - 0.5, index + 0.5, shade, "y") for index in blamed],
         "annotations": [panels.text_at(f"<b>{plain(title, 100, lines=1)}</b>", 0, 1, "bottom")],
     }
-    traces = [_markers(rows, name, scale, beyond) for name in reversed(_MEASURES)]
+    traces = [_markers(rows, name, scale) for name in reversed(_MEASURES)]
     if blamed:
         marker = {"symbol": "square", "size": 12, "color": encoding.tint(FAILED, 0.3)}
         traces.append(encoding.key("responsible", marker=marker))
@@ -72,24 +72,11 @@ def _value(row: Row, name: str) -> float:
     return math.nan if row[name] == 0 and row["accumulated"] == math.inf else row[name]
 
 
-def _scale(values: list[float]) -> tuple[Scale, float]:
-    """With a place for NaN and Inf to the right of every number, and that place."""
-    scale = error_scale(values)
-    if math.inf not in values:
-        return scale, math.nan
-    step = max(10, (scale.high / scale.low) ** 0.15)
-    beyond = max(scale.high, *scale.ticks) * step
-    ticks = scale.ticks | {beyond: "NaN or Inf"}
-    return Scale(scale.low, beyond * step**0.7, ticks, scale.zero), beyond
-
-
-def _markers(rows: Sequence[Row], name: str, scale: Scale, beyond: float) -> Trace:
+def _markers(rows: Sequence[Row], name: str, scale: Scale) -> Trace:
     label, symbol, colour, size = _MEASURES[name]
     values = [_value(row, name) for row in rows]
     return {
-        "x": [
-            None if math.isnan(v) else beyond if v == math.inf else scale.place(v) for v in values
-        ],
+        "x": [None if math.isnan(value) else scale.place(value) for value in values],
         "y": list(range(len(rows))),
         "mode": "markers",
         "name": label,

@@ -1,8 +1,5 @@
 """What changed between two sets of results: a line for each trial."""
 
-import math
-from dataclasses import replace
-
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -43,7 +40,7 @@ def comparison(df: pd.DataFrame) -> go.Figure:
     if not rows:
         return panels.empty(note)
     rows = [{**row, "line": line} for line, row in enumerate(rows)]
-    errors = _errors([row[name] for row in rows for name in ("error_old", "error_new")])
+    errors = error_scale((row[name] for row in rows for name in ("error_old", "error_new")), "inf")
     ends = [row[f"speed_ratio{end}"] for row in rows for end in ("", "_low", "_high")]
     speeds = speedup_scale(ends + [1 / r["baseline_ratio"] for r in rows if r["baseline_moved"]])
     lines, margin = panels.listed([f"{row['title']}, {choice_label(row)}" for row in rows])
@@ -63,16 +60,6 @@ def _interest(row: Row) -> tuple[bool, bool]:
     return not row["regression"], verdicts <= {"", "same", "undecided"}
 
 
-def _errors(values: list[float]) -> Scale:
-    """The usual scale, with a place of its own for an infinite error."""
-    scale = error_scale(values)
-    if math.inf not in values:
-        return scale
-    step = (scale.high / scale.low) ** (1 / len(scale.ticks))
-    place = scale.high * step
-    return replace(scale, high=place * step**0.4, ticks=scale.ticks | {place: "inf"})
-
-
 def _look(verdict: str) -> str:
     return next(name for name in _LOOKS if verdict in name.split())
 
@@ -90,10 +77,7 @@ def _speed_traces(rows: list[Row]) -> list[Trace]:
 
 
 def _error_traces(rows: list[Row], errors: Scale) -> list[Trace]:
-    def place(error: float) -> float:
-        return errors.place(error) if error < math.inf else max(errors.ticks)
-
-    traces = []
+    place, traces = errors.place, []
     for name, marker in _LOOKS.items():
         drawn = [row for row in rows if row["accuracy"] and _look(row["accuracy"]) == name]
         tails = {

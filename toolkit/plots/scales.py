@@ -1,4 +1,4 @@
-"""Logarithmic axes: their ranges and ticks, and a place for errors of exactly zero."""
+"""Logarithmic axes: their ranges and ticks, and places for errors of zero and infinity."""
 
 import math
 from collections.abc import Iterable
@@ -16,8 +16,12 @@ class Scale:
     ticks: dict[float, str]
     zero: float | None = None
     """Where a zero is drawn, below every other value; None if there is no zero."""
+    infinity: float | None = None
+    """Where an infinite value is drawn, above every other; None if it has no place."""
 
     def place(self, value: float) -> float:
+        if value == math.inf and self.infinity:
+            return self.infinity
         return self.zero if value == 0 and self.zero else value
 
     def axis(self) -> dict[str, Any]:
@@ -29,7 +33,9 @@ class Scale:
         }
 
 
-def error_scale(errors: Iterable[float]) -> Scale:
+def error_scale(errors: Iterable[float], infinite: str = "") -> Scale:
+    """An infinite error gets a tick only if `infinite` gives it a label."""
+    errors = list(errors)
     values = [error for error in errors if 0 <= error < math.inf]
     powers = [math.log10(error) for error in values if error] or [-7, -3]
     low, high = math.floor(min(powers)), math.ceil(max(powers))
@@ -40,7 +46,12 @@ def error_scale(errors: Iterable[float]) -> Scale:
         low -= step
         zero = 10.0**low
         ticks = {zero: "0"} | ticks
-    return Scale(10 ** (low - 0.4 * step), 10 ** (high + 0.2 * step), ticks, zero)
+    infinity, margin = None, 0.2
+    if infinite and math.inf in errors:
+        infinity = 10 ** (high + 1.2 * step)
+        ticks[infinity] = infinite
+        margin = 1.9  # Room for a label that is longer than a number.
+    return Scale(10 ** (low - 0.4 * step), 10 ** (high + margin * step), ticks, zero, infinity)
 
 
 def speedup_scale(speedups: Iterable[float]) -> Scale:

@@ -6,7 +6,7 @@ _ROOT = Path(__file__).parents[2]
 
 
 def recorded_files() -> list[Path]:
-    """The exports in data/, by name. `tk.load` reads the Parquet ones."""
+    """The Parquet exports in data/, by name."""
     installed = _ROOT / "opgauge_data"  # The folder's name in a wheel.
     folder = installed if installed.is_dir() else _ROOT / "data"
     return sorted(folder.glob("*.parquet"))
