@@ -51,11 +51,20 @@ def test_a_huge_case_is_refused_before_it_is_allocated(sweep, target):
         "torch.rand_like(torch.ones(1).expand(10**12))",
     ],
 )
-def test_so_is_one_from_a_file(sweep, tmp_path, tensor):
+def test_so_is_one_from_a_file(tmp_path, tensor):
     file = tmp_path / "huge.py"
     file.write_text(f"import torch\nModel = torch.nn.ReLU\nget_inputs = lambda: [{tensor}]\n")
     with pytest.raises(tk.UsageError, match=r"huge\.py needs at least .* over the limit"):
-        sweep(file)
+        resolve(file)
+
+
+def test_a_sweep_holds_a_file_to_its_own_limit(sweep, tmp_path):
+    (file := tmp_path / "big.py").write_text(
+        "import os, torch\nModel = torch.nn.ReLU\n"
+        "get_inputs = lambda: [torch.ones(10**6), os.abort()]\n"
+    )
+    with pytest.raises(tk.UsageError, match=r"big\.py needs at least .* over the limit of 1,000 "):
+        sweep(file, max_case_bytes=1000)
 
 
 def test_the_limit_on_bytes_can_be_moved_but_not_past_the_machines_memory():

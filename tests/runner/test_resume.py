@@ -11,7 +11,7 @@ import torch
 
 import toolkit as tk
 from toolkit.backends import Backend, Compiled
-from toolkit.runner import lanes, machine, rows
+from toolkit.runner import lanes, machine, rows, scout
 from toolkit.store.schema import Outcome
 
 CASE = """
@@ -43,6 +43,7 @@ def ran(monkeypatch):
     started = Started()
     monkeypatch.setattr(lanes.LocalLane, "start", start)
     monkeypatch.setattr(lanes.Worker, "start", lambda worker: None)
+    monkeypatch.setattr(scout.Scout, "try_loading", lambda self, file: None)
     return started
 
 

@@ -28,6 +28,10 @@ class Origin:
     target: str = ""
     """The text that names it to a sweep with this seed."""
 
+    def under(self, distribution: str) -> "Origin":
+        target = self.target and f"{self.target}@{distribution}"
+        return replace(self, distribution=distribution, target=target)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
@@ -140,7 +144,6 @@ def with_distribution(case: Case, distribution: str) -> Case:
         return redrawn.requires_grad_(tensor.requires_grad)
 
     args, kwargs = trees.map_tensors(redraw, (case.args, case.kwargs))
-    target = case._origin.target and f"{case._origin.target}@{distribution}"
-    origin = replace(case._origin, distribution=distribution, target=target)
+    origin = case._origin.under(distribution)
     redrawn = replace(case, args=args, kwargs=kwargs, _origin=origin)
     return made_from(redrawn, origin) if content_hash(case) == origin.content else redrawn

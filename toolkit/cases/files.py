@@ -1,6 +1,7 @@
 """Case files: `Model`, `get_inputs()` and optionally `get_init_inputs()`, as in KernelBench."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import random
@@ -8,13 +9,14 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 import torch
 
-from toolkit.cases.case import Case, Origin, made_from
+from toolkit.cases.case import Case, Origin, made_from, with_distribution
 from toolkit.cases.footprint import Allowance, require_fit
 from toolkit.cases.source_text import read_source, source_digest, text_digest
 from toolkit.cases.sources import import_statements
@@ -24,6 +26,34 @@ from toolkit.limits import MAX_CASE_BYTES, Limits, TooLarge
 _MODULE_PREFIX = "opgauge_case_"
 _folders: set[Path] = set()
 """Those that case files have put on the import path."""
+
+
+@dataclass(frozen=True)
+class CaseFile:
+    """Makes a file's case when it is called. Unlike other makers, it runs the user's code."""
+
+    path: Path
+    seed: int
+    training: bool
+    limits: Limits
+    distributions: tuple[str, ...] = ()
+    """Those that its data is redrawn from, in turn."""
+
+    def __call__(self) -> Case:
+        case = load_case(self.path, seed=self.seed, max_case_bytes=self.limits.case_bytes)
+        if self.training and isinstance(case.model, torch.nn.Module):
+            # A file cannot choose its mode. Batch norm must train; dropout stays off to be judged.
+            for module in case.model.modules():
+                if hasattr(module, "track_running_stats"):
+                    module.train()
+            case = made_from(case, case._origin)
+        return functools.reduce(with_distribution, self.distributions, case)
+
+    def origin(self) -> Origin:
+        """As much of its case's as is known without running it."""
+        with _running(self.path, "does not load"):
+            origin = _origin(self.path, source_digest(self.path), self.seed)
+        return functools.reduce(Origin.under, self.distributions, origin)
 
 
 def load_case(
@@ -55,8 +85,7 @@ def load_case(
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
     case = Case(model, args, kwargs, name=file.stem)
     require_fit(case, limits)
-    params = {"file": file.name, "sha256": digest}
-    return made_from(case, Origin("file", params, seed=seed, target=str(file)))
+    return made_from(case, _origin(file, digest, seed))
 
 
 def import_file(name: str, file: Path) -> ModuleType:
@@ -82,6 +111,10 @@ def import_file(name: str, file: Path) -> ModuleType:
 
 def is_case_module(name: str) -> bool:
     return name.startswith(_MODULE_PREFIX)
+
+
+def _origin(file: Path, digest: str, seed: int) -> Origin:
+    return Origin("file", {"file": file.name, "sha256": digest}, seed=seed, target=str(file))
 
 
 def _run_afresh(name: str, file: Path) -> ModuleType:

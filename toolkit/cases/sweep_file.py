@@ -13,16 +13,12 @@ from toolkit.backends.registry import find_backend
 from toolkit.cases.catalog import family_module
 from toolkit.cases.sweep_file_places import Place, read_toml
 from toolkit.cases.sweep_file_values import option_values, parameter_values
-from toolkit.errors import UsageError, nearest, require_count, require_number, unknown
+from toolkit.errors import UsageError, nearest, unknown
 from toolkit.precisions import find_precision
+from toolkit.settings import DEFAULTS, require_setting
 from toolkit.specs import format_spec, parse_value, split_names
-from toolkit.store.schema import MODES
 
-_LEAST_COUNTS = {"threads": 1, "steps": 1, "seed": 0}
-_TOLERANCES = ("rtol", "atol")
-_NUMBERS = ("timeout", "lr", "timing_budget", *_TOLERANCES)
-_SETTINGS = ("mode", "device", "stress", *_LEAST_COUNTS, *_NUMBERS)
-_KEYS = ("targets", "grid", "backends", "precisions", *_SETTINGS)
+_KEYS = ("targets", "grid", "backends", "precisions", *DEFAULTS)
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ def read_sweep_file(path: str | os.PathLike[str]) -> SweepFile:
         with top.at(key):
             if key not in _KEYS:
                 raise unknown("key", key, _KEYS)
-            if key in _SETTINGS:
+            if key in DEFAULTS:
                 settings[key] = _setting(key, value)
     targets: list[str | Grid] = []
     with top.at("targets"):
@@ -80,15 +76,10 @@ def _items(document: dict[str, Any], key: str, kind: Any, example: str) -> list[
 
 def _setting(key: str, given: Any) -> Any:
     value = parse_value(given.strip().lower()) if isinstance(given, str) else given
-    if key in _LEAST_COUNTS:
-        require_count(key, value, _LEAST_COUNTS[key])
-    elif key in _NUMBERS:
-        require_number(key, value, zero_too=key in _TOLERANCES)
-    elif key == "mode" and value not in MODES:
-        raise unknown("mode", value, MODES)
-    elif key == "stress" and not isinstance(value, bool):
+    require_setting(key, value)
+    if key == "stress" and not isinstance(value, bool):
         raise UsageError(f"stress must be true or false, not {value!r}.")
-    elif key == "device" and not isinstance(value, str):
+    if key == "device" and not isinstance(value, str):
         raise UsageError(f'device must be a name such as "cpu" or "cuda:0", not {value!r}.')
     return value
 

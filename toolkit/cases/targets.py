@@ -1,17 +1,15 @@
 """From what a user names (a family, suite, file, `Case` or a list of them) to cases."""
 
-import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
-from toolkit.cases.case import Case, input_tensors, made_from, with_distribution
+from toolkit.cases.case import Case, input_tensors, with_distribution
 from toolkit.cases.catalog import FAMILIES, SUITES, Maker, case_maker, grid_makers, suite_makers
 from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
-from toolkit.cases.files import load_case
+from toolkit.cases.files import CaseFile
 from toolkit.cases.footprint import require_fit
 from toolkit.cases.snapshot import freeze
 from toolkit.cases.sweep_file import Grid
@@ -52,7 +50,19 @@ def is_list(target: Any) -> bool:
     return many and not callable(target) and not hasattr(target, "shape")
 
 
-def stresses(case: Case) -> list[str]:
+def variants(make: Maker, stress: bool) -> Iterator[tuple[Maker, Case]]:
+    """The case and, with `stress`, each redrawing of it, beside what makes that one again."""
+    case = make()
+    yield make, case
+    for distribution in _stresses(case) if stress else ():
+        yield _under(make, distribution), with_distribution(case, distribution)
+
+
+def stressed(case: Case) -> list[Case]:
+    return [variant for _, variant in variants(lambda: case, stress=True)]
+
+
+def _stresses(case: Case) -> list[str]:
     """The distributions other than the case's own, if it has data to redraw."""
     if not any(is_signal(tensor) for tensor in input_tensors(case)):
         return []
@@ -60,11 +70,9 @@ def stresses(case: Case) -> list[str]:
     return [name for name in others if name != case._origin.distribution]
 
 
-def stressed(case: Case) -> list[Case]:
-    return [case, *(with_distribution(case, name) for name in stresses(case))]
-
-
-def under(make: Maker, distribution: str) -> Callable[[], Case]:
+def _under(make: Maker, distribution: str) -> Maker:
+    if isinstance(make, CaseFile):
+        return replace(make, distributions=(*make.distributions, distribution))
     return lambda: with_distribution(make(), distribution)
 
 
@@ -77,7 +85,7 @@ def _named_makers(text: str, seed: int, training: bool, limits: Limits) -> list[
         return [_file_maker(text, seed, training, limits)]
     plain, at, distribution = text.rpartition("@")
     if at and distribution in (*DISTRIBUTIONS, SMALL_ACTIVATIONS):
-        return [under(make, distribution) for make in _named_makers(plain, seed, training, limits)]
+        return [_under(make, distribution) for make in _named_makers(plain, seed, training, limits)]
     family, slash, _ = text.partition("/")
     if slash and family in FAMILIES:
         named = {k: v for s in SUITES for k, v in suite_makers(s, (family,), seed, limits).items()}
@@ -104,15 +112,4 @@ def _is_file(text: str) -> bool:
 
 def _file_maker(path: str | os.PathLike[str], seed: int, training: bool, limits: Limits) -> Maker:
     file = Path(path).expanduser().absolute()  # An earlier file may change the working directory.
-    return functools.partial(_file_case, file, seed, training, limits)
-
-
-def _file_case(path: Path, seed: int, training: bool, limits: Limits) -> Case:
-    case = load_case(path, seed=seed, max_case_bytes=limits.case_bytes)
-    if training and isinstance(case.model, nn.Module):
-        # A file cannot choose its mode. Batch norm must train; dropout stays off to be judged.
-        for module in case.model.modules():
-            if hasattr(module, "track_running_stats"):
-                module.train()
-        return made_from(case, case._origin)
-    return case
+    return CaseFile(file, seed, training, limits)

@@ -11,6 +11,7 @@ from toolkit.cli.options import Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell
 from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS
 from toolkit.precisions import PRECISIONS
+from toolkit.settings import DEFAULTS
 from toolkit.specs import split_names
 from toolkit.store.database import store_path
 from toolkit.store.schema import FAILURES, MODES
@@ -30,9 +31,9 @@ _CHECK = f"Exit with 1 if a row's status is any of {', '.join(FAILURES)}."
 _RESUME = "Reuse the store's rows for unchanged trials, and run only the others."
 
 
-def _setting(meaning: str, usual: object) -> Any:
+def _setting(name: str, meaning: str) -> Any:
     """Its default is None, so that a sweep file can tell whether it was given."""
-    return Option(help=f"{meaning}  [default: {usual}]")
+    return Option(help=f"{meaning}  [default: {DEFAULTS[name]}]")
 
 
 def sweep(
@@ -43,23 +44,29 @@ def sweep(
     precisions: Annotated[
         list[str] | None, Option("-p", "--precisions", metavar="NAMES", help=_PRECISIONS)
     ] = None,
-    mode: Annotated[str | None, _setting(f"One of {', '.join(MODES)}.", "forward")] = None,
+    mode: Annotated[str | None, _setting("mode", f"One of {', '.join(MODES)}.")] = None,
     device: Annotated[str | None, Option(help=_DEVICE)] = None,
     store: StoreOption = None,
     layout: FormatOption = Format.table,
     check: Annotated[bool, Option("--check", help=_CHECK)] = False,
     resume: Annotated[bool, Option("--resume", help=_RESUME)] = False,
-    timeout: Annotated[float | None, _setting("Seconds until a trial is stopped.", 300)] = None,
-    threads: Annotated[int | None, _setting("CPU threads, for the baseline too.", 1)] = None,
+    timeout: Annotated[
+        float | None, _setting("timeout", "Seconds until a trial is stopped.")
+    ] = None,
+    threads: Annotated[
+        int | None, _setting("threads", "CPU threads, for the baseline too.")
+    ] = None,
     stress: Annotated[
         bool | None, Option("--stress/--no-stress", help="Also run every other distribution.")
     ] = None,
-    seed: Annotated[int | None, _setting("The seed of weights and inputs.", 0)] = None,
-    steps: Annotated[int | None, _setting("SGD steps in train mode.", 5)] = None,
-    lr: Annotated[float | None, _setting("The learning rate in train mode.", 0.1)] = None,
+    seed: Annotated[int | None, _setting("seed", "The seed of weights and inputs.")] = None,
+    steps: Annotated[int | None, _setting("steps", "SGD steps in train mode.")] = None,
+    lr: Annotated[float | None, _setting("lr", "The learning rate in train mode.")] = None,
     rtol: Annotated[float | None, Option(help="Mark rows beyond this relative error.")] = None,
     atol: Annotated[float | None, Option(help="Mark rows beyond this absolute error.")] = None,
-    timing_budget: Annotated[float | None, _setting("The most seconds to time a trial.", 2)] = None,
+    timing_budget: Annotated[
+        float | None, _setting("timing_budget", "The most seconds to time a trial.")
+    ] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     max_trials: Annotated[int, Option(help="Refuse a sweep of more trials.")] = MAX_TRIALS,
     max_case_bytes: Annotated[int, Option(help="Refuse a larger case.")] = MAX_CASE_BYTES,
@@ -68,7 +75,7 @@ def sweep(
     from toolkit.runner.processes import head_start
 
     if not faulthandler.is_enabled():
-        faulthandler.enable(2, all_threads=False)  # Names the case file that crashes as it loads.
+        faulthandler.enable(2, all_threads=False)  # For a file that crashes on a later load only.
     ticker = None
     try:
         with stdout_to_stderr(), head_start(wanted=ray is None):

@@ -2,10 +2,11 @@
 
 import functools
 import pickle
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -16,7 +17,7 @@ from toolkit.measure.trial import Settings
 from toolkit.runner import machine
 from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, RunTrial
-from toolkit.runner.worker import Worker, in_background
+from toolkit.runner.worker import Worker
 from toolkit.store.schema import Outcome
 
 
@@ -90,7 +91,7 @@ class LocalLane:
     def start(self, trial: Trial, subject: Subject, timed: bool = True) -> "Future[Outcome]":
         self.offer(trial.case, subject)
         task = RunTrial(Parcel.of(trial.backend), trial.precision, timed)
-        return in_background(self.worker.run, task, trial.backend.name == "eager")
+        return _in_background(self.worker.run, task, trial.backend.name == "eager")
 
     def close(self) -> None:
         self.worker.close()
@@ -116,3 +117,17 @@ class LocalPool:
     def close(self) -> None:
         for lane in self._lanes:
             lane.close()
+
+
+def _in_background(function: Callable[..., Outcome], *args: Any) -> "Future[Outcome]":
+    """An executor would refuse work once the main thread has ended, and hold up the exit."""
+    future: Future[Outcome] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

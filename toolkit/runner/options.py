@@ -1,4 +1,4 @@
-"""The options of a sweep: their defaults, their checks, and those that a sweep file sets."""
+"""The options of one sweep, from its call and its sweep files."""
 
 import os
 from collections.abc import Iterable
@@ -7,41 +7,37 @@ from typing import Any
 
 from toolkit.cases.sweep_file import read_sweep_file
 from toolkit.cases.targets import Target, is_list
-from toolkit.errors import UsageError, require_count, require_number, unknown
+from toolkit.errors import UsageError
 from toolkit.measure.trial import Settings
 from toolkit.runner.plan import Recipe
 from toolkit.runner.processes import IN_WORKER
+from toolkit.settings import DEFAULTS, TOLERANCES, require_setting
 from toolkit.specs import split_names
-from toolkit.store.schema import MODES, Record
+from toolkit.store.schema import Record
 
 
 @dataclass(frozen=True)
 class Options:
     backends: Any = None
     precisions: Any = None
-    mode: str = "forward"
-    device: Any = None
-    timeout: float = 300
-    threads: int = 1
-    stress: bool = False
-    seed: int = 0
-    steps: int = 5
-    lr: float = 0.1
-    rtol: float | None = None
-    atol: float | None = None
-    timing_budget: float = 2.0
+    mode: str = DEFAULTS["mode"]
+    device: Any = DEFAULTS["device"]
+    timeout: float = DEFAULTS["timeout"]
+    threads: int = DEFAULTS["threads"]
+    stress: bool = DEFAULTS["stress"]
+    seed: int = DEFAULTS["seed"]
+    steps: int = DEFAULTS["steps"]
+    lr: float = DEFAULTS["lr"]
+    rtol: float | None = DEFAULTS["rtol"]
+    atol: float | None = DEFAULTS["atol"]
+    timing_budget: float = DEFAULTS["timing_budget"]
 
     def __post_init__(self) -> None:
         if IN_WORKER in os.environ:
             raise UsageError("A module starts a sweep when imported: guard it with `if __name__`.")
-        if self.mode not in MODES:
-            raise unknown("mode", self.mode, MODES)
-        for name, least in (("threads", 1), ("steps", 1), ("seed", 0)):
-            require_count(name, getattr(self, name), least)
-        for name in ("timeout", "lr", "timing_budget"):
-            require_number(name, getattr(self, name))
-        for name in ("rtol", "atol"):
-            require_number(name, getattr(self, name) or 0, zero_too=True)
+        for name in DEFAULTS:
+            if (value := getattr(self, name)) or name not in TOLERANCES:
+                require_setting(name, value)
 
     @property
     def recipe(self) -> Recipe:

@@ -1,28 +1,23 @@
 """The trials of a sweep, each with the columns that say what it is."""
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from toolkit.backends.contract import Backend
-from toolkit.cases.case import (
-    Case,
-    content_hash,
-    contents,
-    input_names,
-    input_tensors,
-    with_distribution,
-)
+from toolkit.cases.case import Case, Origin, content_hash, contents, input_names, input_tensors
 from toolkit.cases.catalog import Maker
+from toolkit.cases.files import CaseFile
 from toolkit.cases.fingerprint import particulars, short_hash
 from toolkit.cases.sources import Code, code_behind
-from toolkit.cases.targets import stresses, under
+from toolkit.cases.targets import variants
 from toolkit.errors import UsageError
 from toolkit.limits import USUAL, Limits
 from toolkit.measure.subject import Subject
 from toolkit.precisions import Precision
+from toolkit.runner.processes import WorkerFailed
 from toolkit.specs import format_spec
 from toolkit.store.schema import Record
 
@@ -46,10 +41,14 @@ class PlannedCase:
     columns: Record
     content: str
     code: Code
+    fault: tuple[str, str] | None = None
+    """The status and message of all its trials, for a file that died or hung as it loaded."""
 
     def subject(self) -> Subject:
         case = self.make()
-        if _described(case, self.recipe) != {k: self.columns[k] for k in _DESCRIBING}:
+        if any(
+            self.columns[name] != value for name, value in _described(case, self.recipe).items()
+        ):
             raise UsageError(f"{case.name} changed while the sweep ran: run it again.")
         return Subject.of(case, self.recipe.mode, self.recipe.steps, self.recipe.lr)
 
@@ -60,25 +59,28 @@ class Trial:
     backend: Backend
     precision: Precision
 
+    @functools.cached_property
+    def key(self) -> str:
+        return short_hash(self.case.columns["case_key"], self._how)
+
     @property
     def identity(self) -> Record:
-        how = {
-            "backend": self.backend.name,
-            "options": self.backend.options,
-            "precision": self.precision.name,
-            "mode": self.case.recipe.mode,
-            "threads": self.case.recipe.threads,
-        }
-        key = short_hash(self.case.columns["case_key"], how)
-        return self.case.columns | how | {"trial_key": key}
+        return self.case.columns | self._how | {"trial_key": self.key}
 
     @property
     def label(self) -> str:
         backend = format_spec(self.backend.name, self.backend.options)
         return f"{self.case.columns['case']} {backend} {self.precision.name}"
 
-
-_DESCRIBING = ("family", "params", "distribution", "seed")
+    @property
+    def _how(self) -> Record:
+        return {
+            "backend": self.backend.name,
+            "options": self.backend.options,
+            "precision": self.precision.name,
+            "mode": self.case.recipe.mode,
+            "threads": self.case.recipe.threads,
+        }
 
 
 def plan(
@@ -88,31 +90,33 @@ def plan(
     recipe: Recipe,
     stress: bool = False,
     limits: Limits = USUAL,
+    try_loading: Callable[[CaseFile], None] = lambda file: None,
 ) -> list[Trial]:
-    """Case by case, so that a worker needs one reference at a time. Repeats are dropped."""
-    trials: dict[str, Trial] = {}
+    """Case by case, so that a worker needs one reference at a time. Repeats are dropped.
+
+    A file for which `try_loading` raises `WorkerFailed` is never run in this process.
+    """
+    cases: list[PlannedCase] = []
     names, per_case = _Names(), len(backends) * len(precisions)
     limits.require_trials(len(makers) * per_case)
-    for count, (make, case) in enumerate(_cases(makers, stress), start=1):
-        limits.require_trials(count * per_case)
-        planned = _planned(make, case, recipe, names)
-        del case
-        for precision in precisions:
-            for backend in backends:
-                trial = Trial(planned, backend, precision)
-                trials.setdefault(trial.identity["trial_key"], trial)
-    return list(trials.values())
-
-
-def _cases(makers: Sequence[Maker], stress: bool) -> Iterator[tuple[Maker, Case]]:
     for make in makers:
-        if len(makers) == 1:  # A lone model is kept, since loading it can be slow.
-            make = functools.cache(make)
-        case = make()
-        yield make, case
-        for distribution in stresses(case) if stress else ():
-            yield under(make, distribution), with_distribution(case, distribution)
-        del case
+        if isinstance(make, CaseFile):
+            try:
+                try_loading(make)
+            except WorkerFailed as failed:
+                cases.append(_unloadable(make, failed, recipe, names))
+                continue
+        # A lone model is kept, since loading it can be slow.
+        for again, case in variants(functools.cache(make) if len(makers) == 1 else make, stress):
+            limits.require_trials((len(cases) + 1) * per_case)
+            cases.append(_planned(again, case, recipe, names))
+            del case
+    limits.require_trials(len(cases) * per_case)
+    trials: dict[str, Trial] = {}
+    for planned, precision, backend in itertools.product(cases, precisions, backends):
+        trial = Trial(planned, backend, precision)
+        trials.setdefault(trial.key, trial)
+    return list(trials.values())
 
 
 def _planned(make: Maker, case: Case, recipe: Recipe, names: "_Names") -> PlannedCase:
@@ -123,28 +127,39 @@ def _planned(make: Maker, case: Case, recipe: Recipe, names: "_Names") -> Planne
     as_made = content == case._origin.content
     exact = short_hash(content, particulars(contents(case)))
     key = names.key(short_hash(described, "" if as_made else content), "" if as_made else exact)
-    named = {"case": names.unique(case, key), "case_key": key}
+    named = {"case": names.unique(case.name, case._origin, key), "case_key": key}
     columns = described | named | {"target": case._origin.target if as_made else ""}
     return PlannedCase(make, recipe, columns, exact, code_behind(subject.snapshot.sources))
 
 
+def _unloadable(
+    file: CaseFile, failed: WorkerFailed, recipe: Recipe, names: "_Names"
+) -> PlannedCase:
+    """Its inputs are unknown, so its key is not the one that it has when it loads."""
+    origin = file.origin()
+    described = _origin_columns(origin, {}, recipe)
+    key = names.key(short_hash(described), str(file.path.resolve()))
+    named = {"case": names.unique(file.path.stem, origin, key), "case_key": key}
+    columns = described | named | {"target": origin.target}
+    return PlannedCase(file, recipe, columns, "", code_behind([]), (failed.status, failed.message))
+
+
 def _described(case: Case, recipe: Recipe) -> Record:
-    origin = case._origin
+    shapes = zip(input_names(case), input_tensors(case), strict=True)
+    inputs: Record = {"inputs": {name: list(tensor.shape) for name, tensor in shapes}}
+    if case.dynamic:
+        inputs["dynamic"] = {name: vars(span) for name, span in case.dynamic.items()}
+    return _origin_columns(case._origin, inputs, recipe)
+
+
+def _origin_columns(origin: Origin, inputs: Record, recipe: Recipe) -> Record:
     training = {"steps": recipe.steps, "lr": recipe.lr} if recipe.mode == "train" else {}
     return {
         "family": origin.family,
-        "params": {**origin.params, **_input_description(case), **training},
+        "params": {**origin.params, **inputs, **training},
         "distribution": origin.distribution,
         "seed": origin.seed,
     }
-
-
-def _input_description(case: Case) -> dict[str, Any]:
-    shapes = zip(input_names(case), input_tensors(case), strict=True)
-    described: dict[str, Any] = {"inputs": {name: list(t.shape) for name, t in shapes}}
-    if case.dynamic:
-        described["dynamic"] = {name: vars(span) for name, span in case.dynamic.items()}
-    return described
 
 
 class _Names:
@@ -159,8 +174,8 @@ class _Names:
         """A case that differs from an earlier one only in its particulars is no repeat of it."""
         return usual if self._first.setdefault(usual, exact) == exact else short_hash(usual, exact)
 
-    def unique(self, case: Case, key: str) -> str:
+    def unique(self, name: str, origin: Origin, key: str) -> str:
         if key not in self._given:
-            self._uses[use := (case.name, case._origin.distribution)] += 1
-            self._given[key] = case.name + (f" #{n}" if (n := self._uses[use]) > 1 else "")
+            self._uses[use := (name, origin.distribution)] += 1
+            self._given[key] = name + (f" #{n}" if (n := self._uses[use]) > 1 else "")
         return self._given[key]

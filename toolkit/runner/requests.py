@@ -87,7 +87,6 @@ class Server:
         self._warm: set[str] = set()
         os.environ[CACHE_VARIABLE] = cache_folder()
         torch.compiler.reset()  # The first one imports Dynamo, off any trial's clock.
-        gc.freeze()  # Or every collection would walk the million objects that torch imports.
 
     def serve(self, request: Request) -> None:
         task = request.task

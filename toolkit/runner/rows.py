@@ -20,6 +20,9 @@ _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 
 def refusal(trial: Trial, lane: Lane) -> Outcome | None:
     """The outcome of a trial that need not start."""
+    if trial.case.fault:
+        status, message = trial.case.fault
+        return failure(status, "setup", message)
     if trial.case.recipe.mode != "forward" and not trial.backend.differentiable:
         message = f"{trial.backend.name} is inference-only: use eager or inductor for gradients."
         return failure("unsupported", "setup", message)
@@ -64,14 +67,14 @@ class Run:
         for trial in trials:
             keys = {key for lane in lanes for key in self._keys(trial, lane)}
             if places := [latest[key] for key in keys if key in latest]:
-                found[trial.identity["trial_key"]] = rows["run_id"].iloc[max(places)]
+                found[trial.key] = rows["run_id"].iloc[max(places)]
         return found
 
     def _keys(self, trial: Trial, lane: Lane) -> tuple[str, str]:
         """For a row that ended by itself, and for one that timed out: only that needs `timeout`."""
         case = trial.case
         key = short_hash(
-            [trial.identity["trial_key"], case.content, case.code.digest],
+            [trial.key, case.content, case.code.digest],
             [lane.probe(trial.backend), self._digest(trial.backend), own_digest()],
             [lane.site.machine, lane.site.device.partition(":")[0], _versions(trial, lane)],
             self.settings | {"timeout": None},

@@ -1,24 +1,30 @@
-"""The worker process: `python -m toolkit.runner.serve SCRATCH`.
+"""The inside of a worker or a scout: `python -m toolkit.runner.serve SCRATCH ROLE`.
 
 It reads pickled requests from stdin and writes pickled events to stdout. It is started afresh
 rather than by `multiprocessing`, which would rerun an unguarded script or fork OpenMP's threads.
 """
 
+import contextlib
 import gc
+import importlib
 import os
 import pickle
+import select
+import shutil
+import signal
 import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from toolkit.runner.processes import IN_WORKER, die_with_parent, go_first_when_memory_runs_out
+import psutil
 
-__all__ = ["IN_WORKER"]
+from toolkit.runner.processes import IN_WORKER, kill_marked
 
 
-def main() -> None:
-    die_with_parent(Path(sys.argv[1]))
-    go_first_when_memory_runs_out()
+def main(scratch: str, role: str) -> None:
+    _die_with_parent(Path(scratch))
+    with contextlib.suppress(OSError):  # Linux's out-of-memory killer then spares the sweep.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     requests, events = _take_pipes()
 
     def send(kind: str, value: Any) -> None:
@@ -26,9 +32,8 @@ def main() -> None:
         events.flush()
 
     gc.disable()  # Importing torch makes little garbage, and looking for it takes a second.
-    from toolkit.runner.requests import Server
-
-    server = Server(send)
+    server = importlib.import_module(role).Server(send)
+    gc.freeze()  # Or every collection would walk the million objects that torch imports.
     gc.enable()
     while True:
         try:
@@ -36,6 +41,33 @@ def main() -> None:
         except EOFError:
             return
         server.serve(request)
+
+
+def _die_with_parent(scratch: Path) -> None:
+    """Fork a watcher that kills this process and all its descendants when the sweep is gone.
+
+    A thread would not do: a kernel that hangs may hold the interpreter's lock.
+    """
+    sweep = psutil.Process().parent()
+    if not hasattr(os, "fork") or os.fork():
+        return
+    try:
+        os.close(1)
+        watcher = select.poll()
+        watcher.register(0, select.POLLHUP)
+        # A process that the sweep forked would hold the pipe open, so look at the sweep too.
+        while not watcher.poll(500) and sweep and _is_alive(sweep):
+            pass
+        kill_marked(os.environ[IN_WORKER])
+        shutil.rmtree(scratch, ignore_errors=True)
+    finally:
+        os.killpg(0, signal.SIGKILL)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
@@ -47,4 +79,4 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

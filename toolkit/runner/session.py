@@ -8,6 +8,8 @@ import torch
 
 from toolkit.backends.contract import Backend
 from toolkit.cases.case import Case
+from toolkit.cases.catalog import Maker
+from toolkit.cases.files import CaseFile
 from toolkit.cases.footprint import require_fit
 from toolkit.errors import UsageError
 from toolkit.limits import USUAL
@@ -17,18 +19,22 @@ from toolkit.runner import machine
 from toolkit.runner.lanes import LocalLane
 from toolkit.runner.options import Options
 from toolkit.runner.plan import PlannedCase, Recipe, Trial, plan
+from toolkit.runner.processes import WorkerFailed
 from toolkit.runner.progress import Progress
 from toolkit.runner.requests import CallFunction, Parcel
 from toolkit.runner.rows import Run, refusal
+from toolkit.runner.scout import Scout
 from toolkit.runner.turns import Turn
 from toolkit.store import database
 from toolkit.store.schema import Outcome
 
 
-class WorkerFailed(Exception):
-    def __init__(self, status: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.message = status, message
+def make_safely(make: Maker, timeout: float) -> Case:
+    """Raises `WorkerFailed` for a case file that would kill or hang this process as it loads."""
+    if isinstance(make, CaseFile):
+        with Scout(Options(timeout=timeout).timeout) as scout:
+            scout.try_loading(make)
+    return make()
 
 
 class Session:

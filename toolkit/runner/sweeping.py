@@ -23,6 +23,7 @@ from toolkit.runner.options import Options, listed, with_sweep_files
 from toolkit.runner.plan import Trial, plan
 from toolkit.runner.progress import Progress, reporter
 from toolkit.runner.rows import Run
+from toolkit.runner.scout import Scout
 from toolkit.runner.turns import Turn
 from toolkit.store import database, load
 from toolkit.store.schema import Outcome, Record
@@ -65,7 +66,7 @@ def sweep(
         mode: `forward`, `backward`, or `train` (forward).
         device: `cpu`, `cuda` for every GPU, or some as `cuda:0,cuda:2` (the GPUs, if any).
         store: the SQLite file that gets each row as it finishes (the user's own).
-        timeout: seconds after which a trial is stopped (300).
+        timeout: seconds after which a trial is stopped (300). A case file gets longer to load.
         threads: CPU threads for the backend and the baseline alike (1).
         stress: also run each case under every other input distribution (False).
         seed: for the cases that are named rather than passed in (0).
@@ -80,7 +81,8 @@ def sweep(
         on_row: hears each row, as a dict, once it is stored.
 
     Raises:
-        UsageError: for a wrong call, before anything runs. A trial that fails is a row.
+        UsageError: for a wrong call, before anything runs. A trial that fails is a row, and so
+            is each trial of a case file that crashes or hangs as it loads.
     """
     how: Record = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
     how |= {"timeout": timeout, "threads": threads, "stress": stress, "seed": seed, "steps": steps}
@@ -97,19 +99,20 @@ def sweep(
         pool.widen(len(trials), wait=resume)
         run = Run(run_id or database.new_run_id(), "sweep", options.recorded)
         finished = run.finished(path, trials, pool.lanes()) if resume else {}
-        waiting = [trial for trial in trials if trial.identity["trial_key"] not in finished]
+        waiting = [trial for trial in trials if trial.key not in finished]
         run = _settle_id(run, path, waiting, finished, named=run_id is not None)
         with reporter(progress, len(trials)) as report:
-            done = len(finished)
-            dispatch = Dispatch(pool, waiting, turn, lambda label: report(done, len(trials), label))
-            with contextlib.closing(dispatch.outcomes()) as outcomes:
+
+            def say(label: str) -> None:
+                report(len(finished), len(trials), label)
+
+            with contextlib.closing(Dispatch(pool, waiting, turn, say).outcomes()) as outcomes:
                 for outcome, trial, lane in outcomes:
                     run = _keep(path, run, run.complete(outcome, trial, lane))
-                    finished[outcome.row["trial_key"]] = run.run_id
-                    done += 1
+                    finished[trial.key] = run.run_id
                     if on_row:
                         on_row(outcome.row)
-            report(done, len(trials), "")
+            say("")
     return _rows(path, trials, finished)
 
 
@@ -129,7 +132,10 @@ def _plan(cases: list[Maker], options: Options, pool: Pool, limits: Limits) -> l
         precisions = pool.lanes()[0].default_precisions(options.mode)
     chosen = [find_backend(spec) for spec in listed("backend", backends)]
     formats = [find_precision(name) for name in listed("precision", precisions)]
-    return plan(cases, chosen, formats, options.recipe, options.stress, limits)
+    with Scout(options.timeout) as scout:
+        return plan(
+            cases, chosen, formats, options.recipe, options.stress, limits, scout.try_loading
+        )
 
 
 def _settle_id(
@@ -141,7 +147,7 @@ def _settle_id(
         return run
     (earlier,) = runs
     taken = set(load(store, run_id=earlier, columns=["trial_key"])["trial_key"])
-    if not any(trial.identity["trial_key"] in taken for trial in waiting):
+    if not any(trial.key in taken for trial in waiting):
         return replace(run, run_id=earlier)
     if named:
         raise UsageError(f"The run {earlier} already has some of these trials: name another.")
@@ -161,8 +167,7 @@ def _keep(store: Path, run: Run, outcome: Outcome) -> Run:
 
 def _rows(store: Path, trials: list[Trial], finished: dict[str, str]) -> pd.DataFrame:
     """Each trial's row, in the order of the plan."""
-    keys = [trial.identity["trial_key"] for trial in trials]
-    wanted = [(finished[key], key) for key in keys]
+    wanted = [(finished[trial.key], trial.key) for trial in trials]
     runs = [load(store, run_id=run) for run in dict.fromkeys(run for run, _ in wanted)]
     rows = pd.concat(runs, ignore_index=True)
     places = {pair: n for n, pair in enumerate(zip(rows["run_id"], rows["trial_key"], strict=True))}

@@ -1,31 +1,23 @@
 """The sweep's side of a worker: send a trial, and get an outcome whatever becomes of it."""
 
-import contextlib
-import pickle
-import queue
-import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO
 
 from toolkit.errors import UsageError
 from toolkit.measure.trial import Settings
 from toolkit.precisions import Precision
-from toolkit.runner.processes import Process, import_paths, next_scratch
+from toolkit.runner.processes import START_UP_S, Ended, Process, import_paths, next_scratch
 from toolkit.runner.progress import Progress
 from toolkit.runner.requests import Answer, CallFunction, Request, RunTrial, failure
 from toolkit.store.schema import Outcome
 
-# Starting Python and a backend's first compile are not the trial's doing, so not on its clock.
-_START_UP_S = 600.0
 # Compiled code is never unloaded, so a process that has compiled this often is replaced.
 _MOST_COMPILES = 200
 _DEATHS = ("crash", "timeout")
-_Result = TypeVar("_Result")
 
 
 class Worker:
@@ -38,7 +30,6 @@ class Worker:
         """Its own for as long as it lives. Modules under `code` come first in its imports."""
         self.cores: tuple[int, ...] = ()
         self._process: Process | None = None
-        self._events: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._lock, self._closed, self._compiles = threading.Lock(), False, 0
         self._subject_file = self.folder / "none"
         self._fatal_in_eager: set[Precision] = set()
@@ -54,10 +45,7 @@ class Worker:
             if self._closed:
                 raise RuntimeError("The worker is closed.")
             if self._process is None:
-                self._process = early or Process(self.folder)
-                self._events, self._compiles = queue.SimpleQueue(), 0
-                reading = self._process.popen.stdout, self._events
-                threading.Thread(target=_forward, args=reading, daemon=True).start()
+                self._process, self._compiles = early or Process(self.folder), 0
             return self._process
 
     def offer(self, write: Callable[[IO[bytes]], object]) -> None:
@@ -110,34 +98,30 @@ class Worker:
             self._stop()  # It died between trials, which is not this one's doing.
         if self._unused and (early := self._process) and early.is_outdated():
             self._stop()  # A case file has prepared its surroundings since.
-        self._unused, started = False, self.start()
-        process, events, log_start = started.popen, self._events, started.log.stat().st_size
-        request = Request(self._subject_file, self._settings, task, import_paths(), self.cores)
-        # If the worker dies, its watcher keeps the pipe open, and a long write would never end.
-        in_background(_send, process.stdin, pickle.dumps(request))
-        stage, deadline = "setup", time.monotonic() + _START_UP_S
-        while time.monotonic() < deadline:
-            try:
-                kind, value = events.get(timeout=0.1)
-            except queue.Empty:
-                if process.poll() is None:
-                    continue
-                message = _obituary(process.returncode, started.log, log_start)
-                self._stop()
-                return Answer(failure("crash", stage, message))
-            if kind == "answer":
-                answer: Answer = value
-                if answer.spoilt:
-                    self._stop()
-                return answer
-            if stage == "setup" or kind == "progress":
-                deadline = time.monotonic() + self._timeout
-            if kind == "stage":
-                stage = value
-            elif progress:
-                progress(*value)
+        self._unused, process = False, self.start()
+        process.send(Request(self._subject_file, self._settings, task, import_paths(), self.cores))
+        stage, deadline = "setup", time.monotonic() + START_UP_S
+        try:
+            while event := process.receive(deadline):
+                kind, value = event
+                if kind == "answer":
+                    answer: Answer = value
+                    if answer.spoilt:
+                        self._stop()
+                    return answer
+                if stage == "setup" or kind == "progress":
+                    deadline = time.monotonic() + self._timeout
+                if kind == "stage":
+                    stage = value
+                elif progress:
+                    progress(*value)
+        except Ended:
+            remedies = "look for an exit in the model", "try another backend or precision"
+            message = process.obituary("The worker", *remedies)
+            self._stop()
+            return Answer(failure("crash", stage, message))
         self._stop()
-        limit = _START_UP_S if stage == "setup" else self._timeout
+        limit = START_UP_S if stage == "setup" else self._timeout
         advice = "raise the timeout or shrink the case"
         return Answer(failure("timeout", stage, f"It was stopped after {limit:g} s: {advice}."))
 
@@ -153,43 +137,3 @@ class Worker:
             process, self._process = self._process, None
             if process:
                 process.kill()
-
-
-def in_background(function: Callable[..., _Result], *args: Any) -> "Future[_Result]":
-    """An executor would refuse work once the main thread has ended, and hold up the exit."""
-    future: Future[_Result] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future
-
-
-def _send(pipe: IO[bytes], data: bytes) -> None:
-    with contextlib.suppress(OSError, ValueError):  # It died; its exit status says how.
-        pipe.write(data)
-        pipe.flush()
-
-
-def _obituary(code: int, path: Path, log_start: int) -> str:
-    lines = []
-    with contextlib.suppress(OSError), path.open("rb") as log:
-        log.seek(max(log_start, path.stat().st_size - 2000))
-        lines = log.read().decode(errors="replace").strip().splitlines()
-    last = f" Its last output: {lines[-1][:300]}" if lines else ""
-    if code >= 0:
-        return f"The worker exited with status {code}: look for an exit in the model.{last}"
-    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    if name == "SIGKILL":
-        return f"The worker got SIGKILL, most likely out of memory: shrink the case.{last}"
-    return f"The worker died of {name}: try another backend or precision.{last}"
-
-
-def _forward(pipe: IO[bytes], events: "queue.SimpleQueue[tuple[str, Any]]") -> None:
-    with pipe, contextlib.suppress(EOFError, pickle.UnpicklingError, OSError):
-        while True:
-            events.put(pickle.load(pipe))
