@@ -3,30 +3,37 @@
     python -m benchmarks.record_suite             # on the GPU if there is one
     python -m benchmarks.record_suite --suite quick --folder dry-run
 
-It needs only what a sweep needs, so it runs from a plain checkout on a bare GPU host. With
-`--store` it resumes, so a run that was cut short loses nothing.
+It needs only what a sweep needs, so it runs from a plain checkout on a bare GPU host. A run that is
+cut short writes its rows to a `.partial.parquet` file, and with `--store` it resumes. It exits with
+1 if a trial raised, crashed or hung; a wrong answer is a finding, and is recorded like any other.
 """
 
 import argparse
 import contextlib
 import re
 import shutil
+import signal
 import sqlite3
+import sys
 import tempfile
 from pathlib import Path
+
+import torch
 
 import toolkit as tk
 from toolkit.cases.catalog import FAMILIES, suite_makers
 from toolkit.cases.targets import Target
+from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, tell
 from toolkit.limits import USUAL
 from toolkit.runner.machine import default_precisions, find_device
 from toolkit.store.exchange import export_file
 
 _FUSED = ("conv3d", "fc_add_layer_norm", "instance_norm")
 _SHAPES = [(4, 16, size, size) for size in (8, 16, 32, 64, 128, 256)]
+_BROKEN = ("error", "crash", "timeout")
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--suite", default="core")
     parser.add_argument("--device")
@@ -34,7 +41,28 @@ def main() -> None:
     parser.add_argument("--store", type=Path, help="keep the rows here too, and resume from it")
     options = parser.parse_args()
     device, suite = find_device(options.device), options.suite
+    broken, complete = 0, False
+    with tempfile.TemporaryDirectory() as scratch:
+        store = options.store or Path(scratch) / "runs.db"
+        try:
+            for target, mode, backends, precisions in _sweeps(suite, device):
+                rows = tk.sweep(
+                    target, backends, precisions, mode=mode, device=device, store=store, resume=True
+                )
+                broken += rows["status"].isin(_BROKEN).sum()
+            complete = True
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        finally:
+            if store.exists():
+                copy = Path(shutil.copy(store, Path(scratch) / "copy.db"))
+                _export(copy, options.folder, suite, complete)
+    if broken:
+        tell(f"Trials that raised, crashed or hung: {broken}.")
+    return CHECK_FAILED if broken else 0
 
+
+def _sweeps(suite: str, device: torch.device) -> list[tuple[Target, str, str, list[str]]]:
     def cases(*families: str) -> list[str]:
         return list(suite_makers(suite, families, 0, USUAL))
 
@@ -48,22 +76,23 @@ def main() -> None:
     if suite == "core":  # One swept parameter, for the Scaling page.
         grid = tk.grid("instance_norm", shape=_SHAPES)
         sweeps.append((grid, "forward", "eager,inductor,onnxruntime", ["fp32", "fp16"]))
-    with tempfile.TemporaryDirectory() as scratch:
-        store = options.store or Path(scratch) / "runs.db"
-        for target, mode, backends, precisions in sweeps:
-            tk.sweep(
-                target, backends, precisions, mode=mode, device=device, store=store, resume=True
-            )
-        df = tk.load(store)
-        machine = re.sub(r"\W+", "-", re.split(r" on | \(", df["machine"].iloc[0])[0]).lower()
-        path = options.folder / f"{suite}-{machine}.parquet"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        copy = Path(shutil.copy(store, Path(scratch) / "copy.db"))
-        with contextlib.closing(sqlite3.connect(copy)) as connection, connection:
-            connection.execute("UPDATE trials SET artifact = NULL")  # A path on this machine.
-        export_file(copy, path)
+    return sweeps
+
+
+def _export(copy: Path, folder: Path, suite: str, complete: bool) -> None:
+    """Part of a run never takes the place of a whole one."""
+    if (df := tk.load(copy)).empty:
+        return
+    machine = re.sub(r"\W+", "-", re.split(r" on | \(", df["machine"].iloc[0])[0]).lower()
+    whole, part = (folder / f"{suite}-{machine}{kind}.parquet" for kind in ("", ".partial"))
+    with contextlib.closing(sqlite3.connect(copy)) as connection, connection:
+        connection.execute("UPDATE trials SET artifact = NULL")  # A path on this machine.
+    export_file(copy, path := whole if complete else part)
+    if complete:
+        part.unlink(missing_ok=True)
     print(df.groupby(["mode", "backend", "precision", "status"]).size().to_string(), path, sep="\n")
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # As `timeout` and schedulers send.
+    sys.exit(main())
