@@ -59,20 +59,30 @@ def map_aliased(change: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> li
     return [changed[id(tensor)] for tensor in tensors]
 
 
+def aliases(tensors: list[Tensor]) -> tuple[int, ...]:
+    """For each tensor, the first place at which that same tensor appears."""
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)])
+
+
 def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
     """Each tensor under its path from `root`, such as `output.logits` or `x_list[0]`."""
     tensors, spec = flatten(tree)
     return dict(zip(_paths(spec, root), tensors, strict=True))
 
 
-def argument_names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """The name of each tensor of `flatten((args, kwargs))`, from `function`'s parameters."""
+def positional_names(function: Any) -> tuple[str, ...]:
+    """Those of a function's positional parameters, or of a module's `forward`."""
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
     except (TypeError, ValueError):  # Built-in ops have no signature.
-        names = []
-    else:
-        names = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return ()
+    return tuple(p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+
+
+def argument_names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    """The name of each tensor of `flatten((args, kwargs))`, from `function`'s parameters."""
+    names = list(positional_names(function))
     names = names[: len(args)] + [f"args[{i}]" for i in range(len(names), len(args))]
     pairs = [*zip(names, args, strict=True), *kwargs.items()]
     return [path for name, value in pairs for path in named_tensors(value, name)]

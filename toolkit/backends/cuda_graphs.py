@@ -1,7 +1,8 @@
 """The `cuda_graphs` option: record a call's kernel launches once, and replay them as one.
 
 A backend offers it in three lines: a field `cuda_graphs: bool = False`, `graph_problem(device)`
-in its probe, and `graphed(compiled, program)` around its result. Unverified on a GPU.
+in its probe, and `graphed(compiled, program)` around its result. Its `live_weights` is then
+false. Unverified on a GPU.
 """
 
 import contextlib
@@ -92,15 +93,11 @@ class _Graphs:
             return self.find(tensors, spec).replay(tensors)
 
     def find(self, tensors: list[Tensor], spec: trees.Spec) -> _Graph:
-        places: dict[int, int] = {}
-        layouts = [
-            (t.shape, t.stride(), t.dtype, t.device, places.setdefault(id(t), place))
-            for place, t in enumerate(tensors)
-        ]
-        key = spec, tuple(layouts)
+        aliases = trees.aliases(tensors)
+        key = spec, aliases, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors]
         if (graph := self._graphs.pop(key, None)) is None:
             start = time.perf_counter()
-            graph = self._record(tensors, spec, list(places.values()))
+            graph = self._record(tensors, spec, sorted(set(aliases)))
             self._seconds += time.perf_counter() - start
             if len(self._graphs) == _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]

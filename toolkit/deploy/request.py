@@ -25,7 +25,7 @@ def route_key(spec: trees.Spec, tensors: list[Tensor]) -> Hashable:
     return (
         spec,
         *[(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors],
-        _aliases(tensors) if len(tensors) > 1 else (),
+        trees.aliases(tensors) if len(tensors) > 1 else (),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
         any_autocast() and (_autocast("cpu"), _autocast("cuda")),
@@ -35,12 +35,6 @@ def route_key(spec: trees.Spec, tensors: list[Tensor]) -> Hashable:
 def _autocast(device_type: str) -> torch.dtype | None:
     inside = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if inside else None
-
-
-def _aliases(tensors: list[Tensor]) -> tuple[int, ...]:
-    """For each tensor, the first place at which that same tensor is passed."""
-    first: dict[int, int] = {}
-    return tuple([first.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)])
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,7 @@ class Request:
 
     @property
     def aliases(self) -> tuple[int, ...]:
-        return _aliases(self.tensors)
+        return trees.aliases(self.tensors)
 
     @property
     def autocast(self) -> torch.dtype | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from toolkit import trees
 from toolkit.cases.fingerprint import global_names
 from toolkit.cases.snapshot import Function
 from toolkit.mixed import Port
@@ -74,12 +75,7 @@ def lineage(name: str) -> list[str]:
 
 
 def positional_names(module: nn.Module) -> tuple[str, ...]:
-    function = module.function if isinstance(module, Function) else module.forward
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Built-in ops have no signature.
-        return ()
-    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return trees.positional_names(module.function if isinstance(module, Function) else module)
 
 
 def _variables(function: Callable[..., Any]) -> dict[str, Any]:

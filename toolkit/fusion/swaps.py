@@ -14,9 +14,8 @@ from toolkit.fusion.editing import cast, substitute
 from toolkit.fusion.instance_norm_op import INSTANCE_NORM
 from toolkit.fusion.nodes import arguments, aten_name, same_shape, source, value
 from toolkit.fusion.pattern import Refusal
-from toolkit.ops.arguments import is_certain
+from toolkit.ops.arguments import FLOAT_DTYPES, is_certain
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _aten = torch.ops.aten
 
 
@@ -34,7 +33,7 @@ def _is_lone_element_norm(node: Node) -> bool:
     if aten_name(node) != "sub" or node.kwargs or node.args != (source(node), source(node)):
         return False
     x = value(node)
-    return x.dtype in _FLOATS and x.dim() >= 2 and all(is_certain(n == 1) for n in x.shape[2:])
+    return x.dtype in FLOAT_DTYPES and x.dim() >= 2 and all(is_certain(n == 1) for n in x.shape[2:])
 
 
 def is_conv3d(node: Node) -> bool:
@@ -109,7 +108,7 @@ def swap_conv3d(conv: Node, in_autocast: bool) -> None:
 def _check_floats(x: Node, *others: Node | None) -> None:
     check_device(value(x))
     for tensor in (value(node) for node in (x, *others) if node):
-        if tensor.dtype not in _FLOATS or tensor.layout != torch.strided or tensor.is_nested:
+        if tensor.dtype not in FLOAT_DTYPES or tensor.layout != torch.strided or tensor.is_nested:
             raise Refusal(f"it takes dense tensors of real floats, not this {tensor.dtype} one")
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-_FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
+FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
 
 def is_int(value: Any) -> bool:
@@ -45,7 +45,7 @@ def is_certain(condition: Any) -> bool:
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in _FLOAT_DTYPES:
+    if value.dtype not in FLOAT_DTYPES:
         raise ValueError(f"{name} must be a float tensor of 16, 32 or 64 bits, got {value.dtype}")
 
 
