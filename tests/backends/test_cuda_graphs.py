@@ -8,7 +8,7 @@ from torch import nn
 
 import toolkit as tk
 from tests.backends.fake_cuda import FakeCuda
-from toolkit.backends import Program, cuda_graphs
+from toolkit.backends import Program, cuda_graphs, eager
 from toolkit.backends.eager import Eager
 from toolkit.backends.registry import find_backend
 from toolkit.precisions import FP32
@@ -106,6 +106,16 @@ def test_other_constants_get_another_graph(graphed, device):
     x = torch.ones(2, device=device)
     run = graphed(Counted(torch.mul), x, 2)
     assert [run(x, factor).tolist() for factor in (2, 3)] == [[2, 2], [3, 3]]
+
+
+@pytest.mark.parametrize("precision", [None, "fp64"])
+def test_inference_records_again_for_weights_at_a_new_address(device, monkeypatch, precision):
+    monkeypatch.setattr(eager, "graph_problem", cuda_graphs.graph_problem)
+    layer, x = nn.Linear(3, 3).to(device), torch.rand(2, 3, device=device)
+    fast = tk.inference(layer.forward, backend=GRAPHED, precision=precision)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), layer(x))
+        layer.load_state_dict(nn.Linear(3, 3).to(device).state_dict(), assign=True)
 
 
 def test_a_model_that_waits_for_the_gpu_is_refused_and_the_next_trial_runs(trial, device):

@@ -23,6 +23,13 @@ def backend_names() -> list[str]:
     return list(_entries())
 
 
+def built_in_name(backend: Backend) -> str:
+    """Empty for a plug-in, and for a subclass of a built-in backend, which may do anything."""
+    kind = type(backend)
+    is_own = BUILT_IN.get(backend.name) == f"{kind.__module__}:{kind.__name__}"
+    return backend.name if is_own else ""
+
+
 def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
     """The backend for `name:key=value`, with its options checked."""
     if isinstance(spec, Backend) and not overrides:

@@ -53,12 +53,6 @@ def recompile_limit() -> int:
     return int(torch._dynamo.config.recompile_limit)
 
 
-def inductor_freezes_weights() -> bool:
-    from torch._inductor import config
-
-    return bool(config.freezing)
-
-
 def inductor_uses_cuda_graphs(mode: str) -> bool:
     from torch._inductor import config, list_mode_options
 

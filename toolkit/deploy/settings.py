@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from toolkit.backends.contract import Backend
-from toolkit.backends.registry import BUILT_IN, find_backend
+from toolkit.backends.registry import built_in_name, find_backend
 from toolkit.cases.shapes import ShapeRange
 from toolkit.deploy import internals
 from toolkit.errors import UsageError, unknown
@@ -69,7 +69,7 @@ class Traits:
     """What may be relied on. Of a plug-in, nothing is assumed beyond the contract."""
 
     live_weights: bool
-    """It reads the module's tensors on each call, as any backend that can train must."""
+    """It reads the module's tensors on each call."""
     follows_python: bool
     """It also notices replaced tensors and attributes, and carries out the model's side effects."""
     fresh_results: bool
@@ -79,12 +79,9 @@ class Traits:
 
     @classmethod
     def of(cls, backend: Backend, device: torch.device) -> "Traits":
-        kind = type(backend)
-        built_in = BUILT_IN.get(backend.name) == f"{kind.__module__}:{kind.__name__}"
-        name = backend.name if built_in else ""
-        live, fresh = backend.differentiable, built_in
+        name, live = built_in_name(backend), backend.live_weights
+        fresh = built_in = bool(name)
         if name == "inductor":
-            live = not internals.inductor_freezes_weights()
             mode = backend.options.get("mode", "default")
             fresh = device.type != "cuda" or not internals.inductor_uses_cuda_graphs(mode)
         return cls(live, live and built_in, fresh, reserves_for_range=name == "tensorrt")
