@@ -140,6 +140,14 @@ def test_the_file_of_a_stale_result_does_not_promise_to_show_it(tmp_path):
     assert "only a sweep shows" not in written(tmp_path, case).read_text()
 
 
+@pytest.mark.parametrize("name", ["eager", "inductor"])
+def test_the_file_says_that_it_replays_no_cuda_graph(name, tmp_path):
+    (case,) = tk.grid("softmax_linear", hidden=2, batch=1)
+    graphed = written(tmp_path, case, f"{name}:cuda_graphs=true").read_text()
+    assert "replays no CUDA graph" in " ".join(graphed.split())
+    assert "CUDA graph" not in written(tmp_path, case, name).read_text()
+
+
 def test_no_file_is_overwritten(tmp_path):
     (tmp_path / "found.py").write_text("mine")
     (tmp_path / "found_2.py").symlink_to(tmp_path / "elsewhere")

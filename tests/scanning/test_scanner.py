@@ -1,16 +1,25 @@
 import json
 import math
+import os
+import signal
+from pathlib import Path
 
 import pytest
 
 import toolkit as tk
-from tests.analysis.rows import frame, refused, row
+from tests.analysis.rows import frame, python, refused, row
 from tests.scanning.faults import Moody, OddSame
 from toolkit.cases.targets import resolve
 from toolkit.cli import main
 from toolkit.scanning import Scan
 from toolkit.scanning.findings import Signature
 from toolkit.store.schema import Outcome
+
+DIE = "lambda x, *_: x if x.is_meta else os.kill(os.getpid(), 15)"
+PLANTS = {
+    "kernel": f"own = torch.library.Library('aten', 'IMPL'); own.impl('convolution', {DIE}, 'CPU')",
+    "call": f"torch.nn.functional.conv3d = {DIE}",
+}
 
 
 @pytest.fixture
@@ -64,6 +73,22 @@ def test_it_outlives_crashes_and_hangs_and_shrinks_only_for_so_long(scan, fault,
     assert (failure.status, len(result.rows)) == (status, 8) and result.passed
     assert params(failure)["batch"] >= 16
     assert failure.notes == ("Shrinking ran out of time, so a smaller one may fail too.",)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plant", PLANTS)
+def test_it_outlives_a_crash_of_eager_itself(tmp_path, plant):
+    (tmp_path / "sitecustomize.py").write_text(f"import os, torch\n{PLANTS[plant]}\n")
+    call = "scan conv3d -n 1 --shrink-time 0 --device cpu --store s.db --check"
+    paths = os.pathsep.join(map(str, [tmp_path, Path(tk.__file__).parents[1]]))
+    environment = os.environ | {"PYTHONPATH": paths}
+    done = python("-m", "toolkit", *call.split(), cwd=tmp_path, env=environment)
+    assert done.returncode == 1 and "SIGTERM" in done.stdout, done.stderr
+    files = list(tmp_path.glob("scan_*.py"))
+    if plant == "kernel":
+        assert python(*files, cwd=tmp_path, env=environment).returncode == -signal.SIGTERM
+    else:
+        assert not files and "no case file" in done.stdout
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import torch
 from toolkit import trees
 from toolkit.backends.contract import Backend, option_defaults
 from toolkit.backends.onnxruntime import LEVELS
-from toolkit.backends.registry import BUILT_IN
+from toolkit.backends.registry import built_in_name
 from toolkit.cases.case import Case, input_names
 from toolkit.errors import UsageError
 from toolkit.measure.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
@@ -97,7 +97,7 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
         mode=mode,
         settings="".join(f", {name}={value!r}" for name, value in settings.items()),
     )
-    stands_alone = bool(functions) or _is(backend, "eager")
+    stands_alone = bool(functions) or built_in_name(backend) == "eager"
     if not stands_alone:
         warning = f"This checks eager. For {backend.name}, see the top of the file."
         main = main.replace("\n", f"\n    print({warning!r})\n", 1)
@@ -116,22 +116,17 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
     return f"{docstring}\n\n{imports}{_IMPORTS}\n\n\n{body}"
 
 
-def _is(backend: Backend, name: str) -> bool:
-    """A subclass may do anything, so only the built-in class itself is known."""
-    return f"{type(backend).__module__}:{type(backend).__name__}" == BUILT_IN[name]
-
-
 def _backend_call(backend: Backend, row: Record) -> tuple[str, list[str]]:
     """The source of a function that compiles as the backend does, and the functions behind it."""
-    options = option_defaults(type(backend)) | backend.options
-    if _is(backend, "inductor"):
+    kind, options = built_in_name(backend), option_defaults(type(backend)) | backend.options
+    if kind == "inductor":
         # As one graph, what ran eagerly is raised instead.
         whole = options["fullgraph"] or row["status"] == "fallback"
         functions, given = ["on_inductor"], {"mode": options["mode"], "fullgraph": whole}
-    elif _is(backend, "onnxruntime"):
+    elif kind == "onnxruntime":
         functions = ["to_onnx", "on_onnxruntime"]
         given = {"opset": options["opset"], "level": LEVELS[options["optimize"]]}
-    elif _is(backend, "tensorrt"):
+    elif kind == "tensorrt":
         package = "tensorrt_rtx" if "rtx" in row["versions"]["backend"] else "tensorrt"
         functions = ["to_onnx", "on_tensorrt"]
         given = {"package": package, "opset": options["opset"], "workspace": options["workspace"]}
@@ -196,6 +191,8 @@ def _docstring(outcome: Outcome, backend: Backend, precision: Precision, stands_
         run = f"Plain Python has no {spec} backend, so running this file checks eager instead."
     elif (signature := Signature.of(outcome)) and signature.needs_a_sweep:
         run = NEEDS_A_SWEEP
+    elif backend.options.get("cuda_graphs"):
+        run += " It replays no CUDA graph, so only a sweep shows a failure that needs one."
     elif precision.is_16_bit and backend.name in ("onnxruntime", "tensorrt"):
         run += " The scan also widened any ONNX node whose operands mix 16 and 32 bits."
     versions = ", ".join(

@@ -13,10 +13,11 @@ from toolkit.backends.registry import find_backend
 from toolkit.cases.case import Case
 from toolkit.cases.files import load_case
 from toolkit.errors import UsageError, require_count, require_number
+from toolkit.measure.subject import Subject
 from toolkit.precisions import Precision, find_precision
 from toolkit.runner.options import Options
 from toolkit.runner.progress import Progress, reporter
-from toolkit.runner.session import Session
+from toolkit.runner.session import Session, WorkerFailed
 from toolkit.scanning.case_file import case_file_text, require_writable, write_new
 from toolkit.scanning.drawing import Draws, Example
 from toolkit.scanning.findings import NEEDS_A_SWEEP, Failure, Scan, Signature
@@ -126,17 +127,17 @@ class _Scanner:
         notes += [NEEDS_A_SWEEP] * signature.needs_a_sweep
         case, file = smallest.example.case(), None
         stem = f"scan_{smallest.example.family}_{self.backend.name}_{self.precision.name}"
-        text = case_file_text(case, smallest.outcome, self.backend, self.precision)
         try:
+            text = self.session.call(_text, case, smallest, self.backend, self.precision)
             file = write_new(self.folder, re.sub(r"\W", "_", f"{stem}_{signature.status}"), text)
+        except WorkerFailed as error:
+            notes.append(f"It has no case file, as tracing its calls failed too: {error}")
         except OSError as error:
             notes.append(f"Its case file could not be written to {self.folder} ({error}).")
         else:
             self.report(self.total, self.total, f"confirming {file.name}")
-            if (
-                Signature.of(again := self._trial(load_case(file, seed=case._origin.seed)))
-                != signature
-            ):
+            again = self._trial(load_case(file, seed=case._origin.seed))
+            if Signature.of(again) != signature:
                 notes.append(
                     f"A sweep of its case file gave `{again.row['status']}`, not this failure: it "
                     "comes and goes, or depends on more than the ops and their data."
@@ -152,3 +153,15 @@ class _Scanner:
 
     def _trial(self, case: Case) -> Outcome:
         return self.session.trial(case, self.backend, self.precision, self.mode, timed=False)
+
+
+def _text(
+    subject: Subject,
+    device: torch.device,
+    report: Progress,
+    smallest: Attempt,
+    backend: Backend,
+    precision: Precision,
+) -> str:
+    """For the worker: making a case file calls the model, which may take its process down."""
+    return case_file_text(smallest.example.case(), smallest.outcome, backend, precision)

@@ -1,6 +1,7 @@
 """A family's case as plain torch source: the calls that it makes, and its exact data.
 
-The source comes from watching one call, so a new family needs no second definition.
+The source comes from watching one call, so a new family needs no second definition. That call runs
+on fake tensors, since the real kernels may be the very ones that crash.
 """
 
 import ast
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from toolkit import trees
@@ -32,7 +34,11 @@ class Transcript:
         self.data = dict(zip(input_names(case), input_tensors(case), strict=True))
         """Inputs and weights, by the expression that reaches each inside `forward`."""
         self.data |= {f"self.{name}": value for name, value in case.model.named_parameters()}
-        with torch.set_grad_enabled(with_grad), _Recorder(self.data) as self._recorder:
+        with (
+            FakeTensorMode(allow_non_fake_inputs=True),
+            torch.set_grad_enabled(with_grad),
+            _Recorder(self.data) as self._recorder,
+        ):
             self.result = case.model(*case.args)
 
     def model(self) -> str:
