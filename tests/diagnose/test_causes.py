@@ -175,3 +175,15 @@ def test_a_fault_that_needs_the_whole_model_is_said_to():
     df = explain(nested(), torch.randn(8, 8), precision="fp32", backend=Faulty("fusion"))
     assert df.index[df["responsible"]].tolist() == ["(root)"]
     assert "Only the whole model" in df.attrs["summary"]
+
+
+def test_a_module_that_could_not_be_judged_alone_is_not_said_to_be_fine():
+    inner = Wired(lambda self, x, scales: nn.functional.gelu(x * next(scales)))
+    model = Wired(lambda self, x: self.inner(x, (n for n in [2])), inner=inner)
+    summary = explain(model, torch.randn(64), precision="fp32", backend=Faulty()).attrs["summary"]
+    assert "compiled alone, inner is" in summary and "Only the whole model" not in summary
+
+
+def test_the_summary_says_when_the_precision_was_not_really_used():
+    summary = explain(nn.Linear(4, 4), torch.randn(8, 4), precision="tf32").attrs["summary"]
+    assert "float32" in summary.splitlines()[0]

@@ -11,7 +11,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import toolkit as tk
-from tests.diagnose.models import Cancels, Faulty, Overflowing, Scale, error, nested, padded_encoder
+from tests.diagnose.models import (
+    Cancels,
+    Faulty,
+    Overflowing,
+    Scale,
+    Wired,
+    error,
+    nested,
+    padded_encoder,
+)
 from toolkit.cases.case import with_distribution
 from toolkit.diagnose.search import choose
 
@@ -192,6 +201,14 @@ def test_a_backend_whose_results_go_stale_confirms_nothing():
     with pytest.warns(UserWarning, match="not confirmed on faulty"):
         fixed = tk.repair(case, backend=Faulty("stale"), progress=False)
     assert not (fixed.met or fixed.confirmed)
+
+
+def test_a_destroyed_output_is_not_said_to_meet_the_budget_unrepaired():
+    model = Wired(lambda self, x: (x * 2, self.lossy(x / 100)), lossy=Cancels())
+    case = tk.Case(model, torch.randn(64))
+    fixed = tk.repair(case, backend=Faulty(), progress=False)
+    assert fixed.met and fixed.rows["error"][0] < 1e-2  # The row leaves that output out.
+    assert "unrepaired model meets" not in fixed.message
 
 
 def test_a_stressed_case_is_confirmed_under_the_same_stress():

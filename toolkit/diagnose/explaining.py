@@ -111,7 +111,8 @@ def _about_the_row(row: Record, backend: str) -> str:
     error = row.get("error")
     measured = f", with error {error_text(error)}" if error is not None and error < math.inf else ""
     verdict = f"{row['case']} on {backend} in {row['precision']} is {row['status']}{measured}."
-    return verdict if error is not None else f"{verdict} {row['message']}".strip()
+    says_it_all = error is not None and not row.get("emulated")
+    return verdict if says_it_all else f"{verdict} {row['message']}".strip()
 
 
 def _about_the_precision(blame: Blame, records: list[Record], precision: str) -> list[str]:
@@ -142,6 +143,12 @@ def _about_the_backend(found: Bisection, backend: str, eager: str) -> str:
         )
     if len(found.statuses) == 1:
         return f"{beside} The model has no submodule to compile alone."
+    if unclear := [(n, s) for n, s in found.statuses.items() if n != ROOT and s != "ok"]:
+        named = ", ".join(f"{name} is {verdict}" for name, verdict in unclear[:_MOST_NAMED])
+        return (
+            f"{beside} No submodule could be singled out as {status} on {backend}, but not all "
+            f"are cleared: compiled alone, {named}{', and so on' * (len(unclear) > _MOST_NAMED)}."
+        )
     return (
         f"{beside} Only the whole model is {status} on {backend}: no submodule shows that fault "
         "when compiled alone, so look at the model's own ops and at what is fused across modules."

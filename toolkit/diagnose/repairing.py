@@ -109,7 +109,7 @@ def repair(
             stage.at(20, "searching")
             attempt = _Search(session, case, compiler, chosen, stage).within(budget)
             session.keep(attempt.outcome)
-    result = _result(case, before.row, attempt, budget, load(session.store, run_id=session.run_id))
+    result = _result(case, before, attempt, budget, load(session.store, run_id=session.run_id))
     if not result.met:
         warnings.warn(result.message, stacklevel=2)
     return result
@@ -123,14 +123,18 @@ class _Attempt:
 
     @property
     def error(self) -> float | None:
-        """Over all outputs. None if the backend did not run, or there is no figure for a fault."""
-        row, outputs = self.outcome.row, self.outcome.details.get("outputs", [])
-        status = row["status"]
-        if status in ("inaccurate", "nonfinite") and all(r["status"] != status for r in outputs):
-            return None  # Its first result is right, and a later one is stale or spoilt.
-        # A row's own figure leaves out a tensor that the precision alone would have destroyed.
-        errors = [row.get("error"), *(record["error"] for record in outputs)]
-        return max((error for error in errors if error is not None), default=None)
+        return _error(self.outcome)
+
+
+def _error(outcome: Outcome) -> float | None:
+    """Over all outputs. None if the backend did not run, or there is no figure for a fault."""
+    row, outputs = outcome.row, outcome.details.get("outputs", [])
+    status = row["status"]
+    if status in ("inaccurate", "nonfinite") and all(r["status"] != status for r in outputs):
+        return None  # Its first result is right, and a later one is stale or spoilt.
+    # A row's own figure leaves out a tensor that the precision alone would have destroyed.
+    errors = [row.get("error"), *(record["error"] for record in outputs)]
+    return max((error for error in errors if error is not None), default=None)
 
 
 class _Search:
@@ -165,9 +169,9 @@ class _Search:
 
 
 def _result(
-    case: Case, before: Record, attempt: _Attempt, budget: float, rows: pd.DataFrame
+    case: Case, plain: Outcome, attempt: _Attempt, budget: float, rows: pd.DataFrame
 ) -> Repair:
-    found, after = attempt.found, attempt.outcome.row
+    found, before, after = attempt.found, plain.row, attempt.outcome.row
     measured = attempt.error is not None
     confirmed = measured and after["status"] != "fallback"
     error = found.error if attempt.error is None else attempt.error
@@ -181,8 +185,8 @@ def _result(
         )
     elif after["status"] != "ok" or (after["emulated"] and found.share < 1):
         sentences.append(f"Its row is {after['status']}: {after['message']}")
-    spared = after["backend"] != "eager" and (before.get("error") or math.inf) <= budget
-    if met and spared and found.selection.keep_fp32:
+    spared = (unrepaired := _error(plain)) is not None and unrepaired <= budget
+    if met and spared and after["backend"] != "eager" and found.selection.keep_fp32:
         sentences.append(
             f"On {after['backend']} the unrepaired model meets the budget too; in eager PyTorch "
             "it does not."
