@@ -153,6 +153,15 @@ def test_an_unsteady_machine_raises_no_alarm_and_repeats_see_through_it():
     assert set(tk.compare(old, unsteady(random, 1, 2.0))["speed"]) == {"slower"}
 
 
+@pytest.mark.parametrize(("own_baseline", "expected"), [(1.0, "slower"), (0.55, "undecided")])
+def test_on_an_unsteady_machine_a_baselines_own_move_widens_the_margin(own_baseline, expected):
+    """A neighbour that leaves can speed up the baseline's kernels and hardly the trial's."""
+    old = [timed(case=f"c{case}") for case in range(7)]
+    new = [timed(2, b, case=f"c{case}") for case, b in enumerate((0.6, 0.8, 1, 1.2, 1.5, 1.7))]
+    found = tk.compare(frame(*old), frame(*new, timed(2 / 1.6, own_baseline, case="c6")))
+    assert found["speed"].iloc[-1] == expected
+
+
 def test_slow_calls_reveal_an_unsteady_machine_where_there_are_few_baselines():
     for lag, expected in ((1.02, "slower"), (1.4, "undecided")):
         new = timed(1.7, 1.01, latency_p95_ms=lag * 1.01 / 1.7)

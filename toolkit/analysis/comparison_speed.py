@@ -25,8 +25,11 @@ _CALM = 0.04
 # Yet pairing bounds the harm. With this spread a change must pass 1.45x, which identical runs
 # seldom do even on a virtual machine whose own speed varies twofold.
 WIDEST_SPREAD = 0.08
+# Where they do, the trial's own baseline moved too. With this share of that move as its spread, a
+# change must pass the move one and a half times: one kernel can feel what another does not.
+_SHARE_OF_MOVE = 1 / 3
 # A few baselines can agree by luck, so their scatter is doubled at this many, and more below it.
-_FEW_BASELINES = 6
+_FEW_BASELINES, _MANY_BASELINES = 6, 20
 # Those spreads are a guess about a trial, worth this many runs. Real repeats soon outweigh it.
 _GUESS_WEIGHT = 2
 # A smaller change is not worth failing a build for, however many repeats make it certain.
@@ -63,7 +66,7 @@ def unsteadiness(pairs: Iterable[Pair]) -> float:
     distances = sorted(abs(change - middle) for change in changes)
     quartile = distances[3 * (len(changes) - 1) // 4]
     scatter = quartile * (1 + _FEW_BASELINES / len(changes)) if len(changes) > 1 else 0.0
-    if len(changes) >= _FEW_BASELINES or math.isclose(quartile, 0, abs_tol=1e-9):
+    if len(changes) >= _MANY_BASELINES or math.isclose(quartile, 0, abs_tol=1e-9):
         return scatter
     # So few tell little, but an uneven machine also shows in how far the slowest calls lag.
     sides = [runs for pair in timed for runs in (pair.old, pair.new)]
@@ -116,7 +119,10 @@ def _standard_error(pair: Pair, scatter: float) -> float:
     if not _runs_the_baselines_kernels(pair):
         # The scatter is of means over the repeats, and this variance is that of one run.
         runs = statistics.harmonic_mean([len(side) for side in sides])
-        guess += min(SENSITIVITY * max(0, scatter * math.sqrt(runs) - _CALM), WIDEST_SPREAD) ** 2
+        spread = min(SENSITIVITY * max(0, scatter * math.sqrt(runs) - _CALM), WIDEST_SPREAD)
+        if spread:  # On such a machine, a baseline that moved means that the runs met two states.
+            spread = max(spread, _SHARE_OF_MOVE * abs(baseline_change(pair)))
+        guess += spread**2
     squares = sum((value - _mean(side)) ** 2 for side in sides for value in side)
     freedom = sum(len(side) - 1 for side in sides)
     variance = (_GUESS_WEIGHT * guess + squares) / (_GUESS_WEIGHT + freedom)
