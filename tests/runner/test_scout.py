@@ -11,7 +11,6 @@ from toolkit.analysis.commands import repeat_command
 from toolkit.cases.targets import makers
 from toolkit.runner import scout
 from toolkit.runner.processes import WorkerFailed
-from toolkit.runner.session import make_safely
 
 CASE = """\
 import ctypes, os, subprocess, sys, time, torch
@@ -102,10 +101,10 @@ def test_a_file_that_raises_is_still_a_wrong_call(sweep, case_file, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_tool_that_takes_one_case_gets_an_error(case_file):
-    (make,) = makers(case_file("segfaults", init=SEGFAULT))
+@pytest.mark.parametrize("tool", ["explain", "repair"])
+def test_a_tool_that_takes_one_case_gets_an_error(case_file, tool):
     with pytest.raises(WorkerFailed, match="SIGSEGV: fix line 6") as raised:
-        make_safely(make, timeout=300)
+        getattr(tk, tool)(case_file("segfaults", init=SEGFAULT), "fp16")
     assert raised.value.status == "crash"
 
 

@@ -54,11 +54,11 @@ def explain(
 
     Raises:
         UsageError: for a wrong call, or a model that is random or cannot run in the precision.
-        WorkerFailed: if the model crashes in eager PyTorch, or one pass outlasts `timeout`.
+        WorkerFailed: if the model crashes as it loads or runs eagerly, or outlasts `timeout`.
     """
     require_outside_worker("explain")
     chosen, compiler = find_precision(precision), usable_backend(backend, device)
-    case = single_case(case, "explain", seed)
+    case = single_case(case, "explain", seed, timeout)
     session = Session("explain", device=device, store=store, timeout=timeout)
     with session, stages(progress) as stage:
         stage.at(0, f"judging {case.name} on {compiler.name} in {chosen.name}")

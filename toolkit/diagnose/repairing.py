@@ -91,12 +91,12 @@ def repair(
 
     Raises:
         UsageError: for a wrong call, or a model that is random or cannot run in float32.
-        WorkerFailed: if the model crashes in eager PyTorch, or one pass outlasts `timeout`.
+        WorkerFailed: if the model crashes as it loads or runs eagerly, or outlasts `timeout`.
     """
     require_outside_worker("repair")
     chosen, compiler = narrow_precision(precision), usable_backend(backend, device)
     require_number("budget", budget)
-    case = single_case(case, "repair", seed)
+    case = single_case(case, "repair", seed, timeout)
     options = {"timeout": timeout, "threads": threads, "timing_budget": timing_budget}
     with Session("repair", device=device, store=store, **options) as session:  # noqa: SIM117
         with stages(progress) as stage:

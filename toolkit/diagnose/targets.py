@@ -12,6 +12,7 @@ from toolkit.errors import UsageError, require_count
 from toolkit.precisions import PRECISIONS, Precision, find_precision
 from toolkit.runner import machine
 from toolkit.runner.processes import IN_WORKER
+from toolkit.runner.session import make_safely
 from toolkit.store.schema import Outcome
 
 
@@ -20,7 +21,8 @@ def require_outside_worker(tool: str) -> None:
         raise UsageError(f"A module calls {tool} when imported: guard it with `if __name__`.")
 
 
-def single_case(target: Target, tool: str, seed: int) -> Case:
+def single_case(target: Target, tool: str, seed: int, timeout: float | None = None) -> Case:
+    """With a `timeout`, a case file that dies or hangs as it loads raises `WorkerFailed`."""
     require_count("seed", seed, least=0)
     if not isinstance(target, Case | str | os.PathLike | list | tuple):
         raise UsageError(
@@ -31,7 +33,7 @@ def single_case(target: Target, tool: str, seed: int) -> Case:
     if len(found) != 1:
         example = f", such as {found[0]().name}" if found else ""
         raise UsageError(f"{tool} takes one case and this is {len(found)}: name one{example}.")
-    return found[0]()
+    return found[0]() if timeout is None else make_safely(found[0], timeout)
 
 
 def narrow_precision(name: str) -> Precision:
