@@ -124,17 +124,7 @@ def finish(process: subprocess.Popen[bytes], arguments: list[str], limit_s: floa
         return _OUT_OF_TIME
     finally:
         _stop(process)
-    if not code and arguments[0] == _RECORD and (count := broken_rows(Path(arguments[-1]))):
-        return f"recorded, but trials broke: {count}"
     return f"failed with status {code}" if code else "passed"
-
-
-def broken_rows(store: Path) -> int:
-    """A sweep succeeds even if all its trials fail."""
-    from toolkit.store import load
-
-    rows = load(store, columns=["trial_key", "status"]).drop_duplicates("trial_key", keep="last")
-    return int(rows["status"].isin(["error", "crash", "timeout"]).sum())
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

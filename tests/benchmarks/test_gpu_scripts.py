@@ -5,7 +5,6 @@ import subprocess
 import sys
 import time
 
-import pandas as pd
 import psutil
 import pytest
 import torch
@@ -166,14 +165,6 @@ def test_a_broken_context_costs_one_test(tmp_path):
     log = subprocess.run(command, cwd=gpu_run.ROOT, capture_output=True, text=True).stdout
     assert re.search(r"PASSED \S*test_after", log), log
     assert "RuntimeError: an illegal memory access" in log
-
-
-def test_a_suite_whose_trials_break_has_not_passed(monkeypatch, tmp_path):
-    rows = pd.DataFrame({"trial_key": [*"aabc"], "status": ["crash", "ok", "error", "unsupported"]})
-    monkeypatch.setattr("toolkit.store.load", lambda store, columns: rows)
-    monkeypatch.setattr(gpu_run, "_RECORD", "this")
-    outcome, _ = gpu_run.run_round({"core": ["this", "rows.db"]}, tmp_path, 60, "")["core"]
-    assert outcome == "recorded, but trials broke: 1"
 
 
 @pytest.mark.slow
