@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
+from toolkit.settings import DEFAULTS
 from toolkit.specs import format_spec
 
 _NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
-_DEFAULTS = {"mode": "forward", "seed": 0, "threads": 1, "timeout": 300, "timing_budget": 2.0}
 _RANGE_ENDS = ("min", "opt", "max")
 _REPAIRED = re.compile(r" \(repaired\)( #\d+)?$")
 
@@ -41,7 +41,7 @@ def repeat_command(row: Row) -> str:
     values |= {name: settings.get(name) for name in ("rtol", "atol", "timeout", "timing_budget")}
     words = ["-b", backend_label(row), "-p", row["precision"]]
     for name, value in values.items():
-        if pd.notna(value) is True and value not in ("", _DEFAULTS.get(name)):
+        if pd.notna(value) is True and value not in ("", DEFAULTS.get(name)):
             words += [f"--{name.replace('_', '-')}", str(value)]
     words = [*words, "--", named] if named.startswith("-") else [named, *words]
     return shlex.join(["opgauge", "sweep", *words])
