@@ -93,19 +93,18 @@ class Oracle:
         wrong = [zeros, *self._changes[:1], *(c for c in self._changes[1:] if _is_change(c))]
         return any(not self._failing(sizes, precision) for sizes in wrong)
 
-    def is_stale(self, for_other_input: Observation, precision: Precision) -> bool:
-        """Whether a call on the first other input gave the given input's answer instead."""
+    def is_stale(self, routine: Forward, precision: Precision) -> bool:
+        """Whether a call on other inputs gives the given inputs' answer instead."""
+        if not self._changes:
+            return False
+        given = self.subject.points[0]
         halved = {name: size * 0.5 for name, size in self._changes[0].items()}
-        findings = self._findings(for_other_input, self.subject.points[0], precision)
-        moved = self._failing(halved, precision)
+        moved, expected = self._failing(halved, precision), self.expected(given)
         # A gradient that is exactly zero here has no floor, so a tiny move of it proves nothing.
-        telling = any(f.name in moved and (f.is_output or f.expected.size.peak) for f in findings)
-        return telling and Verdict(findings).status == "ok"
-
-    @property
-    def other_point(self) -> Point | None:
-        """Other inputs that the model accepts, if there are any."""
-        return self.subject.other_points[0] if self._changes else None
+        if not any(name in self._outputs[given] or expected[name].size.peak for name in moved):
+            return False
+        observed = routine.observe(self.subject.other_points[0])
+        return Verdict(self._findings(observed, given, precision)).status == "ok"
 
     @cached_property
     def _changes(self) -> list[Sizes]:

@@ -231,8 +231,7 @@ class _Trial:
 
     def _is_stale(self, routine: Forward) -> bool:
         self._enter("run")
-        other = self.oracle.other_point
-        return bool(other and self.oracle.is_stale(routine.observe(other), self.eager.judged_as))
+        return self.oracle.is_stale(routine, self.eager.judged_as)
 
     def _time(self, routine: Forward) -> dict[Point, Timing]:
         self._enter("timing")
