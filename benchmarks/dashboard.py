@@ -27,6 +27,12 @@ from toolkit.store.recorded import recorded_files
 
 TARGETS_S = {"first chart, new server": 3, "first chart, running server": 3, "filter change": 1}
 _STARTING = "first chart, starting server"
+_BARE = "first chart, bare Streamlit"
+# The least that any Streamlit page with a Plotly chart takes on this machine.
+_BARE_SCRIPT = """
+import streamlit as st
+st.plotly_chart({"data": [{"type": "scatter", "y": [1, 2], "error_y": {"array": [1, 1]}}]})
+"""
 # Streamlit draws a chart unseen at first, and again once it knows the width.
 _SEEN = f"document.querySelector('{MARKS}')?.checkVisibility({{visibilityProperty: true}})"
 _CHARTED = """JSON.stringify(document.querySelector('.js-plotly-plot')._fullData
@@ -97,7 +103,10 @@ def main() -> None:
     cold, warm, change = TARGETS_S
     with tempfile.TemporaryDirectory() as folder:
         write_store(store := Path(folder, "runs.db"), arguments.rows)
+        (bare := Path(folder, "bare.py")).write_text(_BARE_SCRIPT)
         for _ in range(arguments.repeats):
+            with served(store, str(bare)) as address, tab() as page:
+                seconds[_BARE].append(first_chart(page, address))
             with served(store) as address:
                 with tab() as page:
                     seconds[cold].append(first_chart(page, address))
@@ -111,7 +120,8 @@ def main() -> None:
     for name, target in TARGETS_S.items():
         verdict = "met" if medians[name] <= target else "MISSED"
         print(f"{name:28}  {medians[name]:6.2f}  {max(seconds[name]):7.2f}  {target:6}  {verdict}")
-    print(f"{_STARTING:28}  {medians[_STARTING]:6.2f}  {max(seconds[_STARTING]):7.2f}")
+    for name in (_STARTING, _BARE):
+        print(f"{name:28}  {medians[name]:6.2f}  {max(seconds[name]):7.2f}")
     raise SystemExit(any(medians[name] > target for name, target in TARGETS_S.items()))
 
 

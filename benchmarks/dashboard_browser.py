@@ -19,11 +19,12 @@ _BROWSER_START_S = 2  # It keeps the processor busy for a while after its first 
 
 
 @contextlib.contextmanager
-def served(store: Path) -> Iterator[str]:
+def served(store: Path, script: str = "app") -> Iterator[str]:
     """The address of `streamlit run app` on that store, once it listens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, "-m", "streamlit", "run", "app", "--server.headless=true"]
+    command = [sys.executable, "-m", "streamlit", "run", script, "--server.headless=true"]
+    command += ["--server.address=localhost", "--browser.gatherUsageStats=false"]
     command += [f"--server.port={port}", "--", f"--store={store}"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as server:
         try:

@@ -39,12 +39,13 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="an empty folder in which to keep the store")
     options = parser.parse_args()
     sweep = f"toolkit sweep {options.suite} -b eager,inductor,onnxruntime -p fp32,fp16,bf16"
+    sweep += " --device cpu"
     with tempfile.TemporaryDirectory() as scratch:
         plain, lines = timed(Path(scratch) / "plain", "benchmarks.plain_sweep", options.suite)
         print(f"plain script {plain:.0f} s, {lines.count(' error ')} trials ran", flush=True)
         home = options.keep or Path(scratch) / "opgauge"
         for name, target in TARGETS.items():
-            seconds, _ = timed(home, *sweep.split(), "--device", "cpu")
+            seconds, _ = timed(home, *sweep.split())
             df = tk.load(home / "runs.db")
             df = df[df["run_id"] == df["run_id"].iloc[-1]]
             print(
@@ -53,6 +54,8 @@ def main() -> None:
                 f"{dict(Counter(df['status']))}, {df['inconclusive'].sum()} inconclusive",
                 flush=True,
             )
+        seconds, _ = timed(home, *sweep.split(), "--resume")
+        print(f"opgauge --resume {seconds:.0f} s, {seconds / plain:.2f} of the script's")
     print(df["machine"].iloc[0], df["versions"].iloc[0])
 
 
