@@ -119,6 +119,18 @@ def test_eager_fp32_is_never_called_the_same_when_its_time_moved():
     assert change(timed(1, backend="eager"), timed(1, 1.02, backend="eager"))["speed"] == "same"
 
 
+def test_eager_with_options_is_no_baseline():
+    graphed = {"backend": "eager", "options": '{"cuda_graphs": true}'}
+    assert change(timed(3, **graphed), timed(2, **graphed))["speed"] == "slower"
+
+
+@pytest.mark.parametrize(("stage", "regression"), [("setup", True), ("run", False)])
+def test_a_case_file_that_no_longer_loads_is_a_regression(stage, regression):
+    dead = row(speedup=None, status="crash", stage=stage, trial_key="another", message="SIGSEGV")
+    found = tk.compare(frame(timed()), frame(dead)).iloc[0]
+    assert (found["status_change"], found["regression"]) == ("added", regression)
+
+
 def test_a_fix_may_cost_speed():
     found = change(timed(status="inaccurate", error=0.5), timed(1.0))
     assert (found["speed"], found["regression"]) == ("slower", False)

@@ -90,9 +90,15 @@ def _facts(pair: Pair) -> Record:
 
 
 def _verdicts(pair: Pair, scatter: float) -> Record:
-    if not (pair.old and pair.new):
-        return {"status_change": "added" if pair.new else "missing"}
-    old, new = pair.old[-1], pair.new[-1]
+    if not pair.new:
+        return {"status_change": "missing"}
+    new = pair.new[-1]
+    if not pair.old:
+        # A case file that dies as it loads has no inputs to give its trials their usual keys.
+        unloaded = new["stage"] == "setup" and new["status"] in ("crash", "timeout")
+        note = new["message"] if unloaded else ""
+        return {"status_change": "added", "regression": unloaded, "note": note}
+    old = pair.old[-1]
     status, accuracy = _status_change(old["status"], new["status"]), _accuracy(old, new)
     speed, baseline = speeds.judge_speed(pair, scatter), speeds.baseline_change(pair)
     moved = abs(baseline) > speeds.BASELINE_MOVE

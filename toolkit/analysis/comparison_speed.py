@@ -10,8 +10,8 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from toolkit.analysis.answers import is_baseline
 from toolkit.analysis.comparison_pairs import Pair, Runs
-from toolkit.analysis.wording import Row
 
 # A gate looks at many trials at once, so each gets a 99.9% interval, where a row has a 95% one.
 _Z_GATE, _Z_ROW = 3.29, 1.96
@@ -97,10 +97,6 @@ def judge_speed(pair: Pair, scatter: float) -> Speed:
             return Speed("undecided", change, margin, note)
         return Speed("faster" if change > 0 else "slower", change, margin)
     return Speed("same" if abs(change) + margin < RULED_OUT else "undecided", change, margin)
-
-
-def is_baseline(row: Row) -> bool:
-    return (row["backend"], row["precision"]) == ("eager", "fp32")
 
 
 def typical(runs: Runs, column: str) -> float:
