@@ -16,7 +16,7 @@ from pathlib import Path
 
 import toolkit as tk
 
-TARGETS = {"cold": 1.25, "rerun": 1 / 3}
+RUNS = {"cold": ((), 1.25), "rerun": ((), 1 / 3), "resumed": (("--resume",), 1 / 3)}
 
 
 def timed(home: Path, *arguments: str) -> tuple[float, str]:
@@ -41,21 +41,22 @@ def main() -> None:
     sweep = f"toolkit sweep {options.suite} -b eager,inductor,onnxruntime -p fp32,fp16,bf16"
     sweep += " --device cpu"
     with tempfile.TemporaryDirectory() as scratch:
-        plain, lines = timed(Path(scratch) / "plain", "benchmarks.plain_sweep", options.suite)
-        print(f"plain script {plain:.0f} s, {lines.count(' error ')} trials ran", flush=True)
+        plain, output = timed(Path(scratch) / "plain", "benchmarks.plain_sweep", options.suite)
+        *lines, on_other_shapes = output.splitlines()
+        scripts = {"every shape": plain, "given shapes only": plain - float(on_other_shapes)}
+        print(f"plain script, in which {sum(' error ' in line for line in lines)} trials ran")
+        print(*(f"  {name}: {seconds:.0f} s" for name, seconds in scripts.items()), sep="\n")
         home = options.keep or Path(scratch) / "opgauge"
-        for name, target in TARGETS.items():
-            seconds, _ = timed(home, *sweep.split())
+        for name, (flags, target) in RUNS.items():
+            seconds, _ = timed(home, *sweep.split(), *flags)
             df = tk.load(home / "runs.db")
             df = df[df["run_id"] == df["run_id"].iloc[-1]]
-            print(
-                f"opgauge {name} {seconds:.0f} s, {seconds / plain:.2f} of the script's; target "
-                f"{target:.2f} {'met' if seconds / plain <= target else 'MISSED'}; "
-                f"{dict(Counter(df['status']))}, {df['inconclusive'].sum()} inconclusive",
-                flush=True,
-            )
-        seconds, _ = timed(home, *sweep.split(), "--resume")
-        print(f"opgauge --resume {seconds:.0f} s, {seconds / plain:.2f} of the script's")
+            rows = f"{dict(Counter(df['status']))}, {df['inconclusive'].sum()} inconclusive"
+            print(f"opgauge {name}: {seconds:.0f} s; {rows}")
+            for script, whole in scripts.items():
+                ratio = seconds / whole
+                verdict = "met" if ratio <= target else "MISSED"
+                print(f"  {ratio:.2f} of {script}; target {target:.2f} {verdict}", flush=True)
     print(df["machine"].iloc[0], df["versions"].iloc[0])
 
 
