@@ -150,7 +150,11 @@ def test_a_refused_sweep_gives_the_reason():
 
 @pytest.mark.slow
 def test_a_case_file_that_kills_the_sweep_is_reported(tmp_path):
-    (tmp_path / "fatal.py").write_text("import os\nprint('last words')\nos.abort()")
+    # It survives its first load, which the sweep leaves to a throwaway process.
+    (tmp_path / "fatal.py").write_text(
+        "import os\nif os.path.exists(__file__ + '.seen'):\n    print('last words')\n"
+        "    os.abort()\nopen(__file__ + '.seen', 'w').close()"
+    )
     page = opened()
     labelled(page.text_input, "Case file").set_value(str(tmp_path / "fatal.py")).run()
     labelled(page.button, "Start").click().run()
