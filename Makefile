@@ -12,6 +12,7 @@ install: $(VENV)/.has-app
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 test: $(VENV)/.has-test

@@ -5,10 +5,10 @@ import source
 import streamlit as st
 
 from toolkit.analysis.wording import Row
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import visible
 from toolkit.jobs import explanations
 from toolkit.jobs.explanations import EXPLANATIONS
-from toolkit.texts import visible
 
 
 def explain_button(row: Row) -> None:

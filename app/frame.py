@@ -10,8 +10,8 @@ import charts
 import source
 import streamlit as st
 
-from toolkit.errors import UsageError
-from toolkit.texts import visible
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import visible
 
 
 def show() -> None:

@@ -10,13 +10,13 @@ from run_controls import controls, kept
 from run_status import complain
 
 from toolkit.analysis.wording import counted
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.precisions import PRECISIONS
+from toolkit.base.settings import MODES
+from toolkit.base.texts import visible
 from toolkit.jobs.access import is_free_text
 from toolkit.jobs.offer import BackendOffer, Family, Offer, offer, spell
 from toolkit.jobs.request import case_file, combinations
-from toolkit.precisions import PRECISIONS
-from toolkit.store.schema import MODES
-from toolkit.texts import visible
 
 _ONE, _GRID, _NAMED = "One case", "Grid", "Named cases"
 _MODES = (

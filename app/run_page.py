@@ -7,11 +7,11 @@ import source
 import streamlit as st
 
 from toolkit.analysis.wording import counted
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import visible
 from toolkit.jobs.offer import Offer, offer
 from toolkit.jobs.request import Request, count_cases
 from toolkit.jobs.sweeps import QUICK, SWEEPS, start_sweep
-from toolkit.texts import visible
 
 store, local = source.store_path(), run_status.visitor_is_local()
 

@@ -9,7 +9,7 @@ from source import Source
 
 from toolkit.analysis.selection import COLUMNS, Results
 from toolkit.analysis.wording import counted, tally
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.jobs.sweeps import Sweep
 from toolkit.store.schema import FAILURES
 

@@ -2,9 +2,9 @@
 
 import streamlit as st
 
+from toolkit.base.texts import visible
 from toolkit.jobs.access import is_local
 from toolkit.jobs.job import Job
-from toolkit.texts import visible
 
 _LOG_LINES = 12
 

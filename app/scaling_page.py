@@ -15,9 +15,9 @@ from toolkit import plots
 from toolkit.analysis.parameters import Series, swept, with_trial_faults
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.selection import KEY
+from toolkit.base.texts import visible
 from toolkit.plots.points import labelled
 from toolkit.plots.scaling_figure import COLUMNS, series_figure
-from toolkit.texts import visible
 
 _VIEWS = {
     "parameters": "Parameters",

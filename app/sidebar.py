@@ -11,8 +11,8 @@ from source import Source
 from toolkit.analysis import wording
 from toolkit.analysis.selection import Results, Selection
 from toolkit.analysis.wording import counted
-from toolkit.errors import UsageError
-from toolkit.texts import visible
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import visible
 
 _SOURCES = {"store": "Your store", "recorded": "Recorded"}
 # A longer list slows every click. Other values can still be typed.

@@ -11,7 +11,7 @@ from typing import Any
 
 import streamlit as st
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 
 Server = Callable[..., Awaitable[None]]
 

@@ -14,7 +14,7 @@ import trial_picker
 
 from toolkit import plots
 from toolkit.analysis.verdict import verdict
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 view = sidebar.view()
 row = trial_picker.pick(view)

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from toolkit import trees
 from toolkit.backends import Backend, Compiled, Program
+from toolkit.model import trees
 
 CONV, NORM, FC, NET, SOFTMAX = (
     "conv3d",

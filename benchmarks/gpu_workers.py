@@ -11,7 +11,7 @@ def pytest_runtest_logfinish() -> None:
         return
     import torch
 
-    from toolkit.measure.health import is_sound
+    from toolkit.trial.health import is_sound
 
     if torch.cuda.is_initialized() and not is_sound(torch.device("cuda")):
         os._exit(1)

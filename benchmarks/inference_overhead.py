@@ -21,9 +21,9 @@ import toolkit as tk
 from toolkit.backends.contract import Program
 from toolkit.backends.onnx_export import OPSET, input_name, to_onnx
 from toolkit.backends.onnxruntime import OnnxRuntime
-from toolkit.measure.timing import Work, median_interval, time_pair
-from toolkit.precisions import FP32
+from toolkit.base.precisions import FP32
 from toolkit.runner.machine import machine_name, versions
+from toolkit.timing.paired import Work, median_interval, time_pair
 
 BUDGET_US = 50.0
 BUDGET_US_PER_PARAMETER = 0.5

@@ -19,21 +19,21 @@ from typing import Any
 
 import torch
 
-from toolkit import trees
 from toolkit.backends.registry import find_backend
+from toolkit.base.errors import summarise
+from toolkit.base.precisions import PRECISIONS, Precision
 from toolkit.cases.case import Case
 from toolkit.cases.catalog import build_case
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import resolve
-from toolkit.errors import summarise
 from toolkit.fusion.kernels import choice
-from toolkit.measure.health import is_sound
-from toolkit.measure.instances import Instance
-from toolkit.measure.oracle import Oracle, routine_for
-from toolkit.measure.roofline import roofline
-from toolkit.measure.subject import Subject
-from toolkit.precisions import PRECISIONS, Precision
+from toolkit.judge.oracle import Oracle, routine_for
+from toolkit.judge.prepared import PreparedModel
+from toolkit.model import trees
+from toolkit.model.tracing import Trace
 from toolkit.runner.machine import machine_name
-from toolkit.tracing import Trace
+from toolkit.timing.roofline import roofline
+from toolkit.trial.health import is_sound
 
 # In fp16, against the faster of eager and Inductor.
 TARGETS = {
@@ -92,16 +92,16 @@ class Result:
 
 @torch.no_grad()
 def measure(result: Result, case: Case, precision: Precision, device: torch.device) -> None:
-    subject = Subject.of(case, "forward")
-    instance, oracle = Instance(subject, precision, device), Oracle(subject, device, False)
-    program, point, calls = instance.program(), subject.points[0], {}
+    frozen = FrozenCase.of(case)
+    prepared, oracle = PreparedModel(frozen, precision, device), Oracle(frozen, device, False)
+    program, input_set, calls = prepared.program(), frozen.input_sets[0], {}
     torch.compiler.reset()
-    with instance.arithmetic():
+    with prepared.arithmetic():
         for name in BACKENDS:
             try:
                 compiled = find_backend(name).compile(program)
-                observed = routine_for(instance, compiled).observe(point)
-                verdict = oracle.judge(observed, point, precision)
+                observed = routine_for(prepared, compiled).observe(input_set)
+                verdict = oracle.judge(observed, input_set, precision)
                 assert compiled.run
                 call = partial(compiled.run, *program.args, **program.kwargs)
                 if verdict.status != "ok":

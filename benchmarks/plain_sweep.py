@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch.utils.benchmark import Timer
 
-from toolkit import trees
 from toolkit.cases.case import Case, input_ranges
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import resolve
-from toolkit.measure.subject import Subject
+from toolkit.model import trees
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 Bind = Callable[[Any], Callable[[], Any]]
@@ -84,7 +84,11 @@ def main(target: str) -> None:
         exact = model_in(case, torch.float64)
         reference = first_output(exact(*cast(case.args, torch.float64)))
         start = time.perf_counter()
-        shapes = [point.tensors for point in Subject.of(case).points[1:]] if case.dynamic else []
+        shapes = (
+            [input_set.tensors for input_set in FrozenCase.of(case).input_sets[1:]]
+            if case.dynamic
+            else []
+        )
         others = [(args, first_output(exact(*cast(args, torch.float64)))) for args in shapes]
         on_other_shapes += time.perf_counter() - start
         for precision, dtype in DTYPES.items():

@@ -21,10 +21,10 @@ from pathlib import Path
 import torch
 
 import toolkit as tk
+from toolkit.base.limits import USUAL
 from toolkit.cases.catalog import FAMILIES, suite_makers
 from toolkit.cases.targets import Target
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, tell
-from toolkit.limits import USUAL
 from toolkit.runner.machine import default_precisions, find_device
 from toolkit.store.exchange import export_file
 

@@ -17,16 +17,16 @@ import psutil
 import torch
 
 import toolkit as tk
+from toolkit.base.precisions import PRECISIONS
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import resolve
-from toolkit.measure.first_call import watch_first_call
-from toolkit.measure.instances import Instance
-from toolkit.measure.oracle import Oracle
-from toolkit.measure.residuals import residual_records
-from toolkit.measure.routines import Forward
-from toolkit.measure.subject import Subject
-from toolkit.precisions import PRECISIONS
+from toolkit.judge.modes import Forward
+from toolkit.judge.oracle import Oracle
+from toolkit.judge.prepared import PreparedModel
+from toolkit.judge.residuals import residual_records
 from toolkit.runner.machine import machine_name, versions
 from toolkit.store.schema import Record
+from toolkit.timing.first_call import watch_first_call
 
 CPU = torch.device("cpu")
 FORMATS = ["fp32", "fp16", "bf16", "amp-bf16"]
@@ -100,18 +100,18 @@ def scaling(small: int, large: int) -> None:
 def judging_memory(target: str) -> tuple[float, float]:
     """Peak MiB of judging one result, and of the bare float64 run."""
     (case,) = resolve(target)
-    subject, precision = Subject.of(case), PRECISIONS["bf16"]
-    point = subject.points[0]
-    observed = Forward(Instance(subject, precision, CPU)).observe(point)
+    frozen, precision = FrozenCase.of(case), PRECISIONS["bf16"]
+    input_set = frozen.input_sets[0]
+    observed = Forward(PreparedModel(frozen, precision, CPU)).observe(input_set)
     assert isinstance(case.model, torch.nn.Module)
     bare: Record = {}
     with watch_first_call(CPU, bare):
         case.model.double()(*(tensor.double() for tensor in case.args))
     judged: Record = {}
     with watch_first_call(CPU, judged):
-        oracle = Oracle(subject, CPU)
+        oracle = Oracle(frozen, CPU)
         oracle.is_weak(precision)
-        residual_records(oracle.judge(observed, point, precision), observed)
+        residual_records(oracle.judge(observed, input_set, precision), observed)
     return judged["peak_memory_mb"], bare["peak_memory_mb"]
 
 

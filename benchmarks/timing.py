@@ -21,14 +21,14 @@ from torch.utils.benchmark import Timer
 from tqdm import tqdm
 
 from toolkit.backends.registry import find_backend
+from toolkit.base.precisions import FP32
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import resolve
-from toolkit.measure.instances import Instance
-from toolkit.measure.routines import Forward
-from toolkit.measure.subject import Subject
-from toolkit.measure.timing import time_pair
-from toolkit.measure.trial import Bench, Settings
-from toolkit.precisions import FP32
+from toolkit.judge.modes import Forward
+from toolkit.judge.prepared import PreparedModel
 from toolkit.runner.machine import machine_name, versions
+from toolkit.timing.paired import time_pair
+from toolkit.trial.stages import CaseRunner
 
 CPU = torch.device("cpu")
 IDENTICAL = ("instance_norm/4x10x16x16", "fc_add_layer_norm/128x256", "conv3d:groups=3")
@@ -61,7 +61,7 @@ def identical_work(target: str, runs: int) -> dict[str, Any]:
     (case,) = resolve(target)
     rows, usual = [], []
     for _ in tqdm(range(runs), target, leave=False):
-        rows.append(Bench(Subject.of(case), Settings()).run(find_backend("eager"), FP32).row)
+        rows.append(CaseRunner(FrozenCase.of(case), CPU).run(find_backend("eager"), FP32).row)
         timer = Timer("model(*args)", globals={"model": case.model, "args": case.args})
         with torch.no_grad():
             usual.append(timer.blocked_autorange().median / timer.blocked_autorange().median)
@@ -80,12 +80,12 @@ def identical_work(target: str, runs: int) -> dict[str, Any]:
 def overhead(target: str, backend: str, rounds: int) -> dict[str, Any]:
     """opgauge's latency over that of a plain loop on the backend's own API, taking turns."""
     (case,) = resolve(target)
-    subject = Subject.of(case)
-    instance, point = Instance(subject, FP32, CPU), subject.points[0]
+    frozen = FrozenCase.of(case)
+    prepared, input_set = PreparedModel(frozen, FP32, CPU), frozen.input_sets[0]
     with torch.no_grad():
-        compiled = find_backend(backend).compile(instance.program())
-        work = Forward(instance, compiled).work(point)
-        baseline = Forward(Instance(subject, FP32, CPU)).work(point)
+        compiled = find_backend(backend).compile(prepared.program())
+        work = Forward(prepared, compiled).work(input_set)
+        baseline = Forward(PreparedModel(frozen, FP32, CPU)).work(input_set)
         if backend == "onnxruntime":
             bare = _bare_session(compiled.inspect(lambda: None).artifact, case.args)
         else:

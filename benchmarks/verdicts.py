@@ -22,19 +22,19 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.faults import ALL, CONV, FAULTS, FC, NET, NORM, SOFTMAX, Planted
-from toolkit.arithmetic import dtype_of
 from toolkit.backends import Backend
 from toolkit.backends.registry import find_backend
+from toolkit.base.precisions import PRECISIONS, Precision
+from toolkit.base.settings import MODES, Settings
 from toolkit.cases.case import Case
 from toolkit.cases.catalog import build_case
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import stressed
-from toolkit.measure.instances import Instance, Reference, rounded
-from toolkit.measure.oracle import routine_for
-from toolkit.measure.subject import Subject
-from toolkit.measure.trial import Bench, Settings
-from toolkit.precisions import PRECISIONS, Precision
+from toolkit.judge.oracle import routine_for
+from toolkit.judge.prepared import PreparedModel, Reference, rounded
+from toolkit.precision.arithmetic import dtype_of
 from toolkit.runner.machine import find_device, machine_name, probe, versions
-from toolkit.store.schema import MODES
+from toolkit.trial.stages import CaseRunner
 
 CALIBRATION_SEED, EVALUATION_SEED = 0, 100_000
 ALARMS = ("inaccurate", "nonfinite")
@@ -77,31 +77,31 @@ def draw_case(family: str, seed: int, for_faults: bool) -> Case:
 
 
 class _RoundedReference(Reference):
-    def __init__(self, subject: Subject, precision: Precision, device: torch.device) -> None:
+    def __init__(self, frozen: FrozenCase, precision: Precision, device: torch.device) -> None:
         self._nominal = precision
-        super().__init__(subject, device)
+        super().__init__(frozen, device)
 
     def hold(self, tensor: torch.Tensor, dtype_name: str) -> torch.Tensor:
         return rounded(super().hold(tensor, dtype_name), dtype_name)
 
 
-def judge(bench: Bench, backend: Backend, precision: Precision) -> dict[str, Any]:
+def judge(runner: CaseRunner, backend: Backend, precision: Precision) -> dict[str, Any]:
     """One trial, and whether each judge raises an alarm."""
     from torch._dynamo.utils import same
 
-    subject, row = bench.subject, bench.run(backend, precision, timed=False).row
-    found = {"precision": precision.name, "mode": subject.mode, **row}
+    frozen, row = runner.frozen, runner.run(backend, precision, timed=False).row
+    found = {"precision": precision.name, "mode": frozen.mode, **row}
     if row.get("error") is None:
         return found
-    point, instance = subject.points[0], Instance(subject, precision, bench.device)
-    eager = routine_for(instance).observe(point).tensors
-    instance.reset()
-    with torch.set_grad_enabled(subject.mode != "forward"), instance.arithmetic():
-        compiled = backend.compile(instance.program())
-    actual = routine_for(instance, compiled).observe(point).tensors
-    exact = {name: e.values for name, e in bench.oracle(precision).expected(point).items()}
-    reference = _RoundedReference(subject, precision, bench.device)
-    on_rounded = routine_for(reference).observe(point).tensors
+    input_set, prepared = frozen.input_sets[0], PreparedModel(frozen, precision, runner.device)
+    eager = routine_for(prepared).observe(input_set).tensors
+    prepared.reset()
+    with torch.set_grad_enabled(frozen.mode != "forward"), prepared.arithmetic():
+        compiled = backend.compile(prepared.program())
+    actual = routine_for(prepared, compiled).observe(input_set).tensors
+    exact = {name: e.values for name, e in runner.oracle(precision).expected(input_set).items()}
+    reference = _RoundedReference(frozen, precision, runner.device)
+    on_rounded = routine_for(reference).observe(input_set).tensors
     dtype = torch.float16 if precision.tf32 else dtype_of(precision.compute)
     try:
         torch.testing.assert_close(
@@ -115,8 +115,8 @@ def judge(bench: Bench, backend: Backend, precision: Precision) -> dict[str, Any
     return found | dict(zip(JUDGES, (row["status"] in ALARMS, not close, not agrees), strict=True))
 
 
-def bench_for(case: Case, mode: str, device: torch.device) -> Bench:
-    return Bench(Subject.of(case, mode, steps=3), Settings(device=str(device)))
+def runner_for(case: Case, mode: str, device: torch.device) -> CaseRunner:
+    return CaseRunner(FrozenCase.of(case, Settings(mode=mode, steps=3)), device)
 
 
 def healthy_trials(
@@ -128,7 +128,7 @@ def healthy_trials(
     for index in tqdm(range(cases), "healthy cases"):
         mode, family = next(combinations)
         case = draw_case(family, first_seed + index, for_faults=False)
-        bench = bench_for(case, mode, device)
+        runner = runner_for(case, mode, device)
         trials = list(itertools.product([find_backend("eager"), Planted()], PRECISIONS.values()))
         if index < compiled:
             rng = random.Random(first_seed + index)
@@ -140,20 +140,20 @@ def healthy_trials(
             torch.compiler.reset()
         for backend, precision in trials:
             origin = dataclasses.asdict(case._origin)
-            yield origin | {"backend": backend.name} | judge(bench, backend, precision)
+            yield origin | {"backend": backend.name} | judge(runner, backend, precision)
 
 
 def fault_trials(first_seed: int, rounds: int, device: torch.device) -> Iterator[dict[str, Any]]:
     for seed, family in tqdm(list(itertools.product(range(rounds), ALL)), "cases with faults"):
         variants = stressed(draw_case(family, first_seed + seed, for_faults=True))
         for (index, case), mode in itertools.product(enumerate(variants), MODES):
-            bench = bench_for(case, mode, device)
+            runner = runner_for(case, mode, device)
             for fault, (fault_mode, families) in FAULTS.items():
                 if fault_mode != mode or family not in families:
                     continue
                 for precision in PRECISIONS.values():
                     place = {"fault": fault, "family": family, "seed": seed, "given": index == 0}
-                    yield place | judge(bench, Planted(fault), precision)
+                    yield place | judge(runner, Planted(fault), precision)
 
 
 def print_faults(trials: pd.DataFrame) -> None:

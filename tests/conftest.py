@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from toolkit.backends.registry import find_backend
+from toolkit.base.precisions import PRECISIONS
+from toolkit.base.settings import Settings
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import resolve
-from toolkit.measure.subject import Subject
-from toolkit.measure.trial import Bench, Settings
-from toolkit.precisions import PRECISIONS
+from toolkit.trial.stages import CaseRunner
 
 # A GPU host may lack the dashboard's libraries, and must still collect the GPU tests.
 _NEEDING = {"streamlit": ["app/*"], "plotly": ["app/*", "plots/*"]}
@@ -45,11 +46,12 @@ def seed():
 def trial():
     """Run one trial in this process, with hardly any timing, and return its outcome."""
 
-    def run(target, backend="eager", precision="fp32", mode="forward", **settings):
+    def run(target, backend="eager", precision="fp32", mode="forward", device="cpu", **settings):
         (case,) = resolve(target)
         torch.compiler.reset()
-        bench = Bench(Subject.of(case, mode), Settings(timing_budget=1e-3, **settings))
-        return bench.run(find_backend(backend), PRECISIONS[precision])
+        frozen = FrozenCase.of(case, Settings(mode=mode, timing_budget=1e-3, **settings))
+        runner = CaseRunner(frozen, torch.device(device))
+        return runner.run(find_backend(backend), PRECISIONS[precision])
 
     return run
 

@@ -9,14 +9,19 @@ Names are imported on first use, so reading results never loads torch.
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from toolkit.base.moved import MOVED, MovedModules
 
 __version__ = "0.1.0"
 
+sys.meta_path.insert(0, MovedModules())
+
 _HOMES = {
     "Case": "toolkit.cases.case",
-    "ShapeRange": "toolkit.cases.shapes",
-    "UsageError": "toolkit.errors",
+    "ShapeRange": "toolkit.model.shapes",
+    "UsageError": "toolkit.base.errors",
     "best": "toolkit.analysis",
     "compare": "toolkit.analysis.comparison",
     "explain": "toolkit.diagnose",
@@ -26,7 +31,7 @@ _HOMES = {
     "load": "toolkit.store",
     "load_case": "toolkit.cases.files",
     "repair": "toolkit.diagnose",
-    "scan": "toolkit.scanning",
+    "scan": "toolkit.diagnose.scanning",
     "sweep": "toolkit.runner.sweeping",
 }
 _SUBPACKAGES = ("backends", "ops", "plots")
@@ -55,20 +60,20 @@ if TYPE_CHECKING:
     from toolkit import backends, ops, plots
     from toolkit.analysis import best, frontier
     from toolkit.analysis.comparison import compare
+    from toolkit.base.errors import UsageError
     from toolkit.cases.case import Case
     from toolkit.cases.catalog import grid
     from toolkit.cases.files import load_case
-    from toolkit.cases.shapes import ShapeRange
     from toolkit.deploy import inference
     from toolkit.diagnose import explain, repair
-    from toolkit.errors import UsageError
+    from toolkit.diagnose.scanning import scan
+    from toolkit.model.shapes import ShapeRange
     from toolkit.runner.sweeping import sweep
-    from toolkit.scanning import scan
     from toolkit.store import load
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBPACKAGES:
+    if name in _SUBPACKAGES or f"toolkit.{name}" in MOVED:
         return importlib.import_module(f"toolkit.{name}")
     if name in _HOMES:
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

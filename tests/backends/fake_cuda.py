@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toolkit import trees
+from toolkit.model import trees
 
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
 

@@ -9,9 +9,9 @@ from torch import nn
 import toolkit as tk
 from toolkit.backends import Evidence
 from toolkit.backends.registry import backend_names, find_backend
-from toolkit.measure.instances import Instance
-from toolkit.measure.subject import Subject
-from toolkit.precisions import FP32
+from toolkit.base.precisions import FP32
+from toolkit.cases.frozen import FrozenCase
+from toolkit.judge.prepared import PreparedModel
 
 
 @dataclasses.dataclass
@@ -48,7 +48,7 @@ def built(request, device):
     rows = tk.ShapeRange(min=(1, 8), opt=(4, 8), max=(40, 8))
     dynamic = {"pair[0]": rows, "pair[1]": rows, "ids": tk.ShapeRange((1,), (4,), (40,))}
     case = tk.Case(Block(), inputs(4), {"doubled": True}, dynamic=dynamic)
-    program = Instance(Subject.of(case), FP32, device).program()
+    program = PreparedModel(FrozenCase.of(case), FP32, device).program()
     with torch.no_grad():
         return backend, program, backend.compile(program)
 

@@ -11,7 +11,7 @@ from tests.backends.fake_cuda import FakeCuda
 from toolkit.backends import Program, cuda_graphs, eager
 from toolkit.backends.eager import Eager
 from toolkit.backends.registry import find_backend
-from toolkit.precisions import FP32
+from toolkit.base.precisions import FP32
 
 GRAPHED = "eager:cuda_graphs=true"
 

@@ -13,7 +13,7 @@ from tests.backends.fake_cuda import FakeCuda
 from toolkit.backends import Probe, Program, tensorrt
 from toolkit.backends.tensorrt import TensorRT
 from toolkit.backends.tensorrt_engine import Engine
-from toolkit.precisions import FP32
+from toolkit.base.precisions import FP32
 
 real = pytest.importorskip("tensorrt_rtx")
 onnx = pytest.importorskip("onnx")

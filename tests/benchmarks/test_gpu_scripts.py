@@ -15,9 +15,9 @@ pytest.importorskip("triton")
 
 from benchmarks import kernels
 from benchmarks.kernels import TARGETS, Result, report
+from toolkit.base.limits import USUAL
+from toolkit.base.precisions import FP32
 from toolkit.cases.catalog import suite_makers
-from toolkit.limits import USUAL
-from toolkit.precisions import FP32
 
 WITHOUT_A_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
@@ -147,7 +147,7 @@ def test_a_dry_run_checks_accuracy_and_prints_no_time(monkeypatch, tmp_path):
 
 BREAKS_CUDA = """
 import torch
-from toolkit.measure import health
+from toolkit.trial import health
 
 def test_breaks():
     torch.cuda.is_initialized, health.is_sound = lambda: True, lambda device: False

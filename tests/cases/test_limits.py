@@ -5,7 +5,7 @@ import torch
 
 import toolkit as tk
 from toolkit.cases.targets import resolve
-from toolkit.runner import lanes
+from toolkit.runner import executors as lanes
 
 HUGE = "1000x1000x1000x1000"
 

@@ -14,11 +14,11 @@ import toolkit as tk
 from toolkit import inference
 from toolkit.backends import Backend, Compiled
 from toolkit.backends.registry import find_backend
+from toolkit.base.home import cache_directory
+from toolkit.base.precisions import PRECISIONS
+from toolkit.cases.frozen import FrozenCase
 from toolkit.deploy.artifact import arithmetic
-from toolkit.home import cache_directory
-from toolkit.measure.instances import Instance
-from toolkit.measure.subject import Subject
-from toolkit.precisions import PRECISIONS
+from toolkit.judge.prepared import PreparedModel
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def normed():
 def test_a_precision_computes_what_a_sweep_measured_and_leaves_the_weights_alone(precision):
     net = normed()
     before = copy.deepcopy(net.state_dict())
-    program = Instance(Subject.of(tk.Case(net, X)), PRECISIONS[precision], CPU).program()
+    program = PreparedModel(FrozenCase.of(tk.Case(net, X)), PRECISIONS[precision], CPU).program()
     with torch.no_grad():
         wanted = program.module(*program.args).float()
     assert_close(inference(net, backend="eager", precision=precision)(X), wanted, rtol=0, atol=0)
@@ -137,7 +137,7 @@ def entries():
 
 def test_the_disk_cache_is_the_sweeps_and_is_keyed_by_content():
     net, other = normed(), normed()
-    program = Instance(Subject.of(tk.Case(net, X)), PRECISIONS["fp32"], CPU).program()
+    program = PreparedModel(FrozenCase.of(tk.Case(net, X)), PRECISIONS["fp32"], CPU).program()
     find_backend("onnxruntime").compile(program)
     built, wanted = entries(), [net(X), other(X)]
     assert_close(inference(net, backend="onnxruntime")(X), wanted[0])

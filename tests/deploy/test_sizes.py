@@ -12,9 +12,9 @@ from toolkit.backends import Compiled, Program, Unsupported
 from toolkit.backends.eager import Eager
 from toolkit.backends.exported import export
 from toolkit.backends.registry import find_backend
+from toolkit.base.precisions import FP32
 from toolkit.cases.snapshot import Function
 from toolkit.deploy.sizes import Sizes
-from toolkit.precisions import FP32
 
 SLOW = pytest.mark.slow
 

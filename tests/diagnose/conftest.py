@@ -4,10 +4,10 @@ import uuid
 import pytest
 import torch
 
+from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose import explaining, repairing
-from toolkit.measure.subject import Subject
-from toolkit.measure.trial import Bench, Settings
 from toolkit.store import database
+from toolkit.trial.stages import CaseRunner
 
 
 class InProcess(contextlib.ExitStack):
@@ -19,7 +19,9 @@ class InProcess(contextlib.ExitStack):
         database.prepare(self.store)
 
     def trial(self, case, backend, precision, timed=True):
-        outcome = Bench(Subject.of(case), Settings()).run(backend, precision, timed=False)
+        outcome = CaseRunner(FrozenCase.of(case), torch.device("cpu")).run(
+            backend, precision, timed=False
+        )
         names = {"case": case.name, "backend": backend.name, "precision": precision.name}
         outcome.row |= names | {"run_id": self.run_id, "trial_key": uuid.uuid4().hex}
         return outcome
@@ -28,7 +30,9 @@ class InProcess(contextlib.ExitStack):
         database.append(self.store, outcome)
 
     def call(self, function, case, *args, progress=None):
-        return function(Subject.of(case), torch.device("cpu"), progress or (lambda *_: None), *args)
+        return function(
+            FrozenCase.of(case), torch.device("cpu"), progress or (lambda *_: None), *args
+        )
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 
-from toolkit.arithmetic import tf32_flags
+from toolkit.base.precisions import PRECISIONS
 from toolkit.fusion.conv3d_op import CONV3D
 from toolkit.fusion.instance_norm_op import INSTANCE_NORM
 from toolkit.fusion.library import FUSED
-from toolkit.precisions import PRECISIONS
+from toolkit.precision.arithmetic import tf32_flags
 
 HALF, BF16, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 TF32_EPS = 2.0**-10

@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch import nn
 
-from toolkit.arithmetic import with_autocast
 from toolkit.backends.contract import Program, Unsupported
 from toolkit.backends.registry import find_backend
-from toolkit.cases.shapes import ShapeRange
-from toolkit.errors import UsageError
-from toolkit.precisions import FP32, PRECISIONS
+from toolkit.base.errors import UsageError
+from toolkit.base.precisions import FP32, PRECISIONS
+from toolkit.model.shapes import ShapeRange
+from toolkit.precision.arithmetic import with_autocast
 
 CPU = torch.device("cpu")
 

@@ -12,9 +12,9 @@ from tests.fusion.driver import machine_code, pretending
 pytest.importorskip("triton")
 
 from toolkit.backends import fused
+from toolkit.base.precisions import PRECISIONS
 from toolkit.fusion import conv3d_op, instance_norm_op
 from toolkit.fusion.kernels import choice, conv_plans, fc_plans, norm_plans
-from toolkit.precisions import PRECISIONS
 
 
 def empty(*shape):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from toolkit.precisions import PRECISIONS
+from toolkit.base.precisions import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 FAMILIES = ["conv3d/same", "instance_norm/statistics", "fc_add_layer_norm/tokens-relu"]

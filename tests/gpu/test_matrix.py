@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from toolkit.base.precisions import PRECISIONS
 from toolkit.cases.catalog import FAMILIES
-from toolkit.precisions import PRECISIONS
 
 MODES = ("forward", "backward", "train")
 TARGETS = {

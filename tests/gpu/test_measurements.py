@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import toolkit as tk
-from toolkit.measure.device_time import device_time
-from toolkit.measure.timing import Work
+from toolkit.timing.device_time import device_time
+from toolkit.timing.paired import Work
 
 GPU = "cuda:0"
 MEBIBYTE = 2**18  # In float32 entries.

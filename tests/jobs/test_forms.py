@@ -9,8 +9,8 @@ from typing import Literal
 import pytest
 
 from toolkit.backends.registry import find_backend
+from toolkit.base.errors import UsageError
 from toolkit.cases.targets import resolve
-from toolkit.errors import UsageError
 from toolkit.jobs import access
 from toolkit.jobs.request import Request, case_file, combinations, count_cases
 from toolkit.jobs.survey import describe_family, survey

@@ -9,7 +9,7 @@ import pytest
 
 from tests.analysis.rows import ROOT
 from tests.jobs.waiting import living, until
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.jobs.job import Job, Slot
 
 # Starts a child and an orphaned daemon, each in a session of its own, and reports all three pids.

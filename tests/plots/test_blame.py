@@ -3,7 +3,7 @@ import math
 import pandas as pd
 import pytest
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.plots.blame_figure import blame
 
 

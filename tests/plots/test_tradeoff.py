@@ -5,8 +5,8 @@ import pytest
 
 import toolkit as tk
 from tests.analysis.rows import frame, refused, row
+from toolkit.base.precisions import PRECISIONS
 from toolkit.plots.points import MOST_PANELS
-from toolkit.precisions import PRECISIONS
 
 
 def drawn(figure, name):

@@ -13,9 +13,9 @@ import pytest
 
 import toolkit as tk
 from toolkit.backends.registry import find_backend
-from toolkit.measure.subject import Subject
-from toolkit.measure.trial import Settings
-from toolkit.precisions import FP32
+from toolkit.base.precisions import FP32
+from toolkit.base.settings import Settings
+from toolkit.cases.frozen import FrozenCase
 from toolkit.runner.cluster import _files
 from toolkit.runner.node import Node
 from toolkit.runner.requests import Parcel, RunTrial
@@ -127,7 +127,7 @@ def test_a_node_without_the_users_files_is_sent_them(tmp_path, monkeypatch):
     (tmp_path / "sent_parts/__init__.py").write_text("from .inner import activation\n")
     (tmp_path / "sent_parts/inner.py").write_text("def activation(x):\n    return x.tanh()\n")
     (tmp_path / "mine.py").write_text(CASE.replace("cluster_parts", "sent_parts"))
-    subject = Subject.of(tk.load_case(tmp_path / "mine.py"))
+    subject = FrozenCase.of(tk.load_case(tmp_path / "mine.py"))
     files = _files(subject.snapshot.sources)
     for file in tmp_path.rglob("*.py"):
         file.unlink()

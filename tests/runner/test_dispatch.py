@@ -8,14 +8,15 @@ import torch
 import toolkit as tk
 from toolkit.backends import Probe
 from toolkit.backends.registry import find_backend
-from toolkit.precisions import PRECISIONS
+from toolkit.base.precisions import PRECISIONS
+from toolkit.base.settings import Settings
 from toolkit.runner.dispatch import Dispatch
-from toolkit.runner.lanes import LaneLost, Site
-from toolkit.runner.plan import Recipe, plan
+from toolkit.runner.executors import ExecutorLost, Site
+from toolkit.runner.plan import plan
 from toolkit.store.schema import Outcome
 
 
-class Lane:
+class Executor:
     def __init__(self, machine, lost_at=None):
         self.site, self.lost_at, self.started, self.busy = Site(machine, "cpu", {}), lost_at, 0, 0
 
@@ -29,7 +30,7 @@ class Lane:
         def end():
             self.busy = False
             if self.started == self.lost_at:
-                future.set_exception(LaneLost())
+                future.set_exception(ExecutorLost())
             else:
                 future.set_result(Outcome({"status": "ok"}))
 
@@ -48,29 +49,29 @@ class Pool(list):
 def run(cases, *lanes):
     makers = [lambda n=n: tk.Case(torch.sin, torch.ones(n + 1)) for n in range(cases)]
     formats = list(PRECISIONS.values())
-    trials = plan(makers, [find_backend("eager")], formats, Recipe("forward", 5, 0.1, 1))
+    trials = plan(makers, [find_backend("eager")], formats, Settings())
     ended = list(Dispatch(Pool(lanes), trials, None, lambda label: None).outcomes())
     assert sorted(map(id, trials)) == sorted(id(trial) for _, trial, _ in ended)
     return ended
 
 
 def test_a_case_stays_on_one_kind_of_machine():
-    ended = run(5, Lane("a"), Lane("b"))
+    ended = run(5, Executor("a"), Executor("b"))
     assert len({(trial.case, lane.site.machine) for _, trial, lane in ended}) == 5
     assert {lane.site.machine for _, _, lane in ended} == {"a", "b"}
 
 
 def test_twin_lanes_share_a_lone_case():
-    lanes = Lane("a"), Lane("a")
+    lanes = Executor("a"), Executor("a")
     run(1, *lanes)
     assert all(lane.started for lane in lanes)
 
 
 def test_a_lost_lanes_trials_run_elsewhere():
-    ended = run(4, Lane("a", lost_at=3), Lane("b"))
+    ended = run(4, Executor("a", lost_at=3), Executor("b"))
     assert {outcome.row["status"] for outcome, _, _ in ended} == {"ok"}
 
 
 def test_with_no_lane_left_every_trial_still_gets_its_row():
-    statuses = [outcome.row["status"] for outcome, _, _ in run(2, Lane("a", lost_at=3))]
+    statuses = [outcome.row["status"] for outcome, _, _ in run(2, Executor("a", lost_at=3))]
     assert statuses == ["ok"] * 2 + ["error"] * 16

@@ -6,15 +6,17 @@ from torch import nn
 
 import toolkit as tk
 from toolkit.backends.registry import find_backend
-from toolkit.precisions import PRECISIONS
-from toolkit.runner.plan import Recipe, plan
+from toolkit.base.precisions import PRECISIONS
+from toolkit.base.settings import Settings
+from toolkit.runner.plan import plan
 
 X = torch.ones(2, 4)
 KEYS = """
 import torch, toolkit as tk
 from toolkit.backends.registry import find_backend
-from toolkit.precisions import FP32
-from toolkit.runner.plan import Recipe, plan
+from toolkit.base.precisions import FP32
+from toolkit.base.settings import Settings
+from toolkit.runner.plan import plan
 
 class Net(torch.nn.Linear):
     def forward(self, x):
@@ -23,7 +25,7 @@ class Net(torch.nn.Linear):
 torch.manual_seed(0)
 cases = [tk.Case(Net(4, 4), torch.ones(4)), *tk.grid("conv3d")]
 makers = [lambda case=case: case for case in cases]
-for trial in plan(makers, [find_backend("eager")], [FP32], Recipe("forward", 5, 0.1, 1)):
+for trial in plan(makers, [find_backend("eager")], [FP32], Settings()):
     print(trial.identity["trial_key"])
 """
 
@@ -33,7 +35,10 @@ def identities(
 ):
     chosen = [find_backend(name) for name in backends], [PRECISIONS[p] for p in precisions]
     makers = [lambda case=case: case for case in cases]
-    return [trial.identity for trial in plan(makers, *chosen, Recipe(mode, steps, 0.1, threads))]
+    return [
+        trial.identity
+        for trial in plan(makers, *chosen, Settings(mode=mode, steps=steps, threads=threads))
+    ]
 
 
 def key(case, **how):

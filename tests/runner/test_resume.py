@@ -11,7 +11,8 @@ import torch
 
 import toolkit as tk
 from toolkit.backends import Backend, Compiled
-from toolkit.runner import lanes, machine, rows, scout
+from toolkit.runner import executors as lanes
+from toolkit.runner import machine, rows, scout
 from toolkit.store.schema import Outcome
 
 CASE = """
@@ -41,7 +42,7 @@ def ran(monkeypatch):
         return future
 
     started = Started()
-    monkeypatch.setattr(lanes.LocalLane, "start", start)
+    monkeypatch.setattr(lanes.LocalExecutor, "start", start)
     monkeypatch.setattr(lanes.Worker, "start", lambda worker: None)
     monkeypatch.setattr(scout.Scout, "try_loading", lambda self, file: None)
     return started

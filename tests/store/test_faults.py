@@ -21,7 +21,7 @@ FORMAT_1 = Path(__file__).with_name("format-1.db")
 NOBODY = 65534
 WRITER = """
 import os, pathlib, resource, sys
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.store import database
 from toolkit.store.schema import Outcome
 

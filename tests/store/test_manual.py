@@ -8,9 +8,9 @@ import typer
 
 import toolkit as tk
 from tests.analysis.rows import ROOT, row, write_store
-from toolkit.cases.sweep_file import read_sweep_file
 from toolkit.cli import main
 from toolkit.cli.program import program
+from toolkit.runner.sweep_file.reader import read_sweep_file
 
 
 def blocks(language):

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
-from toolkit.settings import DEFAULTS
-from toolkit.specs import format_spec
+from toolkit.base.settings import DEFAULTS
+from toolkit.base.specs import format_spec
 
 _NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
 _RANGE_ENDS = ("min", "opt", "max")

@@ -9,8 +9,8 @@ from toolkit.analysis import comparison_speed as speeds
 from toolkit.analysis.comparison_pairs import Pair, Results, pairs
 from toolkit.analysis.groups import complete, current, titles
 from toolkit.analysis.wording import Row
-from toolkit.errors import require_count
-from toolkit.precisions import PRECISIONS
+from toolkit.base.errors import require_count
+from toolkit.base.precisions import PRECISIONS
 from toolkit.store.schema import FAILURES, TRIALS, Column, Record
 
 # Another order of summation alone moves a rounding error by up to about this factor.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from toolkit.analysis.groups import complete
 from toolkit.analysis.wording import Row, json_value
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.store import database, load
 from toolkit.store.frames import to_frame
 from toolkit.store.intake import read_results

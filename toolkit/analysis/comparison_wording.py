@@ -6,7 +6,7 @@ import pandas as pd
 
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.wording import Row, counted, tally
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 
 def summary(changes: pd.DataFrame) -> list[str]:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import visible
 from toolkit.store.schema import TRIALS
-from toolkit.texts import visible
 
 # A speed-up means something only beside others that were measured under the same conditions.
 PLACE = ["machine", "device", "threads"]

@@ -12,8 +12,8 @@ import pandas as pd
 from toolkit.analysis.groups import CONDITIONS
 from toolkit.analysis.selection import KEY
 from toolkit.analysis.wording import Row, json_value, records
-from toolkit.specs import format_value
-from toolkit.texts import visible
+from toolkit.base.specs import format_value
+from toolkit.base.texts import visible
 
 # A family's inputs and ranges follow from its parameters.
 _DERIVED = ("inputs", "dynamic")

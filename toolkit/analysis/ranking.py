@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from toolkit.analysis.groups import complete, current
-from toolkit.errors import UsageError, require_number, unknown
+from toolkit.base.errors import UsageError, require_number, unknown
 
 METRICS = ("error", "max_error", "max_abs_error", "excess", "error_vs_eager")
 """The columns in which less is more accurate."""

@@ -5,7 +5,7 @@ import math
 from toolkit.analysis import wording
 from toolkit.analysis.answers import BASELINE, is_baseline
 from toolkit.analysis.wording import Row, error_text, excess_text
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 _LEAST_FAILING_EXCESS = 3
 _OUTCOMES = {

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from toolkit.specs import format_spec
+from toolkit.base.specs import format_spec
+from toolkit.base.texts import visible
 from toolkit.store.schema import TRIALS
-from toolkit.texts import visible
 
 Row = Mapping[Hashable, Any]
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from toolkit.home import cache_directory
+from toolkit.base.home import cache_directory
 
 # A model that is tuned between calls leaves one entry for each set of weights.
 LIMIT_BYTES = 20 * 2**30

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from toolkit import trees
+from toolkit.base.precisions import FP32, Precision
 from toolkit.cases.distributions import resize
-from toolkit.cases.shapes import Shape, ShapeRange
-from toolkit.precisions import FP32, Precision
+from toolkit.model import trees
+from toolkit.model.shapes import Shape, ShapeRange
 
 
 class Unsupported(Exception):

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit import trees
 from toolkit.backends.contract import Compiled, Evidence, Program, Unsupported
-from toolkit.errors import summarise
+from toolkit.base.errors import summarise
+from toolkit.model import trees
 
 REPLAY = "cuda_graph_replay"
 """Its name among a row's kernels."""

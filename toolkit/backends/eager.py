@@ -7,7 +7,7 @@ import torch
 
 from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program
 from toolkit.backends.cuda_graphs import graph_problem, graphed
-from toolkit.tracing import Trace
+from toolkit.model.tracing import Trace
 
 
 @dataclass(frozen=True)

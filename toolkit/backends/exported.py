@@ -14,12 +14,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from toolkit import trees
 from toolkit.backends.contract import Program, Unsupported
 from toolkit.backends.onnx_registry import shared_registry
-from toolkit.cases.fingerprint import fingerprint
-from toolkit.cases.shapes import Shape, ShapeRange
-from toolkit.errors import UsageError, summarise
+from toolkit.base.errors import UsageError, summarise
+from toolkit.model import trees
+from toolkit.model.fingerprint import fingerprint
+from toolkit.model.shapes import Shape, ShapeRange
 
 FlatFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

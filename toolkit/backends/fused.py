@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.fx import CodeGen, GraphModule
 
-from toolkit.arithmetic import Autocast
 from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program, Unsupported
 from toolkit.backends.cuda_graphs import graph_problem, graphed
 from toolkit.backends.exported import export
+from toolkit.base.precisions import FP32
 from toolkit.fusion import Fusion, fuse
-from toolkit.precisions import FP32
+from toolkit.precision.arithmetic import Autocast
 
 _NO_TRITON = "Triton needs a GPU, so the fused ops ran torch's own CPU kernels."
 _NO_TF32 = "Its kernels use no tensor cores here, so it computed in float32."

@@ -15,7 +15,6 @@ from unittest import mock
 
 import torch
 
-from toolkit import trees
 from toolkit.backends.contract import (
     Backend,
     Compiled,
@@ -39,7 +38,8 @@ from toolkit.backends.inductor_evidence import (
     ran_a_graph,
 )
 from toolkit.backends.inductor_shortcuts import shortcuts
-from toolkit.errors import UsageError, unknown
+from toolkit.base.errors import UsageError, unknown
+from toolkit.model import trees
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"

@@ -22,7 +22,7 @@ from tempfile import gettempdir
 
 from filelock import FileLock
 
-from toolkit.home import cache_directory
+from toolkit.base.home import cache_directory
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 LIMIT_BYTES = 5 * 2**30

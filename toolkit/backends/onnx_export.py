@@ -14,7 +14,7 @@ from toolkit.backends.contract import Program, Unsupported
 from toolkit.backends.exported import Exported, export, quietly
 from toolkit.backends.onnx_registry import shared_registry
 from toolkit.backends.onnx_repairs import widen_mixed_types, zero_fully_masked_rows
-from toolkit.errors import summarise
+from toolkit.base.errors import summarise
 
 EXPORTER = "torch.onnx.export(dynamo=True)"
 OPSET = 22  # The first in which Conv and InstanceNormalization take bfloat16.

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit import trees
 from toolkit.backends.contract import (
     Backend,
     Compiled,
@@ -27,7 +26,8 @@ from toolkit.backends.contract import (
 )
 from toolkit.backends.exported import FlatFunction
 from toolkit.backends.onnx_export import EXPORTER, OPSET, OnnxModel, input_name, to_onnx
-from toolkit.errors import require_count, summarise, unknown
+from toolkit.base.errors import require_count, summarise, unknown
+from toolkit.model import trees
 
 LEVELS = {
     "none": "ORT_DISABLE_ALL",

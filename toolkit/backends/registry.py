@@ -4,8 +4,8 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from toolkit.backends.contract import Backend, option_defaults
-from toolkit.errors import UsageError, summarise, unknown
-from toolkit.specs import parse_spec, parse_value
+from toolkit.base.errors import UsageError, summarise, unknown
+from toolkit.base.specs import parse_spec, parse_value
 
 GROUP = "opgauge.backends"
 

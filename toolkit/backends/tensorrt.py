@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from toolkit.arithmetic import TF32_OVERRIDE
 from toolkit.backends.cache import Entry, cached
 from toolkit.backends.contract import (
     Backend,
@@ -31,9 +30,10 @@ from toolkit.backends.tensorrt_library import (
     logged_errors,
     shared_logger,
 )
-from toolkit.cases.fingerprint import fingerprint
-from toolkit.cases.shapes import Shape
-from toolkit.errors import UsageError, require_count, summarise
+from toolkit.base.errors import UsageError, require_count, summarise
+from toolkit.model.fingerprint import fingerprint
+from toolkit.model.shapes import Shape
+from toolkit.precision.arithmetic import TF32_OVERRIDE
 
 _FILE = "model.engine"
 _BUILD = "build the engine"

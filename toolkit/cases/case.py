@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit import trees
+from toolkit.base.errors import UsageError
 from toolkit.cases.distributions import SMALL_ACTIVATIONS, draw, is_signal
-from toolkit.cases.fingerprint import fingerprint
-from toolkit.cases.shapes import ShapeRange, align_ranges
-from toolkit.errors import UsageError
+from toolkit.model import trees
+from toolkit.model.fingerprint import fingerprint
+from toolkit.model.shapes import ShapeRange, align_ranges
 
 
 @dataclass(frozen=True)

@@ -7,27 +7,35 @@ import itertools
 import math
 import pkgutil
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 import psutil
 import torch
 
-from toolkit import trees
+from toolkit.base.errors import UsageError, require_count, unknown
+from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS, USUAL, Limits, TooLarge
+from toolkit.base.specs import format_spec
 from toolkit.cases import families
 from toolkit.cases.case import Case, Origin, contents, input_ranges, made_from
 from toolkit.cases.files import seeded
-from toolkit.cases.fingerprint import arrays_in
 from toolkit.cases.footprint import Allowance, require_fit
-from toolkit.errors import UsageError, require_count, unknown
-from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS, USUAL, Limits, TooLarge
-from toolkit.specs import format_spec
+from toolkit.model import trees
+from toolkit.model.fingerprint import arrays_in
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(families.__path__))
 SUITES = ("quick", "core", "large")
 
 Maker = Callable[[], Case]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The arguments of `tk.grid`: a list is several values, and a tuple is one."""
+
+    family: str
+    params: dict[str, Any]
 
 
 def grid(

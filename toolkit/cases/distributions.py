@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Generator, Tensor
 
-from toolkit.errors import unknown
+from toolkit.base.errors import unknown
 
 SMALL = 0.003  # A standard deviation whose square is near the usual epsilon of a norm.
 

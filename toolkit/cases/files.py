@@ -16,12 +16,12 @@ from types import ModuleType
 import numpy as np
 import torch
 
+from toolkit.base.errors import UsageError, summarise
+from toolkit.base.limits import MAX_CASE_BYTES, Limits, TooLarge
 from toolkit.cases.case import Case, Origin, made_from, with_distribution
 from toolkit.cases.footprint import Allowance, require_fit
 from toolkit.cases.source_text import read_source, source_digest, text_digest
 from toolkit.cases.sources import import_statements
-from toolkit.errors import UsageError, summarise
-from toolkit.limits import MAX_CASE_BYTES, Limits, TooLarge
 
 _MODULE_PREFIX = "opgauge_case_"
 _folders: set[Path] = set()

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from toolkit.base.limits import Limits, TooLarge
 from toolkit.cases.case import Case, contents, input_ranges, input_tensors
-from toolkit.cases.fingerprint import arrays_in
-from toolkit.limits import Limits, TooLarge
+from toolkit.model.fingerprint import arrays_in
 
 _SIZES_ONE_BY_ONE = {torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn, torch.randperm}
 _METHODS = {Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones}

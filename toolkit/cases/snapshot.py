@@ -16,12 +16,12 @@ from typing import Any
 
 from torch import Tensor, jit, nn
 
-from toolkit import trees
+from toolkit.base.errors import UsageError, summarise
 from toolkit.cases.case import Case
-from toolkit.cases.fingerprint import global_names
 from toolkit.cases.pickling import Saver, import_sources
-from toolkit.errors import UsageError, summarise
-from toolkit.mixed import Originals, Scheme, casts_its_inputs
+from toolkit.model import trees
+from toolkit.model.fingerprint import global_names
+from toolkit.precision.mixed import Originals, Scheme, casts_its_inputs
 
 
 class Function(nn.Module):

@@ -4,7 +4,7 @@ import hashlib
 import importlib.util
 from pathlib import Path
 
-from toolkit.texts import read_text
+from toolkit.base.texts import read_text
 
 
 def read_source(path: Path) -> str:

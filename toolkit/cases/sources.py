@@ -12,12 +12,14 @@ from importlib import metadata
 from pathlib import Path
 from types import FunctionType, ModuleType
 
-from toolkit.cases.fingerprint import is_installed, short_hash
+from toolkit.base.errors import UsageError
 from toolkit.cases.source_text import read_source
-from toolkit.errors import UsageError
+from toolkit.model.fingerprint import is_installed, short_hash
 
 # Their versions are in every row already.
 _KNOWN = {"toolkit", "torch", "numpy", "cloudpickle", *sys.stdlib_module_names}
+# No row depends on these packages. Any other counts, so that a new or moved one cannot be missed.
+_PRESENTING = ("analysis", "cli", "jobs", "plots", "store")
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,8 @@ def code_behind(modules: Iterable[str]) -> Code:
 def own_digest() -> str:
     """Of opgauge's measuring code, whose version number stays the same while it is edited."""
     root = Path(__file__).parents[1]
-    folders = ("backends", "cases", "fusion", "measure", "ops")
-    files = [file for folder in folders for file in (root / folder).rglob("*.py")]
-    return short_hash([_text(file) for file in sorted([*files, *root.glob("*.py")])])
+    files = (f for f in root.rglob("*.py") if f.relative_to(root).parts[0] not in _PRESENTING)
+    return short_hash([_text(file) for file in sorted(files)])
 
 
 @functools.lru_cache(maxsize=1024)

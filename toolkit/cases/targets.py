@@ -6,16 +6,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from toolkit.base.errors import UsageError, unknown
+from toolkit.base.limits import USUAL, Limits
+from toolkit.base.specs import parse_spec, parse_value
 from toolkit.cases.case import Case, input_tensors, with_distribution
-from toolkit.cases.catalog import FAMILIES, SUITES, Maker, case_maker, grid_makers, suite_makers
+from toolkit.cases.catalog import (
+    FAMILIES,
+    SUITES,
+    Grid,
+    Maker,
+    case_maker,
+    grid_makers,
+    suite_makers,
+)
 from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
 from toolkit.cases.files import CaseFile
 from toolkit.cases.footprint import require_fit
 from toolkit.cases.snapshot import freeze
-from toolkit.cases.sweep_file import Grid
-from toolkit.errors import UsageError, unknown
-from toolkit.limits import USUAL, Limits
-from toolkit.specs import parse_spec, parse_value
 
 Target = Case | str | os.PathLike[str] | Iterable[Any]
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from toolkit.base.errors import UsageError
 from toolkit.cli.options import Format, FormatOption, StoreOption
-from toolkit.errors import UsageError
 
 if TYPE_CHECKING:
     import pandas as pd

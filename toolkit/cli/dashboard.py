@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 import toolkit
+from toolkit.base.errors import UsageError
 from toolkit.cli.options import StoreOption
-from toolkit.errors import UsageError
 from toolkit.store.database import store_path
 
 _PORT = "By default the first free one from 8501."

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import toolkit
+from toolkit.base.errors import UsageError
+from toolkit.base.home import cache_directory, default_store
 from toolkit.cli.page import Columns, Page
 from toolkit.cli.streams import stdout_to_stderr, write
-from toolkit.errors import UsageError
-from toolkit.home import cache_directory, default_store
 
 if TYPE_CHECKING:
     import torch
@@ -83,10 +83,10 @@ def _try_engine(device: "torch.device") -> Entry:
     import torch
 
     from toolkit.backends.registry import find_backend
+    from toolkit.base.precisions import FP32
     from toolkit.cases.case import Case
     from toolkit.cases.files import seeded
-    from toolkit.cases.shapes import ShapeRange
-    from toolkit.precisions import FP32
+    from toolkit.model.shapes import ShapeRange
     from toolkit.runner.session import Session
 
     with seeded(0):

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 WIDTH = 100
 _INDENT, _GAP = 2, 2

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 import toolkit
+from toolkit.base.errors import UsageError
 from toolkit.cli import (
     comparing,
     dashboard,
@@ -19,7 +20,6 @@ from toolkit.cli import (
     sweeping,
 )
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell, write
-from toolkit.errors import UsageError
 
 program = typer.Typer(
     add_completion=False,

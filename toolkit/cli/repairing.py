@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from toolkit.base.texts import visible
 from toolkit.cli.explaining import diagnosing
 from toolkit.cli.options import (
     BackendOption,
@@ -21,7 +22,6 @@ from toolkit.cli.options import (
     TimeoutOption,
 )
 from toolkit.cli.streams import CHECK_FAILED, write
-from toolkit.texts import visible
 
 if TYPE_CHECKING:
     from toolkit.diagnose import Repair

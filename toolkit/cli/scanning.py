@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from toolkit.base.precisions import PRECISIONS
+from toolkit.base.settings import MODES
 from toolkit.cli.options import BackendOption, DeviceOption, Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell, write
-from toolkit.precisions import PRECISIONS
-from toolkit.store.schema import MODES
 
 _FAMILY = "Such as conv3d, instance_norm or fc_add_layer_norm."
 _CHECK = "Exit with 1 if an example fails, or if none really ran."
@@ -37,7 +37,7 @@ def scan(
     """Look for shapes and attributes that a backend gets wrong, and shrink what fails."""
     try:
         with stdout_to_stderr():
-            from toolkit import scanning
+            from toolkit.diagnose import scanning
 
             result = scanning.scan(
                 family,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 CHECK_FAILED, WRONG_CALL, INTERRUPTED = 1, 2, 130
 

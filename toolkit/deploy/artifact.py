@@ -9,17 +9,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from toolkit import trees
-from toolkit.arithmetic import dtype_of, tf32_flags
 from toolkit.backends.contract import Compiled
+from toolkit.base.errors import UsageError
+from toolkit.base.precisions import Precision
 from toolkit.deploy.internals import recompile_limit
 from toolkit.deploy.rehearsal import Effects
 from toolkit.deploy.request import Request
 from toolkit.deploy.settings import Traits
 from toolkit.deploy.sizes import Ranges
 from toolkit.deploy.source import Original, Replica, held_as
-from toolkit.errors import UsageError
-from toolkit.precisions import Precision
+from toolkit.model import trees
+from toolkit.precision.arithmetic import dtype_of, tf32_flags
 
 # A model that fills a cache on its first call is compiled twice, and one more is a margin.
 _COMPILES_TO_SETTLE = 3

@@ -5,20 +5,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toolkit import trees
-from toolkit.arithmetic import Autocast, dtype_of, with_autocast
 from toolkit.backends.contract import Backend, Compiled, Program, Unsupported
+from toolkit.base.errors import UsageError, summarise
+from toolkit.base.precisions import FP32, PRECISIONS, Precision
 from toolkit.deploy import internals
 from toolkit.deploy.artifact import Artifact, Casts, arithmetic
-from toolkit.deploy.reach import Reach
-from toolkit.deploy.rehearsal import Effects, rehearse, undone
+from toolkit.deploy.reach import CapturedState
+from toolkit.deploy.rehearsal import Effects, detect_side_effects, undone
 from toolkit.deploy.request import Request
 from toolkit.deploy.settings import Traits, cannot_run
 from toolkit.deploy.sizes import Ranges
 from toolkit.deploy.source import Original, Replica
-from toolkit.errors import UsageError, summarise
-from toolkit.mixed import casts_its_inputs
-from toolkit.precisions import FP32, PRECISIONS, Precision
+from toolkit.model import trees
+from toolkit.precision.arithmetic import Autocast, dtype_of, with_autocast
+from toolkit.precision.mixed import casts_its_inputs
 
 _AS_IT_IS = "use inductor without a precision"
 
@@ -44,9 +44,11 @@ class Builder:
         elif request.autocast:
             self._module = Autocast(source.module, device.type, request.autocast)
         self._precision = precision or _precision_in_use(request, weights)
-        self._reach = Reach(source.module.function)
+        self._reach = CapturedState(source.module.function)
         with arithmetic(self._precision, device):
-            effects = rehearse(self._module, self._reach, request.spec, self._tensors, device)
+            effects = detect_side_effects(
+                self._module, self._reach, request.spec, self._tensors, device
+            )
         if problem := self._problem(effects):
             raise UsageError(problem)
         self._effects = effects

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from toolkit.backends.contract import Backend
-from toolkit.cases.shapes import ShapeRange
+from toolkit.base.errors import UsageError
 from toolkit.deploy.settings import Settings
 from toolkit.deploy.wrapper import Wrapper, wrappers_of
-from toolkit.errors import UsageError
+from toolkit.model.shapes import ShapeRange
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 _NO_TARGET: Any = object()

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from toolkit import trees
-from toolkit.cases.shapes import align_ranges
+from toolkit.base.errors import UsageError
 from toolkit.deploy import internals
 from toolkit.deploy.artifact import Artifact, Route, process_lock
 from toolkit.deploy.building import Builder
-from toolkit.deploy.reach import Reach
+from toolkit.deploy.reach import CapturedState
 from toolkit.deploy.request import Request, route_key
 from toolkit.deploy.settings import Settings, Traits
 from toolkit.deploy.sizes import Sizes
 from toolkit.deploy.source import Original, Replica, needs_casts
-from toolkit.errors import UsageError
+from toolkit.model import trees
+from toolkit.model.shapes import align_ranges
 
 _MOST_ROUTES = 4096
 # Flags, dtypes and sizes seldom add up to this many, so something changes on every call.
@@ -114,7 +114,7 @@ class Dispatcher:
         names = trees.argument_names(self._function, args, kwargs)
         declared = align_ranges(self.settings.dynamic, names, tensors)
         known = next(iter(self._sources.values()), None)
-        reach = known.watch.reach if known else Reach(self._function)
+        reach = known.watch.reach if known else CapturedState(self._function)
         request = Request(spec, tensors, _device(tensors, reach))
         kind = request.kind()
         sizes = self._sizes.setdefault(kind, Sizes(request.shapes, declared))
@@ -136,7 +136,9 @@ class Dispatcher:
         route = self._routes[key] = artifact.route(request)
         return route
 
-    def _compile(self, request: Request, reach: Reach, sizes: Sizes, first: bool) -> Artifact:
+    def _compile(
+        self, request: Request, reach: CapturedState, sizes: Sizes, first: bool
+    ) -> Artifact:
         backend, precision = self.settings.backend_on(request.device), self.settings.precision
         traits = Traits.of(backend, request.device)
         if traits not in self._sources:
@@ -168,7 +170,7 @@ class Dispatcher:
             )
 
 
-def _device(tensors: list[Tensor], reach: Reach) -> torch.device:
+def _device(tensors: list[Tensor], reach: CapturedState) -> torch.device:
     """Where the call computes, once its weights are known to be real."""
     if any(map(is_lazy, reach.tensors)):
         raise UsageError("The model has lazy layers: call it once before decorating it.")

@@ -10,7 +10,7 @@ from types import CellType, CodeType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import toolkit
-from toolkit.cases.fingerprint import global_names
+from toolkit.model.fingerprint import global_names
 
 _UNSET = object()
 _INSTALLED = (

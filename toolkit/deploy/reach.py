@@ -39,7 +39,7 @@ class Slot(NamedTuple):
     path: str
 
 
-class Reach:
+class CapturedState:
     """Follows attributes, containers, closures and the globals of the user's own code."""
 
     def __init__(self, function: Callable[..., Any], into_hooks: bool = True) -> None:

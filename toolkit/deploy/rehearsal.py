@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit import trees
 from toolkit.deploy.internals import version
-from toolkit.deploy.reach import Reach
+from toolkit.deploy.reach import CapturedState
 from toolkit.deploy.watch import same
+from toolkit.model import trees
 
 
 @dataclass
@@ -31,8 +31,12 @@ class Effects:
     """Whether it changed the lists, dicts or objects that hold the inputs."""
 
 
-def rehearse(
-    module: nn.Module, reach: Reach, spec: trees.Spec, tensors: list[Tensor], device: torch.device
+def detect_side_effects(
+    module: nn.Module,
+    reach: CapturedState,
+    spec: trees.Spec,
+    tensors: list[Tensor],
+    device: torch.device,
 ) -> Effects:
     """A model that rejects its inputs raises its own error here, untouched by any compiler."""
     with torch.inference_mode(False):  # Or the copies would not count their changes.
@@ -53,7 +57,7 @@ def rehearse(
 
 
 @contextlib.contextmanager
-def undone(reach: Reach, device: torch.device) -> Iterator[Effects]:
+def undone(reach: CapturedState, device: torch.device) -> Iterator[Effects]:
     """Take back what extra runs of a model do, since its caller asked for one call only."""
     named = list(zip(reach.paths, reach.tensors, strict=True))
     # Keeping the parameters too would double the memory, for the sake of very few models.
@@ -86,7 +90,7 @@ def _generator_states(gpus: list[torch.device]) -> list[Tensor]:
     return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
 
-def _put_back(reach: Reach, contents: list[tuple[Any, Any, str]]) -> list[str]:
+def _put_back(reach: CapturedState, contents: list[tuple[Any, Any, str]]) -> list[str]:
     changed = []
     for held, before, path in contents:
         if isinstance(held, dict):

@@ -12,15 +12,17 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from toolkit.base.errors import UsageError, summarise
 from toolkit.cases.snapshot import Function
 from toolkit.deploy import places
-from toolkit.deploy.reach import Reach
-from toolkit.errors import UsageError, summarise
+from toolkit.deploy.reach import CapturedState
 
 _DERIVING = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
-def replicate(function: Callable[..., Any], reach: Reach, weights: list[Tensor]) -> Function:
+def replicate(
+    function: Callable[..., Any], reach: CapturedState, weights: list[Tensor]
+) -> Function:
     """`deepcopy`, taught to take these weights and to reach into closures and globals."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in reach.modules):
         raise UsageError(
@@ -46,7 +48,7 @@ def replicate(function: Callable[..., Any], reach: Reach, weights: list[Tensor])
             f"The model cannot be copied ({summarise(error)}): drop what copy.deepcopy refuses "
             "from it, or use inductor without a precision."
         ) from error
-    captured = _outermost(Reach(twin))
+    captured = _outermost(CapturedState(twin))
     owner = getattr(twin, "__self__", None)
     if isinstance(owner, nn.Module) and twin.__name__ == "forward":
         hooks = [hook for hook in owner._forward_pre_hooks.values() if isinstance(hook, _DERIVING)]
@@ -73,7 +75,7 @@ def _fill(new: FunctionType, old: FunctionType, copied: Callable[[Any], Any]) ->
             new.__globals__[name] = copied(old.__globals__[name])
 
 
-def _outermost(reach: Reach) -> list[Any]:
+def _outermost(reach: CapturedState) -> list[Any]:
     """The modules and parameters that no other module holds, for an exporter to find."""
     held = {id(item) for m in reach.modules for item in (*m.children(), *m.parameters(False))}
     parameters = [tensor for tensor in reach.tensors if isinstance(tensor, nn.Parameter)]

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from toolkit.backends.availability import probe
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import built_in_name, find_backend
-from toolkit.cases.shapes import ShapeRange
+from toolkit.base.errors import UsageError, unknown
+from toolkit.base.precisions import Precision, find_precision
 from toolkit.deploy import internals
-from toolkit.errors import UsageError, unknown
-from toolkit.precisions import Precision, find_precision
-from toolkit.runner.machine import probe
+from toolkit.model.shapes import ShapeRange
 
 # Inductor comes first because it takes every model, and the others only what exports whole.
 _PREFERRED = ("inductor", "tensorrt", "onnxruntime")

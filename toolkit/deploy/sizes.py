@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from toolkit.cases.shapes import Shape, ShapeRange
+from toolkit.model.shapes import Shape, ShapeRange
 
 Ranges = tuple[ShapeRange | None, ...]
 

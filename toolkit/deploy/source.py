@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit import trees
-from toolkit.arithmetic import dtype_of
+from toolkit.base.precisions import Precision
 from toolkit.cases.snapshot import Function, is_norm
 from toolkit.deploy.identity import Identities
 from toolkit.deploy.internals import has_several_users
-from toolkit.deploy.reach import CONTENTS, Reach
+from toolkit.deploy.reach import CONTENTS, CapturedState
 from toolkit.deploy.replication import replicate
 from toolkit.deploy.watch import Watch, has_storage
-from toolkit.mixed import Scheme
-from toolkit.precisions import Precision
+from toolkit.model import trees
+from toolkit.precision.arithmetic import dtype_of
+from toolkit.precision.mixed import Scheme
 
 
 class Original:
@@ -51,7 +51,7 @@ class Original:
     def _look(self) -> None:
         """Watch only what the backend leaves to us: hooks, casts, and which tensors are weights."""
         # A hook that records would otherwise look like a change on every call.
-        reach = Reach(self._function, into_hooks=False)
+        reach = CapturedState(self._function, into_hooks=False)
         self.watch, self._tensors = Watch(reach, values=False), set(map(id, reach.tensors))
         owners = [vars(module) for module in reach.modules]
         left = {id(owner) for owner in owners}
@@ -76,14 +76,14 @@ class Replica:
         self, function: Callable[..., Any], precision: Precision | None, live_weights: bool
     ) -> None:
         self._function, self._precision, self._live = function, precision, live_weights
-        self.watch = Watch(reach := Reach(function))
+        self.watch = Watch(reach := CapturedState(function))
         self.weights = [
             nn.Parameter(weight, old.requires_grad) if isinstance(old, nn.Parameter) else weight
             for old, weight in zip(reach.tensors, self._converted(), strict=True)
         ]
         self.module = replicate(function, reach, self.weights)
         if precision and _schemes(reach):
-            for scheme in _schemes(Reach(self.module.function)):
+            for scheme in _schemes(CapturedState(self.module.function)):
                 scheme.use(precision if precision.is_16_bit else None)
         self._storages = self._all_storages()
 
@@ -93,7 +93,7 @@ class Replica:
 
     def catch_up(self) -> str:
         """Follow a change. If the artifacts cannot, say what changed."""
-        before, now = self.watch, Reach(self._function)
+        before, now = self.watch, CapturedState(self._function)
         for old, new in zip_longest(before.reach.outline, now.outline):
             if old != new:
                 return (new or old)[0] or "the function"
@@ -133,16 +133,16 @@ class Replica:
         return self.watch.storages.union(own)
 
 
-def needs_casts(reach: Reach, precision: Precision | None) -> bool:
+def needs_casts(reach: CapturedState, precision: Precision | None) -> bool:
     as_they_are = [tensor.dtype for tensor in reach.tensors]
     return _dtypes(reach, precision) != as_they_are or bool(_recast(reach, precision))
 
 
-def _schemes(reach: Reach) -> set[Scheme]:
+def _schemes(reach: CapturedState) -> set[Scheme]:
     return {slot.value for slot in reach.slots if isinstance(slot.value, Scheme)}
 
 
-def _recast(reach: Reach, precision: Precision | None) -> list[Scheme]:
+def _recast(reach: CapturedState, precision: Precision | None) -> list[Scheme]:
     """Those of mixed-precision models that were made for another precision."""
     return [s for s in _schemes(reach) if s.precision_name != precision.name] if precision else []
 
@@ -154,7 +154,7 @@ def held_as(dtype: torch.dtype, name: str) -> torch.dtype:
     return dtype_of(name) if dtype.is_floating_point else dtype
 
 
-def _dtypes(reach: Reach, precision: Precision | None) -> list[torch.dtype]:
+def _dtypes(reach: CapturedState, precision: Precision | None) -> list[torch.dtype]:
     if precision is None:
         return [tensor.dtype for tensor in reach.tensors]
     norms = filter(is_norm, reach.modules)

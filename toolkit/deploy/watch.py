@@ -11,13 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from toolkit.deploy.identity import Identities
 from toolkit.deploy.internals import version
-from toolkit.deploy.reach import Reach
+from toolkit.deploy.reach import CapturedState
 
 
 class Watch:
     """Its checks run on every call, so each is one C-level loop over flat lists."""
 
-    def __init__(self, reach: Reach, values: bool = True) -> None:
+    def __init__(self, reach: CapturedState, values: bool = True) -> None:
         self.reach = reach
         containers = [container for container, _ in reach.containers]
         self.same_objects = Identities(reach.slots, containers, reach.modules).same

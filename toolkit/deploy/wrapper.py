@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from toolkit.base.errors import UsageError
+from toolkit.base.home import IN_WORKER
 from toolkit.deploy import internals
 from toolkit.deploy.dispatcher import Dispatcher, this_thread
 from toolkit.deploy.reach import INSTANCE_WRAPPERS, Transparent
 from toolkit.deploy.settings import Settings
-from toolkit.errors import UsageError
-from toolkit.runner.processes import IN_WORKER
 
 # A sweep names the backend itself, and its eager rows and reference must be plain PyTorch.
 _IN_SWEEP = IN_WORKER in os.environ

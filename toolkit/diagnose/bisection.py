@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit import trees
-from toolkit.arithmetic import dtype_of
 from toolkit.backends.contract import Backend
 from toolkit.backends.eager import Eager
+from toolkit.base.errors import UsageError
+from toolkit.base.precisions import FP32, Precision
 from toolkit.cases.case import Case
+from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import ROOT, Calls, named_modules
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.survey import MASKED, entries, floats
-from toolkit.errors import UsageError
-from toolkit.measure.instances import Instance
-from toolkit.measure.routines import Forward
-from toolkit.measure.subject import Subject
-from toolkit.measure.trial import Bench, Settings
-from toolkit.precisions import FP32, Precision
+from toolkit.judge.modes import Forward
+from toolkit.judge.prepared import PreparedModel
+from toolkit.model import trees
+from toolkit.precision.arithmetic import dtype_of
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
 from toolkit.store.schema import worst_status
+from toolkit.trial.stages import CaseRunner
 
 # Statuses that are one fault, seen at different sizes.
 _ALIKE = ({"inaccurate", "nonfinite"}, {"error", "crash"})
@@ -78,15 +78,15 @@ def bisect(
     return found
 
 
-def call_tree(subject: Subject, device: torch.device, report: Progress) -> dict[str, list[str]]:
+def call_tree(frozen: FrozenCase, device: torch.device, report: Progress) -> dict[str, list[str]]:
     """For each module, those that it calls, in order. Ones that run no op are left out."""
-    roles = Mixer(subject, FP32, device).survey.roles
+    roles = Mixer(frozen, FP32, device).survey.roles
     callees = {name: [n for n, role in roles.items() if name in role.callers] for name in roles}
     return {name: [n for n in own if roles[n].work or callees[n]] for name, own in callees.items()}
 
 
 def judge_alone(
-    subject: Subject,
+    frozen: FrozenCase,
     device: torch.device,
     report: Progress,
     name: str,
@@ -99,18 +99,18 @@ def judge_alone(
 
     It is that of the first call which is `wrong`, or else the worst.
     """
-    point = next(point for point in subject.points if point.label == label)
-    tapped = Instance(subject, FP32, device)
+    input_set = next(input_set for input_set in frozen.input_sets if input_set.label == label)
+    tapped = PreparedModel(frozen, FP32, device)
     tap = _Tap(tapped.model, name, torch.finfo(dtype_of(precision.storage)).min)
-    Forward(tapped).observe(point)
-    module = named_modules(Instance(subject, FP32, device).model)[name]
+    Forward(tapped).observe(input_set)
+    module = named_modules(PreparedModel(frozen, FP32, device).model)[name]
     statuses = ["ok"]
     for args, kwargs in [*tap.calls.values(), *tap.repeats][:_MOST_CALLS]:
         report(0, 1, name)
         torch.compiler.reset()
-        alone = replace(Subject.of(Case(module, args, kwargs)), seed=subject.seed)
-        bench = Bench(alone, Settings(str(device)))
-        statuses.append(bench.run(backend, precision, timed=False).row["status"])
+        alone = replace(FrozenCase.of(Case(module, args, kwargs)), seed=frozen.seed)
+        runner = CaseRunner(alone, device)
+        statuses.append(runner.run(backend, precision, timed=False).row["status"])
         if statuses[-1] in wrong:
             return statuses[-1]
     return worst_status(*statuses)

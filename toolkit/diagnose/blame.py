@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
+from toolkit.base.errors import UsageError, summarise
+from toolkit.base.precisions import FP64, Precision
+from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.diagnose.boundaries import INPUTS, lineage
 from toolkit.diagnose.events import Event, find_events
 from toolkit.diagnose.ledger import Account, Ledger
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.sources import raising_line
 from toolkit.diagnose.yardstick import Yardstick
-from toolkit.errors import UsageError, summarise
-from toolkit.measure.instances import Instance, Reference
-from toolkit.measure.routines import Forward
-from toolkit.measure.subject import Point, Subject
-from toolkit.precisions import FP64, Precision
+from toolkit.judge.modes import Forward
+from toolkit.judge.prepared import PreparedModel, Reference
 from toolkit.runner.progress import Progress
 from toolkit.store.schema import Record
 
@@ -46,25 +46,25 @@ class Blame:
 
 
 def examine(
-    subject: Subject, device: torch.device, report: Progress, precision: Precision, label: str
+    frozen: FrozenCase, device: torch.device, report: Progress, precision: Precision, label: str
 ) -> Blame:
     """At the point with that label."""
-    point = next(point for point in subject.points if point.label == label)
+    input_set = next(input_set for input_set in frozen.input_sets if input_set.label == label)
     report(0, 1, "following the error from module to module")
-    ledger = _ledger(subject, point, precision, device)
-    mixer, yardstick = _mixer(subject, point, precision, device)
-    real = Instance(subject, precision, device)
-    error = yardstick.error(Forward(real).observe(point).outputs)
+    ledger = _ledger(frozen, input_set, precision, device)
+    mixer, yardstick = _mixer(frozen, input_set, precision, device)
+    real = PreparedModel(frozen, precision, device)
+    error = yardstick.error(Forward(real).observe(input_set).outputs)
     kept = {name for scheme in real.schemes if scheme.active for name in scheme.kept}
     units = [unit for unit in mixer.units if not unit <= kept]
     total, causes = len(units) + _OTHER_STEPS, dict.fromkeys(ledger.accounts, 0.0)
     for done, unit in enumerate(units):
         report(done, total, f"only {min(unit)} in {precision.name}")
-        causes |= dict.fromkeys(unit, _cause(mixer, unit, point, yardstick))
+        causes |= dict.fromkeys(unit, _cause(mixer, unit, input_set, yardstick))
     inputs = ledger.accounts[INPUTS]
     # Casting the inputs gets a row only when it costs more than a rounding: over- or underflow.
     if inputs.nonfinite or inputs.error > precision.unit_roundoff:
-        rounded = Point(label, [real.hold(t, precision.storage) for t in point.tensors])
+        rounded = InputSet(label, [real.hold(t, precision.storage) for t in input_set.tensors])
         causes[INPUTS] = _outcome(mixer.all_wide(), rounded, yardstick)
     else:
         del ledger.accounts[INPUTS]
@@ -74,15 +74,17 @@ def examine(
     def searching() -> None:
         report(next(steps), total, "looking for an overflow or underflow")
 
-    events = find_events(mixer, point, yardstick, harm, searching) if error > harm else []
+    events = find_events(mixer, input_set, yardstick, harm, searching) if error > harm else []
     records = _ranked(ledger.accounts, causes, events, nonfinite=error == math.inf)
     return Blame(records, next(iter(events), None), error)
 
 
-def _ledger(subject: Subject, point: Point, precision: Precision, device: torch.device) -> Ledger:
-    ledger = Ledger(point)
+def _ledger(
+    frozen: FrozenCase, input_set: InputSet, precision: Precision, device: torch.device
+) -> Ledger:
+    ledger = Ledger(input_set)
     try:
-        ledger.record(Instance(subject, precision, device))
+        ledger.record(PreparedModel(frozen, precision, device))
     except Exception as error:
         where = f" at {line}" if (line := raising_line(error)).file else ""
         remedy = "repair can keep that module in fp32" if precision.is_16_bit else "fix that line"
@@ -90,35 +92,35 @@ def _ledger(subject: Subject, point: Point, precision: Precision, device: torch.
             f"The model raises an error in {precision.name}{where} ({summarise(error)}): {remedy}."
         ) from error
     for compare in (ledger.accumulate, ledger.compare):
-        compare(Reference(subject, device, for_fp64=precision == FP64))
+        compare(Reference(frozen, device, for_fp64=precision == FP64))
     return ledger
 
 
 def _mixer(
-    subject: Subject, point: Point, precision: Precision, device: torch.device
+    frozen: FrozenCase, input_set: InputSet, precision: Precision, device: torch.device
 ) -> tuple[Mixer, Yardstick]:
     """Causes are measured from the all-wide run, so a module that changes nothing gets zero."""
-    reference = Reference(subject, device, for_fp64=precision == FP64)
-    exact = Yardstick(Forward(reference).observe(point).outputs)
+    reference = Reference(frozen, device, for_fp64=precision == FP64)
+    exact = Yardstick(Forward(reference).observe(input_set).outputs)
     if precision.is_16_bit:
         try:
-            mixer = Mixer(subject, precision, device, isolating=True)
-            outputs = mixer.all_wide().run(point)
+            mixer = Mixer(frozen, precision, device, isolating=True)
+            outputs = mixer.all_wide().run(input_set)
         except Exception:  # It casts to 16 bits by itself, which only the float64 run undoes.
             outputs = {}
         if exact.error(outputs) < _WIDE_ENOUGH * precision.unit_roundoff:
             return mixer, Yardstick(outputs)
-    return Mixer(subject, precision, device, "float64", isolating=True), exact
+    return Mixer(frozen, precision, device, "float64", isolating=True), exact
 
 
-def _cause(mixer: Mixer, unit: frozenset[str], point: Point, yardstick: Yardstick) -> float:
+def _cause(mixer: Mixer, unit: frozenset[str], input_set: InputSet, yardstick: Yardstick) -> float:
     others = (other for other in mixer.units if other != unit)
-    return _outcome(mixer.mixed(mixer.keeping(others)), point, yardstick)
+    return _outcome(mixer.mixed(mixer.keeping(others)), input_set, yardstick)
 
 
-def _outcome(instance: Any, point: Point, yardstick: Yardstick) -> float:
+def _outcome(prepared: Any, input_set: InputSet, yardstick: Yardstick) -> float:
     try:
-        return yardstick.error(instance.run(point))
+        return yardstick.error(prepared.run(input_set))
     except Exception:  # It takes a tensor from outside its arguments, which no cast can reach.
         return math.nan
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from toolkit import trees
-from toolkit.cases.fingerprint import global_names
 from toolkit.cases.snapshot import Function
-from toolkit.mixed import Port
+from toolkit.model import trees
+from toolkit.model.fingerprint import global_names
+from toolkit.precision.mixed import Port
 
 ROOT, INPUTS = "(root)", "(inputs)"
 

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from toolkit import trees
+from toolkit.cases.frozen import InputSet
 from toolkit.deploy.dispatcher import plainly
 from toolkit.diagnose.boundaries import Calls
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.sources import Source, calling_line
 from toolkit.diagnose.survey import floats
 from toolkit.diagnose.yardstick import Yardstick
-from toolkit.measure.instances import Instance
-from toolkit.measure.noise import written_arguments
-from toolkit.measure.subject import Point
-from toolkit.tracing import TorchDispatchMode, op_name
+from toolkit.judge.noise import written_arguments
+from toolkit.judge.prepared import PreparedModel
+from toolkit.model import trees
+from toolkit.model.tracing import TorchDispatchMode, op_name
 
 _MOST_EVENTS = 4
 # An underflow that costs a tensor less than this many roundings is only its tail.
@@ -52,20 +52,20 @@ class Event:
 
 
 def find_events(
-    mixer: Mixer, point: Point, yardstick: Yardstick, harm: float, report: Callable[[], None]
+    mixer: Mixer, input_set: InputSet, yardstick: Yardstick, harm: float, report: Callable[[], None]
 ) -> list[Event]:
     """In order, at most one for a module. `harm` is the output error that counts as spoilt."""
-    real = Instance(mixer.subject, mixer.precision, mixer.device)
+    real = PreparedModel(mixer.frozen, mixer.precision, mixer.device)
     watcher = _Watcher(Calls(real.model))
-    args, kwargs = real.arguments(point)
+    args, kwargs = real.arguments(input_set)
     spoilt_by_nan = _run(real, watcher, args, kwargs, yardstick) == torch.inf
 
     def wide_run(clipped: Collection[Site] | None) -> tuple["_Clipper", float]:
         report()
-        instance = mixer.all_wide()
-        clipper = _Clipper(Calls(instance.model), watcher.dtypes, clipped)
+        prepared = mixer.all_wide()
+        clipper = _Clipper(Calls(prepared.model), watcher.dtypes, clipped)
         try:
-            return clipper, yardstick.error(instance.run(point, clipper))
+            return clipper, yardstick.error(prepared.run(input_set, clipper))
         except Exception:  # The model checks for NaN, or indexes by one.
             return clipper, torch.inf
 
@@ -83,7 +83,7 @@ def find_events(
     return events
 
 
-def _run(real: Instance, mode: Any, args: Any, kwargs: Any, yardstick: Yardstick) -> float:
+def _run(real: PreparedModel, mode: Any, args: Any, kwargs: Any, yardstick: Yardstick) -> float:
     with plainly(), torch.no_grad(), real.arithmetic(), mode:
         result = real.module(*args, **kwargs)
     return yardstick.error(trees.named_tensors(result, "output"))

@@ -8,6 +8,7 @@ import torch
 from toolkit.analysis.wording import error_text
 from toolkit.backends.contract import Backend
 from toolkit.backends.eager import Eager
+from toolkit.base.precisions import find_precision
 from toolkit.cases.targets import Target
 from toolkit.diagnose.bisection import Bisection, bisect
 from toolkit.diagnose.blame import Blame, examine
@@ -19,7 +20,6 @@ from toolkit.diagnose.targets import (
     single_case,
     usable_backend,
 )
-from toolkit.precisions import find_precision
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
 from toolkit.store import database
@@ -95,8 +95,8 @@ def explain(
 
 def _worst_point(outcome: Outcome) -> str:
     """The given inputs, unless another shape of a dynamic range has a worse verdict."""
-    points = outcome.details.get("shapes") or [{"point": "given", "status": "ok"}]
-    return str(max(points, key=lambda record: list(STATUSES).index(record["status"]))["point"])
+    input_sets = outcome.details.get("shapes") or [{"point": "given", "status": "ok"}]
+    return str(max(input_sets, key=lambda record: list(STATUSES).index(record["status"]))["point"])
 
 
 def _with_bisection(records: list[Record], found: Bisection, at_fault: bool) -> list[Record]:

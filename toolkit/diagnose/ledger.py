@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from toolkit.cases.frozen import InputSet
 from toolkit.deploy.dispatcher import plainly
 from toolkit.diagnose.boundaries import INPUTS, Calls
 from toolkit.diagnose.survey import MASKED, entries
-from toolkit.measure.accuracy import Expected, ratio
-from toolkit.measure.instances import Instance
-from toolkit.measure.subject import Point
+from toolkit.judge.accuracy import Expected, ratio
+from toolkit.judge.prepared import PreparedModel
 
 
 @dataclass
@@ -46,8 +46,8 @@ Visit = Callable[[Crossing, str, list[Tensor], int], None]
 
 
 class _Crossings(Calls):
-    def __init__(self, instance: Instance, visit: Visit) -> None:
-        super().__init__(instance.model)
+    def __init__(self, prepared: PreparedModel, visit: Visit) -> None:
+        super().__init__(prepared.model)
         self._visit = visit
         self._counts: Counter[tuple[str, bool]] = Counter()
 
@@ -68,30 +68,30 @@ class _Crossings(Calls):
 class Ledger:
     """Its methods each take a private instance, and use it up."""
 
-    def __init__(self, point: Point) -> None:
+    def __init__(self, input_set: InputSet) -> None:
         self.accounts: dict[str, Account] = {}
-        self._point = point
+        self._input_set = input_set
         self._actual: dict[Crossing, list[Tensor]] = {}
         self._overflows = 0
 
-    def record(self, instance: Instance) -> None:
-        for name, module in self._run(instance, self._record).modules.items():
+    def record(self, prepared: PreparedModel) -> None:
+        for name, module in self._run(prepared, self._record).modules.items():
             if name in self.accounts:
                 self.accounts[name].type = type(module).__name__
 
-    def accumulate(self, reference: Instance) -> None:
+    def accumulate(self, reference: PreparedModel) -> None:
         self._run(reference, self._accumulate)
 
-    def compare(self, reference: Instance) -> None:
+    def compare(self, reference: PreparedModel) -> None:
         self._run(reference, self._compare)
         inputs = self.accounts[INPUTS]
         inputs.accumulated = math.inf if inputs.nonfinite else inputs.error
 
-    def _run(self, instance: Instance, visit: Visit) -> Calls:
-        calls = _Crossings(instance, visit)
-        args, kwargs = instance.arguments(self._point)
-        with plainly(), torch.no_grad(), instance.arithmetic():
-            instance.module(*args, **kwargs)
+    def _run(self, prepared: PreparedModel, visit: Visit) -> Calls:
+        calls = _Crossings(prepared, visit)
+        args, kwargs = prepared.arguments(self._input_set)
+        with plainly(), torch.no_grad(), prepared.arithmetic():
+            prepared.module(*args, **kwargs)
         return calls
 
     def _record(self, crossing: Crossing, author: str, tensors: list[Tensor], _: int) -> None:

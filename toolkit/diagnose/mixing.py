@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toolkit import trees
-from toolkit.arithmetic import dtype_of, with_autocast
+from toolkit.base.errors import UsageError, summarise
+from toolkit.base.precisions import FP64, Precision
 from toolkit.cases.case import Case
+from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.cases.snapshot import freeze
 from toolkit.cases.targets import Target
 from toolkit.deploy import inference
 from toolkit.deploy.dispatcher import plainly
-from toolkit.deploy.reach import Reach
+from toolkit.deploy.reach import CapturedState
 from toolkit.diagnose.boundaries import named_modules
 from toolkit.diagnose.placement import place_casts, remove_casts
 from toolkit.diagnose.selection import Selection, units
 from toolkit.diagnose.survey import LowDtypes, Survey, Surveyor
 from toolkit.diagnose.targets import narrow_precision, single_case
-from toolkit.errors import UsageError, summarise
-from toolkit.measure.instances import Instance
-from toolkit.measure.noise import Float64, in_float64
-from toolkit.measure.subject import Point, Subject
-from toolkit.mixed import Originals, Scheme
-from toolkit.precisions import FP64, Precision
+from toolkit.judge.noise import Float64, in_float64
+from toolkit.judge.prepared import PreparedModel
+from toolkit.model import trees
+from toolkit.precision.arithmetic import dtype_of, with_autocast
+from toolkit.precision.mixed import Originals, Scheme
 
 _Slot = tuple[str, dict[str, Any], str]
 """A module's name, one of its dicts of tensors, and a key."""
@@ -53,13 +53,13 @@ def mixed_precision(
 
 
 def mixed_model(case: Case, precision: Precision, selection: Selection) -> nn.Module:
-    tensors = [*Reach(case.model).tensors, *trees.flatten((case.args, case.kwargs))[0]]
+    tensors = [*CapturedState(case.model).tensors, *trees.flatten((case.args, case.kwargs))[0]]
     device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
     case = replace(case, dynamic=None)
-    subject = replace(Subject.of(case), snapshot=freeze(case, local=True))
-    instance = Mixer(subject, precision, device).mixed(selection)
-    instance.remember_originals()
-    return instance.model
+    frozen = replace(FrozenCase.of(case), snapshot=freeze(case, local=True))
+    prepared = Mixer(frozen, precision, device).mixed(selection)
+    prepared.remember_originals()
+    return prepared.model
 
 
 class Mixer:
@@ -67,20 +67,20 @@ class Mixer:
 
     def __init__(
         self,
-        subject: Subject,
+        frozen: FrozenCase,
         precision: Precision,
         device: torch.device,
         wide: str = "float32",
         isolating: bool = False,
     ) -> None:
         """When `isolating`, a module under autocast gets the dtypes that it would really get."""
-        self.subject, self.precision, self.device, self.wide = subject, precision, device, wide
+        self.frozen, self.precision, self.device, self.wide = frozen, precision, device, wide
         self.parameters: dict[tuple[int, torch.dtype], Tensor] = {}
         self.survey = Survey()
         whole = self.all_wide()
         surveyor = Surveyor(whole.model, whole.weights, self.survey)
         try:
-            whole.run(subject.points[0], surveyor.ops)
+            whole.run(frozen.input_sets[0], surveyor.ops)
         except Exception as error:
             raise UsageError(
                 f"The model fails in {wide} ({summarise(error)}): make it run so first."
@@ -92,11 +92,11 @@ class Mixer:
             LowDtypes(low.model, self.survey)
             low.module = with_autocast(low.model, precision, device)
             with contextlib.suppress(Exception):  # An op may have no kernel for the precision.
-                low.run(subject.points[0])
+                low.run(frozen.input_sets[0])
 
     def all_wide(self) -> "Mixed":
         """With no casts at all."""
-        return Mixed(self, range(len(self.subject.snapshot.weights)))
+        return Mixed(self, range(len(self.frozen.snapshot.weights)))
 
     def keeping(self, kept: Iterable[frozenset[str]]) -> Selection:
         return Selection.of(frozenset().union(*kept), self.survey)
@@ -104,22 +104,22 @@ class Mixer:
     def mixed(self, selection: Selection) -> "Mixed":
         wide = selection.wide(self.survey.names)
         deciders = self._owners | dict(self.survey.readers)
-        instance = Mixed(self, {index for index, names in deciders.items() if names & wide})
-        instance.split_ties(wide)
-        instance.scheme = Scheme(self.precision, wide, self.device.type, dtype_of(self.wide))
-        instance.scheme.simulator = instance.switch
-        place_casts(instance.modules, self.survey, instance.scheme)
-        return instance
+        prepared = Mixed(self, {index for index, names in deciders.items() if names & wide})
+        prepared.split_ties(wide)
+        prepared.scheme = Scheme(self.precision, wide, self.device.type, dtype_of(self.wide))
+        prepared.scheme.simulator = prepared.switch
+        place_casts(prepared.modules, self.survey, prepared.scheme)
+        return prepared
 
 
-class Mixed(Instance):
+class Mixed(PreparedModel):
     scheme: Scheme
 
     def __init__(self, mixer: Mixer, wide_weights: Iterable[int], wide_inputs: bool = True) -> None:
         self._mixer, self._wide, self._wide_inputs = mixer, set(wide_weights), wide_inputs
-        snapshot = mixer.subject.snapshot
+        snapshot = mixer.frozen.snapshot
         self._shareable = {id(snapshot.weights[index]) for index in snapshot.parameters}
-        super().__init__(mixer.subject, mixer.precision, mixer.device)
+        super().__init__(mixer.frozen, mixer.precision, mixer.device)
         self.modules, self.weights = named_modules(self.model), self._weights
         for module in self.modules.values():
             inference.undo(module)
@@ -133,9 +133,9 @@ class Mixed(Instance):
                     if id(value) in self._places:
                         self.slots[self._places[id(value)]].append((name, held, key))
 
-    def run(self, point: Point, mode: Any = None) -> dict[str, Tensor]:
+    def run(self, input_set: InputSet, mode: Any = None) -> dict[str, Tensor]:
         """The outputs. A dispatch `mode` sees the ops as they run in the end."""
-        args, kwargs = self.arguments(point)
+        args, kwargs = self.arguments(input_set)
         widening = in_float64(self.switch, True) if self.switch else contextlib.nullcontext()
         with plainly(), torch.no_grad(), self.arithmetic():  # noqa: SIM117
             with mode or contextlib.nullcontext(), widening:
@@ -150,7 +150,7 @@ class Mixed(Instance):
                 low = [slot for slot in self.slots[index] if slot[0] in readers - wide]
                 weight, storage = self.weights[index], self._low_storage(index)
                 if low and dtype_of(storage) != weight.dtype:
-                    twin = self.hold(self.subject.snapshot.weights[index], storage)
+                    twin = self.hold(self.frozen.snapshot.weights[index], storage)
                     if isinstance(weight, nn.Parameter):
                         twin = nn.Parameter(twin, weight.requires_grad)
                     for _, held, key in low:
@@ -158,10 +158,10 @@ class Mixed(Instance):
 
     def remember_originals(self) -> None:
         slots: list[tuple[dict[Any, Any], Any, Tensor | None]] = []
-        for index, weight in enumerate(self.weights[: self.subject.snapshot.first_loss_weight]):
+        for index, weight in enumerate(self.weights[: self.frozen.snapshot.first_loss_weight]):
             if not weight.is_floating_point():
                 continue
-            original = self.subject.snapshot.weights[index]
+            original = self.frozen.snapshot.weights[index]
             places = [slot[1:] for slot in self.slots.get(index, [])] or [({"": weight}, "")]
             kept = [index in self._wide and held[key] is weight for held, key in places]
             # A copy, since the user may go on to change their own model.
@@ -183,7 +183,7 @@ class Mixed(Instance):
         return self._mixer.wide if index in self._wide else self._low_storage(index)
 
     def _low_storage(self, index: int) -> str:
-        is_norm = index in self.subject.snapshot.norm_weights
+        is_norm = index in self.frozen.snapshot.norm_weights
         return self.precision.master if is_norm else self.precision.storage
 
     def _input_storage(self) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 from toolkit.cases.snapshot import Function
 from toolkit.diagnose.boundaries import INPUTS, ROOT, parent_of, positional_names
 from toolkit.diagnose.survey import Role, Side, Survey
-from toolkit.mixed import Boundary, Casts, Port, Scheme, Target, boundary_of
+from toolkit.precision.mixed import Boundary, Casts, Port, Scheme, Target, boundary_of
 
 
 def place_casts(modules: dict[str, nn.Module], survey: Survey, scheme: Scheme) -> None:

@@ -10,6 +10,8 @@ from torch import nn
 
 from toolkit.analysis.wording import counted, error_text
 from toolkit.backends.contract import Backend
+from toolkit.base.errors import require_number
+from toolkit.base.precisions import Precision
 from toolkit.cases.case import Case, Origin, content_hash
 from toolkit.cases.targets import Target
 from toolkit.diagnose.boundaries import ROOT
@@ -23,8 +25,6 @@ from toolkit.diagnose.targets import (
     single_case,
     usable_backend,
 )
-from toolkit.errors import require_number
-from toolkit.precisions import Precision
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
 from toolkit.store import database, load

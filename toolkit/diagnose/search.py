@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from toolkit.backends.contract import Backend
+from toolkit.base.precisions import Precision
+from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import ROOT
 from toolkit.diagnose.mixing import Mixed, Mixer
 from toolkit.diagnose.selection import Selection, Unit
 from toolkit.diagnose.yardstick import Yardstick
-from toolkit.measure.instances import Reference
-from toolkit.measure.routines import Forward
-from toolkit.measure.subject import Subject
-from toolkit.precisions import Precision
+from toolkit.judge.modes import Forward
+from toolkit.judge.prepared import Reference
 from toolkit.runner.progress import Progress
 
 Measure = Callable[[Collection[Unit]], float]
@@ -43,7 +43,7 @@ class Found:
 
 
 def search(
-    subject: Subject,
+    frozen: FrozenCase,
     device: torch.device,
     report: Progress,
     precision: Precision,
@@ -52,7 +52,7 @@ def search(
 ) -> Found:
     """With a `backend`, each candidate must meet the budget both eagerly and compiled."""
     report(0, 1, "counting each module's work")
-    gauge = _Gauge(Mixer(subject, precision, device), budget, backend, report)
+    gauge = _Gauge(Mixer(frozen, precision, device), budget, backend, report)
     roles, units = gauge.mixer.survey.roles, gauge.mixer.units
     work = {unit: sum(roles[name].work for name in unit) for unit in units}
     low = choose(work, gauge.error, budget)
@@ -127,9 +127,13 @@ class _Gauge:
     ) -> None:
         self.mixer, self.passes = mixer, 0
         self._budget, self._backend, self._report = budget, backend, report
-        reference = Forward(Reference(mixer.subject, mixer.device))
-        points = sorted(mixer.subject.points, key=lambda p: sum(t.numel() for t in p.tensors))
-        self._yardsticks = {point: Yardstick(reference.observe(point).outputs) for point in points}
+        reference = Forward(Reference(mixer.frozen, mixer.device))
+        input_sets = sorted(
+            mixer.frozen.input_sets, key=lambda p: sum(t.numel() for t in p.tensors)
+        )
+        self._yardsticks = {
+            input_set: Yardstick(reference.observe(input_set).outputs) for input_set in input_sets
+        }
         self._known: dict[Selection, float] = {}
 
     def selection(self, low: Collection[Unit]) -> Selection:
@@ -153,16 +157,18 @@ class _Gauge:
                 self._known[selection] = math.inf
         return self._known[selection]
 
-    def _measure(self, instance: Mixed) -> float:
+    def _measure(self, prepared: Mixed) -> float:
         worst = 0.0
-        for point, yardstick in self._yardsticks.items():
-            worst = max(worst, yardstick.error(instance.run(point)))
+        for input_set, yardstick in self._yardsticks.items():
+            worst = max(worst, yardstick.error(prepared.run(input_set)))
             if worst > self._budget:
                 return worst
         if self._backend is None:
             return worst
         torch.compiler.reset()
-        with torch.no_grad(), instance.arithmetic():
-            routine = Forward(instance, self._backend.compile(instance.program()))
-        errors = (y.error(routine.observe(point).outputs) for point, y in self._yardsticks.items())
+        with torch.no_grad(), prepared.arithmetic():
+            routine = Forward(prepared, self._backend.compile(prepared.program()))
+        errors = (
+            y.error(routine.observe(input_set).outputs) for input_set, y in self._yardsticks.items()
+        )
         return max(worst, *errors)

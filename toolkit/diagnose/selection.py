@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from toolkit.base.errors import UsageError, unknown
 from toolkit.diagnose.boundaries import ROOT, lineage, parent_of
 from toolkit.diagnose.survey import Survey
-from toolkit.errors import UsageError, unknown
 
 Unit = frozenset[str]
 """Modules whose own code must have one precision: as a rule, a single module."""

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from toolkit import trees
 from toolkit.deploy.watch import has_storage
 from toolkit.diagnose.boundaries import Calls
-from toolkit.measure.noise import written_arguments
-from toolkit.mixed import Port
-from toolkit.tracing import Trace, computes
+from toolkit.judge.noise import written_arguments
+from toolkit.model import trees
+from toolkit.model.tracing import Trace, computes
+from toolkit.precision.mixed import Port
 
 MASKED = -1e30
 """Masks use the most negative float32, and nothing else comes near it."""

@@ -6,12 +6,12 @@ import torch
 
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
+from toolkit.base.errors import UsageError, require_count
+from toolkit.base.home import IN_WORKER
+from toolkit.base.precisions import PRECISIONS, Precision, find_precision
 from toolkit.cases.case import Case
 from toolkit.cases.targets import Target, makers
-from toolkit.errors import UsageError, require_count
-from toolkit.precisions import PRECISIONS, Precision, find_precision
 from toolkit.runner import machine
-from toolkit.runner.processes import IN_WORKER
 from toolkit.runner.session import make_safely
 from toolkit.store.schema import Outcome
 

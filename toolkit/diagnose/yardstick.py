@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from toolkit.measure.accuracy import Expected, ratio
-from toolkit.measure.noise import widened
+from toolkit.judge.accuracy import Expected, ratio
+from toolkit.judge.noise import widened
 
 
 class Yardstick:

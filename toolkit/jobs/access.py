@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.specs import parse_spec
 from toolkit.jobs.offer import Parameter, offer
-from toolkit.specs import parse_spec
 
 # No slash, and a dot only inside a number, so that it can neither be a path nor end like one.
 _VALUE = r"(?:[\w,+ -]|\.(?=\d))*"

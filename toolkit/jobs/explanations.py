@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
+from toolkit.base.errors import UsageError
 from toolkit.cases.source_text import read_source, text_digest
-from toolkit.errors import UsageError
 from toolkit.jobs.access import is_built_in, require_harmless
 from toolkit.jobs.job import Job, Slot
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import IO, Generic, Literal, TypeVar
 
 import toolkit
+from toolkit.base.errors import UsageError
 from toolkit.cli.streams import WRONG_CALL
-from toolkit.errors import UsageError
 
 State = Literal["running", "cancelling", "finished", "cancelled", "refused", "died"]
 

@@ -6,9 +6,9 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.specs import format_value, parse_value
 from toolkit.jobs.job import Job
-from toolkit.specs import format_value, parse_value
 
 KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text", type(None): "none"}
 _NOUNS = {

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.specs import parse_spec
 from toolkit.jobs.offer import Offer, Parameter, spell
-from toolkit.specs import parse_spec
 
 MOST_COMBINATIONS = 1000
 

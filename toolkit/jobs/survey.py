@@ -14,14 +14,13 @@ import torch
 
 from toolkit.backends.contract import Backend, option_defaults
 from toolkit.backends.registry import backend_names, find_backend
+from toolkit.base.errors import UsageError
+from toolkit.base.settings import DEFAULTS, MODES
 from toolkit.cases import catalog, families
 from toolkit.cases.distributions import DISTRIBUTIONS
 from toolkit.cli.streams import stdout_to_stderr
-from toolkit.errors import UsageError
 from toolkit.jobs.offer import KINDS, BackendOffer, Device, Family, Offer, Parameter, kind_of
 from toolkit.runner import machine
-from toolkit.runner.options import Options
-from toolkit.store.schema import MODES
 
 
 def survey() -> Offer:
@@ -34,7 +33,7 @@ def survey() -> Offer:
         {name: describe_family(module) for name, module in modules.items()},
         catalog.SUITES,
         devices,
-        dataclasses.asdict(Options()),
+        dict(DEFAULTS),
     )
 
 

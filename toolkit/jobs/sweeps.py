@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import toolkit
+from toolkit.base.errors import UsageError
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell
-from toolkit.errors import UsageError
 from toolkit.jobs.access import require_harmless
 from toolkit.jobs.job import Job, Slot
 from toolkit.jobs.request import Request

@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from toolkit.analysis.wording import Row, choice_label, counted, error_text
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.plots import encoding, panels
 from toolkit.plots.encoding import FAILED, NEUTRAL, Trace, plain
 from toolkit.plots.scales import Scale, error_scale

@@ -6,7 +6,7 @@ import plotly.graph_objects as go
 from toolkit.analysis import comparison_wording as wording
 from toolkit.analysis.comparison import COMPARISON, compared
 from toolkit.analysis.wording import Row, choice_label, counted, error_text
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.plots import encoding, panels
 from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, SLOWER, Trace, plain
 from toolkit.plots.scales import Scale, error_scale, speedup_scale

@@ -9,9 +9,9 @@ from typing import Any
 
 from toolkit.analysis import wording
 from toolkit.analysis.wording import Row
-from toolkit.precisions import PRECISIONS
+from toolkit.base.precisions import PRECISIONS
+from toolkit.base.texts import visible
 from toolkit.store.schema import FAILURES
-from toolkit.texts import visible
 
 Trace = dict[str, Any]
 

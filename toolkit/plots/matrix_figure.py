@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from toolkit.analysis import wording
 from toolkit.analysis.wording import Row, records
-from toolkit.errors import unknown
+from toolkit.base.errors import unknown
 from toolkit.plots import encoding
 from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, Trace, plain, status_colour, tint
 from toolkit.plots.panels import empty, framed, listed, text_at

@@ -11,9 +11,9 @@ import pandas as pd
 from toolkit.analysis.groups import TITLE, complete, current, titles
 from toolkit.analysis.ranking import ranked, unbeaten
 from toolkit.analysis.wording import Row, backend_label, counted, records, tally
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import visible
 from toolkit.store.schema import DETAILS
-from toolkit.texts import visible
 
 # More panels than this make a browser slow and a page too long to read.
 MOST_PANELS = 48

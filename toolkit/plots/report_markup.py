@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 _NUMBERS = ("speed-up", "95% interval", "latency (ms)", "error", "error budget")
 _UNBROKEN = ("choice", "status", "term")

@@ -11,13 +11,13 @@ from toolkit.analysis.groups import TITLE
 from toolkit.analysis.parameters import Series, Value, shape_value, swept
 from toolkit.analysis.ranking import METRICS
 from toolkit.analysis.wording import Row, choice_label, records
-from toolkit.errors import UsageError, unknown
+from toolkit.base.errors import UsageError, unknown
+from toolkit.base.texts import visible
 from toolkit.plots import encoding
 from toolkit.plots.encoding import Trace, plain
 from toolkit.plots.panels import Panel, empty, figure, rule, slower
 from toolkit.plots.points import by, described, note
 from toolkit.plots.scales import Scale, error_scale, log_scale, speedup_scale
-from toolkit.texts import visible
 
 MOST_SERIES = 12
 COLUMNS = ("latency_ms", "speedup", "error")

@@ -9,7 +9,7 @@ from toolkit.analysis import wording
 from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.groups import TITLE
 from toolkit.analysis.wording import Row
-from toolkit.errors import require_number
+from toolkit.base.errors import require_number
 from toolkit.plots import encoding
 from toolkit.plots.encoding import CROSS, NEUTRAL, Trace, plain, tint
 from toolkit.plots.panels import Panel, Spec, band, grid, slower

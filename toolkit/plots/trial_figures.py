@@ -7,7 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from toolkit.analysis.wording import Row, error_text, excess_text, records
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.plots import encoding
 from toolkit.plots.encoding import NEUTRAL, Trace, plain, status_colour
 from toolkit.plots.panels import (

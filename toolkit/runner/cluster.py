@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.backends.contract import Backend, Probe
+from toolkit.base.errors import UsageError, summarise
+from toolkit.base.settings import Settings
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.sources import code_behind, own_digest
-from toolkit.errors import UsageError, summarise
-from toolkit.measure.subject import Subject
-from toolkit.runner.lanes import Lane, LaneLost, Site
+from toolkit.runner.executors import Executor, ExecutorLost, Site
 from toolkit.runner.node import Files, Node
-from toolkit.runner.options import Options
 from toolkit.runner.plan import PlannedCase, Trial
 from toolkit.runner.requests import Parcel, RunTrial, failure
 from toolkit.store.schema import Outcome
@@ -29,7 +29,7 @@ PATIENCE_S = 120.0
 _MOST_FALSE_STARTS = 10
 
 
-class ClusterLane:
+class RayExecutor:
     def __init__(self, ray: Any, actor: Any, site: Site) -> None:
         self._ray, self.actor, self.site = ray, actor, site
         self._thread = ThreadPoolExecutor(1)
@@ -47,17 +47,17 @@ class ClusterLane:
             parcel = Parcel.of(backend)
             try:
                 self._probes[key] = self._ask("probe", parcel, _files(parcel.sources))
-            except LaneLost:
+            except ExecutorLost:
                 return Probe()  # Its next trial finds that out, and goes elsewhere.
             except self._ray.exceptions.RayTaskError as error:
                 problem = f"{backend.name} does not load ({summarise(error.cause)}): install it."
                 self._probes[key] = Probe(problem=problem)
         return self._probes[key]
 
-    def start(self, trial: Trial, subject: Subject) -> "Future[Outcome]":
+    def start(self, trial: Trial, frozen: FrozenCase) -> "Future[Outcome]":
         task = RunTrial(Parcel.of(trial.backend), trial.precision)
         new, self._offered = trial.case is not self._offered, trial.case
-        sent = (pickle.dumps(subject), _files(subject.snapshot.sources)) if new else (None, {})
+        sent = (pickle.dumps(frozen), _files(frozen.snapshot.sources)) if new else (None, {})
         return self._thread.submit(self._run, task, trial.backend.name == "eager", *sent)
 
     def close(self) -> None:
@@ -79,13 +79,13 @@ class ClusterLane:
         except self._ray.exceptions.RayTaskError:
             raise
         except self._ray.exceptions.RayError as error:
-            raise LaneLost(
+            raise ExecutorLost(
                 f"A node was lost ({summarise(error)}): check the cluster, and run it again."
             ) from error
 
 
 class ClusterPool:
-    def __init__(self, address: str, options: Options) -> None:
+    def __init__(self, address: str, options: Settings) -> None:
         device = None if options.device is None else str(options.device)
         if device not in (None, "cpu", "cuda"):
             raise UsageError(f"Ray chooses each trial's GPU: pass cpu or cuda, not {device}.")
@@ -93,7 +93,7 @@ class ClusterPool:
         self._connected = not ray.is_initialized()
         if self._connected:
             _connect(ray, address)
-        self._options, self._live, self._arriving = options, list[ClusterLane](), dict[Any, Any]()
+        self._options, self._live, self._arriving = options, list[RayExecutor](), dict[Any, Any]()
         self._on_gpu = device == "cuda" or (device is None and "GPU" in ray.cluster_resources())
         self._false_starts = 0
         self._problem = "No node has a free core: stop its other sweeps, or lower threads."
@@ -113,7 +113,7 @@ class ClusterPool:
         if wait and (refs := list(self._arriving)):
             self._ray.wait(refs, num_returns=len(refs), timeout=PATIENCE_S)
 
-    def lanes(self) -> Sequence[Lane]:
+    def lanes(self) -> Sequence[Executor]:
         self._admit(timeout=0)
         deadline = time.monotonic() + PATIENCE_S
         while not self._live and self._arriving and time.monotonic() < deadline:
@@ -122,8 +122,8 @@ class ClusterPool:
                 deadline = time.monotonic() + PATIENCE_S
         return list(self._live)
 
-    def lose(self, lane: Lane) -> None:
-        assert isinstance(lane, ClusterLane)
+    def lose(self, lane: Executor) -> None:
+        assert isinstance(lane, RayExecutor)
         self._live.remove(lane)
         lane.close()
         self._request(1)
@@ -146,7 +146,7 @@ class ClusterPool:
         needs = {"num_cpus": self._options.threads, "num_gpus": int(self._on_gpu)}
         remote = self._ray.remote(**needs, scheduling_strategy="SPREAD")(Node)
         for _ in range(count):
-            actor = remote.remote(self._on_gpu, self._options.settings, self._options.timeout)
+            actor = remote.remote(self._on_gpu, self._options, self._options.timeout)
             self._arriving[actor.arrive.remote()] = actor
 
     def _admit(self, timeout: float) -> None:
@@ -155,7 +155,7 @@ class ClusterPool:
         for ref in self._ray.wait(refs, num_returns=len(refs), timeout=timeout)[0]:
             actor = self._arriving.pop(ref)
             if site := self._arrival(ref):
-                self._live.append(ClusterLane(self._ray, actor, site))
+                self._live.append(RayExecutor(self._ray, actor, site))
             else:
                 self._ray.kill(actor)
 

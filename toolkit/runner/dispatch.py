@@ -5,13 +5,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import groupby
 
-from toolkit.errors import UsageError
-from toolkit.measure.subject import Subject
-from toolkit.runner.lanes import Lane, LaneLost, Pool
+from toolkit.base.errors import UsageError
+from toolkit.cases.frozen import FrozenCase
+from toolkit.runner.executors import Executor, ExecutorLost, Pool
 from toolkit.runner.plan import PlannedCase, Trial
 from toolkit.runner.requests import failure
 from toolkit.runner.rows import refusal
-from toolkit.runner.turns import Turn
+from toolkit.runner.timing_lock import TimingLock
 from toolkit.store.schema import Outcome
 
 # A trial that was running on this many lost machines may be what takes them down.
@@ -23,21 +23,25 @@ class _Batch:
 
     def __init__(self, case: PlannedCase, trials: Iterator[Trial]) -> None:
         self.case, self.trials, self.machine = case, deque(trials), ""
-        self.subject: Subject | None = None
+        self.frozen: FrozenCase | None = None
 
 
 class Dispatch:
     def __init__(
-        self, pool: Pool, trials: Sequence[Trial], turn: Turn | None, say: Callable[[str], None]
+        self,
+        pool: Pool,
+        trials: Sequence[Trial],
+        turn: TimingLock | None,
+        say: Callable[[str], None],
     ) -> None:
         self._pool, self._turn, self._say = pool, turn, say
         self._waiting = deque(_Batch(*group) for group in groupby(trials, lambda t: t.case))
-        self._batches: dict[Lane, _Batch] = {}
-        self._running: dict[Future[Outcome], tuple[Trial, Lane]] = {}
+        self._batches: dict[Executor, _Batch] = {}
+        self._running: dict[Future[Outcome], tuple[Trial, Executor]] = {}
         self._losses: Counter[Trial] = Counter()
         self._last = pool.lanes()[0]
 
-    def outcomes(self) -> Generator[tuple[Outcome, Trial, Lane], None, None]:
+    def outcomes(self) -> Generator[tuple[Outcome, Trial, Executor], None, None]:
         try:
             while self._running or self._waiting or any(b.trials for b in self._batches.values()):
                 if not (lanes := self._pool.lanes()) and not self._running:
@@ -54,7 +58,7 @@ class Dispatch:
             if self._turn:
                 self._turn.give_up()
 
-    def _batch_for(self, lane: Lane) -> _Batch | None:
+    def _batch_for(self, lane: Executor) -> _Batch | None:
         """Its own case, whose reference it has; else a new one; else a share of a twin's."""
         if (own := self._batches.pop(lane, None)) and own.trials:
             batch: _Batch | None = own
@@ -67,7 +71,7 @@ class Dispatch:
             self._batches[lane], batch.machine = batch, lane.site.machine
         return batch
 
-    def _start(self, trial: Trial, batch: _Batch, lane: Lane) -> "Future[Outcome]":
+    def _start(self, trial: Trial, batch: _Batch, lane: Executor) -> "Future[Outcome]":
         self._say(trial.label)
         ended: Future[Outcome] = Future()
         try:
@@ -76,19 +80,19 @@ class Dispatch:
                 return ended
             if self._turn:
                 self._turn.take(lambda: self._say(f"{trial.label}, after another sweep's trial"))
-            batch.subject = batch.subject or batch.case.subject()
-            return lane.start(trial, batch.subject)
+            batch.frozen = batch.frozen or batch.case.frozen()
+            return lane.start(trial, batch.frozen)
         except UsageError as error:
             ended.set_result(failure("error", "setup", str(error)))
         return ended
 
-    def _finish(self, future: "Future[Outcome]") -> Iterator[tuple[Outcome, Trial, Lane]]:
+    def _finish(self, future: "Future[Outcome]") -> Iterator[tuple[Outcome, Trial, Executor]]:
         trial, lane = self._running.pop(future)
         if self._turn and not self._running:
             self._turn.give_up()
         try:
             outcome = future.result()
-        except LaneLost:
+        except ExecutorLost:
             self._pool.lose(lane)
             self._losses[trial] += 1
             batch = self._batches.pop(lane)
@@ -103,7 +107,7 @@ class Dispatch:
         self._last = lane
         yield outcome, trial, lane
 
-    def _abandon(self) -> Iterator[tuple[Outcome, Trial, Lane]]:
+    def _abandon(self) -> Iterator[tuple[Outcome, Trial, Executor]]:
         message = "No machine was left to run it: restore the cluster, then resume the sweep."
         for batch in dict.fromkeys([*self._batches.values(), *self._waiting]):
             for trial in batch.trials:

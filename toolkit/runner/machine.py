@@ -11,9 +11,10 @@ import psutil
 import torch
 
 import toolkit
-from toolkit.backends.contract import Backend, Probe
+from toolkit.backends.availability import device_problem, probe
+from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
-from toolkit.errors import UsageError, summarise, unknown
+from toolkit.base.errors import UsageError, unknown
 
 _LIBRARIES = ("numpy", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "triton")
 _DEFAULT_BACKENDS = ("eager", "inductor", "onnxruntime", "tensorrt")
@@ -41,27 +42,6 @@ def find_devices(names: str | torch.device | None) -> list[torch.device]:
         if problem := device_problem(device):
             raise UsageError(problem)
     return devices
-
-
-def device_problem(device: torch.device) -> str:
-    """Why the device is not here and how to get it; empty when it is here."""
-    if device.type == "cpu" or device.index < torch.cuda.device_count():
-        return ""
-    if torch.version.cuda is None:
-        return (
-            "This torch has no CUDA support: on a machine with an NVIDIA GPU, install a CUDA "
-            "build of torch (see pytorch.org/get-started)."
-        )
-    return f"torch sees no {device}: check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
-
-
-def probe(backend: Backend, device: torch.device) -> Probe:
-    if problem := device_problem(device):
-        return Probe(problem=problem)
-    try:
-        return backend.probe(device)
-    except Exception as error:
-        return Probe(problem=f"{backend.name} does not start ({summarise(error)}): reinstall it.")
 
 
 def default_backends(device: torch.device, mode: str = "forward") -> list[str]:

@@ -12,10 +12,10 @@ import torch
 from filelock import FileLock, Timeout
 
 from toolkit.backends.contract import Probe
+from toolkit.base.settings import Settings
 from toolkit.cases.files import is_case_module
 from toolkit.cases.sources import own_digest
-from toolkit.measure.trial import Settings
-from toolkit.runner.lanes import LocalLane, Site
+from toolkit.runner.executors import LocalExecutor, Site
 from toolkit.runner.requests import Parcel, RunTrial
 from toolkit.store.schema import Outcome
 
@@ -26,7 +26,7 @@ Files = dict[str, tuple[str, bytes]]
 class Node:
     def __init__(self, on_gpu: bool, settings: Settings, timeout: float) -> None:
         # The cluster shows a lane its own GPU and no other.
-        self._lane = LocalLane(torch.device("cuda:0" if on_gpu else "cpu"), settings, timeout)
+        self._lane = LocalExecutor(torch.device("cuda:0" if on_gpu else "cpu"), settings, timeout)
         self._code = self._lane.worker.folder / "code"
         sys.path.insert(0, str(self._code))
         self._claims: list[FileLock] = []
@@ -48,11 +48,11 @@ class Node:
         self._install(files)
         return self._lane.probe(backend.open())
 
-    def run(self, task: RunTrial, is_eager: bool, subject: bytes | None, files: Files) -> Outcome:
+    def run(self, task: RunTrial, is_eager: bool, frozen: bytes | None, files: Files) -> Outcome:
         """Without `subject`, the trial is of the last one's."""
         self._install(files)
-        if subject is not None:
-            self._lane.worker.offer(lambda file: file.write(subject))
+        if frozen is not None:
+            self._lane.worker.offer(lambda file: file.write(frozen))
         return self._lane.worker.run(task, is_eager)
 
     def close(self) -> None:

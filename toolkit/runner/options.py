@@ -5,53 +5,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from toolkit.cases.sweep_file import read_sweep_file
+from toolkit.base.errors import UsageError
+from toolkit.base.home import IN_WORKER
+from toolkit.base.settings import Settings
+from toolkit.base.specs import split_names
 from toolkit.cases.targets import Target, is_list
-from toolkit.errors import UsageError
-from toolkit.measure.trial import Settings
-from toolkit.runner.plan import Recipe
-from toolkit.runner.processes import IN_WORKER
-from toolkit.settings import DEFAULTS, TOLERANCES, require_setting
-from toolkit.specs import split_names
+from toolkit.runner.sweep_file.reader import read_sweep_file
 from toolkit.store.schema import Record
 
 
 @dataclass(frozen=True)
 class Options:
-    backends: Any = None
-    precisions: Any = None
-    mode: str = DEFAULTS["mode"]
-    device: Any = DEFAULTS["device"]
-    timeout: float = DEFAULTS["timeout"]
-    threads: int = DEFAULTS["threads"]
-    stress: bool = DEFAULTS["stress"]
-    seed: int = DEFAULTS["seed"]
-    steps: int = DEFAULTS["steps"]
-    lr: float = DEFAULTS["lr"]
-    rtol: float | None = DEFAULTS["rtol"]
-    atol: float | None = DEFAULTS["atol"]
-    timing_budget: float = DEFAULTS["timing_budget"]
+    backends: Any
+    precisions: Any
+    settings: Settings
 
-    def __post_init__(self) -> None:
-        if IN_WORKER in os.environ:
-            raise UsageError("A module starts a sweep when imported: guard it with `if __name__`.")
-        for name in DEFAULTS:
-            if (value := getattr(self, name)) or name not in TOLERANCES:
-                require_setting(name, value)
 
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(self.mode, self.steps, self.lr, self.threads)
-
-    @property
-    def settings(self) -> Settings:
-        return Settings("cpu", self.threads, self.timing_budget, self.rtol, self.atol)
-
-    @property
-    def recorded(self) -> Record:
-        """The `settings` column."""
-        values = {n: getattr(self, n) for n in ("timeout", "timing_budget", "rtol", "atol")}
-        return {name: None if value is None else float(value) for name, value in values.items()}
+def recorded(settings: Settings) -> Record:
+    values = {n: getattr(settings, n) for n in ("timeout", "timing_budget", "rtol", "atol")}
+    return {name: None if value is None else float(value) for name, value in values.items()}
 
 
 def with_sweep_files(target: Target, given: dict[str, Any]) -> tuple[list[Any], Options]:
@@ -73,7 +45,11 @@ def with_sweep_files(target: Target, given: dict[str, Any]) -> tuple[list[Any], 
                     f"{item} sets {name} to {value!r} and an earlier file to "
                     f"{from_files[name]!r}: run them one at a time."
                 )
-    return targets, Options(**from_files | chosen)
+    if IN_WORKER in os.environ:
+        raise UsageError("A module starts a sweep when imported: guard it with `if __name__`.")
+    chosen = from_files | chosen
+    lists = {name: chosen.pop(name, None) for name in ("backends", "precisions")}
+    return targets, Options(lists["backends"], lists["precisions"], Settings(**chosen))
 
 
 def listed(kind: str, value: Any) -> list[Any]:

@@ -7,29 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from toolkit.backends.contract import Backend
+from toolkit.base.errors import UsageError
+from toolkit.base.limits import USUAL, Limits
+from toolkit.base.precisions import Precision
+from toolkit.base.settings import Settings
+from toolkit.base.specs import format_spec
 from toolkit.cases.case import Case, Origin, content_hash, contents, input_names, input_tensors
 from toolkit.cases.catalog import Maker
 from toolkit.cases.files import CaseFile
-from toolkit.cases.fingerprint import particulars, short_hash
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.sources import Code, code_behind
 from toolkit.cases.targets import variants
-from toolkit.errors import UsageError
-from toolkit.limits import USUAL, Limits
-from toolkit.measure.subject import Subject
-from toolkit.precisions import Precision
+from toolkit.model.fingerprint import particulars, short_hash
 from toolkit.runner.processes import WorkerFailed
-from toolkit.specs import format_spec
 from toolkit.store.schema import Record
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How every case of a sweep is run."""
-
-    mode: str
-    steps: int
-    lr: float
-    threads: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,20 +28,20 @@ class PlannedCase:
     """A case without its tensors, which are made again when its turn comes."""
 
     make: Maker
-    recipe: Recipe
+    settings: Settings
     columns: Record
     content: str
     code: Code
     fault: tuple[str, str] | None = None
     """The status and message of all its trials, for a file that died or hung as it loaded."""
 
-    def subject(self) -> Subject:
+    def frozen(self) -> FrozenCase:
         case = self.make()
         if any(
-            self.columns[name] != value for name, value in _described(case, self.recipe).items()
+            self.columns[name] != value for name, value in _described(case, self.settings).items()
         ):
             raise UsageError(f"{case.name} changed while the sweep ran: run it again.")
-        return Subject.of(case, self.recipe.mode, self.recipe.steps, self.recipe.lr)
+        return FrozenCase.of(case, self.settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +69,8 @@ class Trial:
             "backend": self.backend.name,
             "options": self.backend.options,
             "precision": self.precision.name,
-            "mode": self.case.recipe.mode,
-            "threads": self.case.recipe.threads,
+            "mode": self.case.settings.mode,
+            "threads": self.case.settings.threads,
         }
 
 
@@ -87,7 +78,7 @@ def plan(
     makers: Sequence[Maker],
     backends: Sequence[Backend],
     precisions: Sequence[Precision],
-    recipe: Recipe,
+    settings: Settings,
     stress: bool = False,
     limits: Limits = USUAL,
     try_loading: Callable[[CaseFile], None] = lambda file: None,
@@ -104,12 +95,12 @@ def plan(
             try:
                 try_loading(make)
             except WorkerFailed as failed:
-                cases.append(_unloadable(make, failed, recipe, names))
+                cases.append(_unloadable(make, failed, settings, names))
                 continue
         # A lone model is kept, since loading it can be slow.
         for again, case in variants(functools.cache(make) if len(makers) == 1 else make, stress):
             limits.require_trials((len(cases) + 1) * per_case)
-            cases.append(_planned(again, case, recipe, names))
+            cases.append(_planned(again, case, settings, names))
             del case
     limits.require_trials(len(cases) * per_case)
     trials: dict[str, Trial] = {}
@@ -119,9 +110,9 @@ def plan(
     return list(trials.values())
 
 
-def _planned(make: Maker, case: Case, recipe: Recipe, names: "_Names") -> PlannedCase:
-    subject = Subject.of(case, recipe.mode, recipe.steps, recipe.lr)
-    described, content = _described(case, recipe), content_hash(case)
+def _planned(make: Maker, case: Case, settings: Settings, names: "_Names") -> PlannedCase:
+    frozen = FrozenCase.of(case, settings)
+    described, content = _described(case, settings), content_hash(case)
     # Seeded draws differ in the last bit between processors, so a recipe stands for its data. It
     # does so only while the case is as it was made: its user may have changed the weights since.
     as_made = content == case._origin.content
@@ -129,31 +120,33 @@ def _planned(make: Maker, case: Case, recipe: Recipe, names: "_Names") -> Planne
     key = names.key(short_hash(described, "" if as_made else content), "" if as_made else exact)
     named = {"case": names.unique(case.name, case._origin, key), "case_key": key}
     columns = described | named | {"target": case._origin.target if as_made else ""}
-    return PlannedCase(make, recipe, columns, exact, code_behind(subject.snapshot.sources))
+    return PlannedCase(make, settings, columns, exact, code_behind(frozen.snapshot.sources))
 
 
 def _unloadable(
-    file: CaseFile, failed: WorkerFailed, recipe: Recipe, names: "_Names"
+    file: CaseFile, failed: WorkerFailed, settings: Settings, names: "_Names"
 ) -> PlannedCase:
     """Its inputs are unknown, so its key is not the one that it has when it loads."""
     origin = file.origin()
-    described = _origin_columns(origin, {}, recipe)
+    described = _origin_columns(origin, {}, settings)
     key = names.key(short_hash(described), str(file.path.resolve()))
     named = {"case": names.unique(file.path.stem, origin, key), "case_key": key}
     columns = described | named | {"target": origin.target}
-    return PlannedCase(file, recipe, columns, "", code_behind([]), (failed.status, failed.message))
+    return PlannedCase(
+        file, settings, columns, "", code_behind([]), (failed.status, failed.message)
+    )
 
 
-def _described(case: Case, recipe: Recipe) -> Record:
+def _described(case: Case, settings: Settings) -> Record:
     shapes = zip(input_names(case), input_tensors(case), strict=True)
     inputs: Record = {"inputs": {name: list(tensor.shape) for name, tensor in shapes}}
     if case.dynamic:
         inputs["dynamic"] = {name: vars(span) for name, span in case.dynamic.items()}
-    return _origin_columns(case._origin, inputs, recipe)
+    return _origin_columns(case._origin, inputs, settings)
 
 
-def _origin_columns(origin: Origin, inputs: Record, recipe: Recipe) -> Record:
-    training = {"steps": recipe.steps, "lr": recipe.lr} if recipe.mode == "train" else {}
+def _origin_columns(origin: Origin, inputs: Record, settings: Settings) -> Record:
+    training = {"steps": settings.steps, "lr": settings.lr} if settings.mode == "train" else {}
     return {
         "family": origin.family,
         "params": {**origin.params, **inputs, **training},

@@ -17,10 +17,9 @@ from typing import IO, Any
 
 import psutil
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.home import IN_WORKER
 
-IN_WORKER = "_OPGAUGE_WORKER"
-"""Set in a worker's environment, and so in its descendants', to a mark of its own."""
 START_UP_S = 600.0
 """For starting Python and a backend's first compile, which are on no trial's clock."""
 
@@ -76,7 +75,7 @@ class Process:
                     raise Ended from None
         return None
 
-    def obituary(self, subject: str, after_exit: str, after_signal: str) -> str:
+    def describe_exit(self, frozen: str, after_exit: str, after_signal: str) -> str:
         """How it ended, with the remedy for that, and its last line since the last request."""
         code, lines = self.popen.returncode, []
         with contextlib.suppress(OSError), self._log.open("rb") as log:
@@ -84,11 +83,11 @@ class Process:
             lines = log.read().decode(errors="replace").strip().splitlines()
         last = f" Its last output: {lines[-1][:300]}" if lines else ""
         if code >= 0:
-            return f"{subject} exited with status {code}: {after_exit}.{last}"
+            return f"{frozen} exited with status {code}: {after_exit}.{last}"
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         if name == "SIGKILL":
-            return f"{subject} got SIGKILL, most likely out of memory: shrink the case.{last}"
-        return f"{subject} died of {name}: {after_signal}.{last}"
+            return f"{frozen} got SIGKILL, most likely out of memory: shrink the case.{last}"
+        return f"{frozen} died of {name}: {after_signal}.{last}"
 
     def is_outdated(self) -> bool:
         """Whether this process's working directory or environment has changed since it started."""

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
+from toolkit.base.errors import UsageError, summarise
+from toolkit.base.precisions import Precision
+from toolkit.base.settings import Settings
 from toolkit.cases.pickling import Saver, import_sources
-from toolkit.errors import UsageError, summarise
-from toolkit.measure.health import is_sound
-from toolkit.measure.trial import Bench, Settings
-from toolkit.precisions import Precision
 from toolkit.store.schema import Outcome
+from toolkit.trial.health import is_sound
+from toolkit.trial.stages import CaseRunner
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Answer:
     value: Any = None
     refusal: str = ""
     """The message of a call's `UsageError`."""
-    spoilt: bool = False
+    needs_restart: bool = False
     """The worker is no longer fit for another trial."""
 
 
@@ -83,7 +84,7 @@ class Server:
     def __init__(self, send: Callable[[str, Any], None]) -> None:
         self._send = send
         self._file: Path | None = None
-        self._bench: Bench | None = None
+        self._bench: CaseRunner | None = None
         self._warm: set[str] = set()
         os.environ[CACHE_VARIABLE] = cache_folder()
         torch.compiler.reset()  # The first one imports Dynamo, off any trial's clock.
@@ -91,7 +92,7 @@ class Server:
     def serve(self, request: Request) -> None:
         task = request.task
         try:
-            bench = self._load(request)
+            runner = self._load(request)
             content = (
                 task.backend if isinstance(task, RunTrial) else task.function_and_args
             ).open()
@@ -101,13 +102,13 @@ class Server:
             self._send("answer", Answer(failure("error", "setup", message)))
             return
         if isinstance(task, RunTrial):
-            outcome = self._run(bench, content, task)
-            spoilt = outcome.row["status"] == "crash" or not is_sound(bench.device)
-            self._send("answer", Answer(outcome, spoilt=spoilt))
+            outcome = self._run(runner, content, task)
+            needs_restart = outcome.row["status"] == "crash" or not is_sound(runner.device)
+            self._send("answer", Answer(outcome, needs_restart=needs_restart))
         else:
-            self._send("answer", self._call(bench, *content))
+            self._send("answer", self._call(runner, *content))
 
-    def _load(self, request: Request) -> Bench:
+    def _load(self, request: Request) -> CaseRunner:
         sys.path += [path for path in request.import_paths if path not in sys.path]
         if request.cores:
             for thread in Path("/proc/self/task").iterdir():
@@ -119,35 +120,37 @@ class Server:
             self._bench = None  # Free the last case's references before loading the next.
             gc.collect()
             with request.subject_file.open("rb") as file:
-                subject = pickle.load(file)
-            import_sources(subject.snapshot.sources)
-            self._bench, self._file = Bench(subject, request.settings), request.subject_file
+                frozen = pickle.load(file)
+            import_sources(frozen.snapshot.sources)
+            self._bench, self._file = CaseRunner(frozen, device), request.subject_file
         return self._bench
 
-    def _run(self, bench: Bench, backend: Any, task: RunTrial) -> Outcome:
+    def _run(self, runner: CaseRunner, backend: Any, task: RunTrial) -> Outcome:
         if backend.name not in self._warm:
             self._warm.add(backend.name)
             with contextlib.suppress(Exception):  # The trial will meet it again, and report it.
-                backend.warm_up(bench.device)
+                backend.warm_up(runner.device)
             torch.compiler.reset()
             gc.collect()
             gc.freeze()
         if task.without_eager:
-            bench.forgo_eager(task.precision)
+            runner.forgo_eager(task.precision)
         torch.compiler.reset()
         gc.collect()
-        return bench.run(backend, task.precision, lambda s: self._send("stage", s), task.timed)
+        return runner.run(backend, task.precision, lambda s: self._send("stage", s), task.timed)
 
-    def _call(self, bench: Bench, function: Callable[..., Any], args: tuple[Any, ...]) -> Answer:
+    def _call(
+        self, runner: CaseRunner, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> Answer:
         def report(done: int, total: int, label: str) -> None:
             self._send("progress", (done, total, label))
 
         self._send("stage", "run")
         try:
-            value = Parcel.of(function(bench.subject, bench.device, report, *args))
+            value = Parcel.of(function(runner.frozen, runner.device, report, *args))
         except UsageError as error:
-            return Answer(refusal=str(error), spoilt=not is_sound(bench.device))
+            return Answer(refusal=str(error), needs_restart=not is_sound(runner.device))
         except (Exception, SystemExit) as error:
             message = f"Running it failed ({summarise(error)}): check the model in a sweep."
-            return Answer(failure("error", "run", message), spoilt=True)
-        return Answer(value=value, spoilt=not is_sound(bench.device))
+            return Answer(failure("error", "run", message), needs_restart=True)
+        return Answer(value=value, needs_restart=not is_sound(runner.device))

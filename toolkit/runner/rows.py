@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from toolkit.backends.contract import Backend
-from toolkit.cases.fingerprint import fingerprint, particulars, short_hash
 from toolkit.cases.sources import code_behind, own_digest
-from toolkit.runner.lanes import Lane
+from toolkit.model.fingerprint import fingerprint, particulars, short_hash
+from toolkit.runner.executors import Executor
 from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, failure
 from toolkit.store import load
@@ -18,12 +18,12 @@ from toolkit.store.schema import Outcome, Record
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 
 
-def refusal(trial: Trial, lane: Lane) -> Outcome | None:
+def refusal(trial: Trial, lane: Executor) -> Outcome | None:
     """The outcome of a trial that need not start."""
     if trial.case.fault:
         status, message = trial.case.fault
         return failure(status, "setup", message)
-    if trial.case.recipe.mode != "forward" and not trial.backend.differentiable:
+    if trial.case.settings.mode != "forward" and not trial.backend.differentiable:
         message = f"{trial.backend.name} is inference-only: use eager or inductor for gradients."
         return failure("unsupported", "setup", message)
     if problem := lane.probe(trial.backend).problem:
@@ -38,7 +38,7 @@ class Run:
     settings: Record
     _digests: dict[int, tuple[Backend, str]] = field(default_factory=dict)
 
-    def complete(self, outcome: Outcome, trial: Trial, lane: Lane) -> Outcome:
+    def complete(self, outcome: Outcome, trial: Trial, lane: Executor) -> Outcome:
         site, row = lane.site, outcome.row
         # A trial that could not even be loaded says nothing about itself, so it is tried again.
         # So is one that met a full disk.
@@ -58,7 +58,7 @@ class Run:
         return outcome
 
     def finished(
-        self, store: Path, trials: Sequence[Trial], lanes: Sequence[Lane]
+        self, store: Path, trials: Sequence[Trial], lanes: Sequence[Executor]
     ) -> dict[str, str]:
         """For each trial that need not run again, by its key, the run that has its latest row."""
         rows = load(store, columns=["run_id", "resume_key"])
@@ -70,7 +70,7 @@ class Run:
                 found[trial.key] = rows["run_id"].iloc[max(places)]
         return found
 
-    def _keys(self, trial: Trial, lane: Lane) -> tuple[str, str]:
+    def _keys(self, trial: Trial, lane: Executor) -> tuple[str, str]:
         """For a row that ended by itself, and for one that timed out: only that needs `timeout`."""
         case = trial.case
         key = short_hash(
@@ -90,6 +90,6 @@ class Run:
         return self._digests[id(backend)][1]
 
 
-def _versions(trial: Trial, lane: Lane) -> dict[str, str]:
+def _versions(trial: Trial, lane: Executor) -> dict[str, str]:
     backend = {"backend": lane.probe(trial.backend).version}
     return lane.site.versions | trial.case.code.libraries | backend

@@ -19,9 +19,9 @@ from typing import Any
 import psutil
 import torch
 
+from toolkit.base.texts import visible
 from toolkit.cases.files import CaseFile
 from toolkit.runner.processes import START_UP_S, Ended, Process, WorkerFailed, new_scratch
-from toolkit.texts import visible
 
 # A timeout is chosen with trials in mind, and a healthy model may take far longer to load. So a
 # load is stopped for doing nothing that long, and one that computes or downloads gets much more.
@@ -50,7 +50,7 @@ class Scout(contextlib.ExitStack):
         if not _has_begun(process):  # That is not the file's doing.
             self.close()
             return
-        subject = f"Loading {file.path}"
+        frozen = f"Loading {file.path}"
         try:
             if not (overrun := self._watch(process, file)):
                 return
@@ -58,10 +58,10 @@ class Scout(contextlib.ExitStack):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.popen.wait(2)
             remedy = f"fix {_place(stack, file)}, or raise the timeout"
-            failed = WorkerFailed("timeout", f"{subject} was stopped after {overrun}: {remedy}.")
+            failed = WorkerFailed("timeout", f"{frozen} was stopped after {overrun}: {remedy}.")
         except Ended:
             remedies = "remove the exit from the file", f"fix {_place(stack, file)}"
-            failed = WorkerFailed("crash", process.obituary(subject, *remedies))
+            failed = WorkerFailed("crash", process.describe_exit(frozen, *remedies))
         self.close()
         raise failed
 

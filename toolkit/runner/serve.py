@@ -18,7 +18,8 @@ from typing import Any, BinaryIO
 
 import psutil
 
-from toolkit.runner.processes import IN_WORKER, kill_marked
+from toolkit.base.home import IN_WORKER
+from toolkit.runner.processes import kill_marked
 
 
 def main(scratch: str, role: str) -> None:

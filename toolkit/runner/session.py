@@ -2,29 +2,31 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
 from toolkit.backends.contract import Backend
+from toolkit.base.errors import UsageError
+from toolkit.base.limits import USUAL
+from toolkit.base.precisions import Precision
+from toolkit.base.settings import Settings
 from toolkit.cases.case import Case
 from toolkit.cases.catalog import Maker
 from toolkit.cases.files import CaseFile
 from toolkit.cases.footprint import require_fit
-from toolkit.errors import UsageError
-from toolkit.limits import USUAL
-from toolkit.measure.subject import Subject
-from toolkit.precisions import Precision
+from toolkit.cases.frozen import FrozenCase
 from toolkit.runner import machine
-from toolkit.runner.lanes import LocalLane
-from toolkit.runner.options import Options
-from toolkit.runner.plan import PlannedCase, Recipe, Trial, plan
+from toolkit.runner.executors import LocalExecutor
+from toolkit.runner.options import recorded
+from toolkit.runner.plan import PlannedCase, Trial, plan
 from toolkit.runner.processes import WorkerFailed
 from toolkit.runner.progress import Progress
 from toolkit.runner.requests import CallFunction, Parcel
 from toolkit.runner.rows import Run, refusal
 from toolkit.runner.scout import Scout
-from toolkit.runner.turns import Turn
+from toolkit.runner.timing_lock import TimingLock
 from toolkit.store import database
 from toolkit.store.schema import Outcome
 
@@ -32,7 +34,7 @@ from toolkit.store.schema import Outcome
 def make_safely(make: Maker, timeout: float) -> Case:
     """Raises `WorkerFailed` for a case file that would kill or hang this process as it loads."""
     if isinstance(make, CaseFile):
-        with Scout(Options(timeout=timeout).timeout) as scout:
+        with Scout(Settings(timeout=timeout).timeout) as scout:
             scout.try_loading(make)
     return make()
 
@@ -48,15 +50,15 @@ class Session:
         store: database.StorePath = None,
         **options: Any,
     ) -> None:
-        self._options = Options(**options)
+        self._options = Settings(**options)
         self.device, self.store = machine.find_device(device), database.store_path(store)
         self.run_id = database.new_run_id()
-        self._run = Run(self.run_id, tool, self._options.recorded)
-        self._turn = Turn()
+        self._run = Run(self.run_id, tool, recorded(self._options))
+        self._turn = TimingLock()
         database.prepare(self.store)
-        self._lane = LocalLane(self.device, self._options.settings, self._options.timeout)
+        self._lane = LocalExecutor(self.device, self._options, self._options.timeout)
         self._kept: set[str] = set()
-        self._planned: tuple[Case, PlannedCase, Subject] | None = None
+        self._planned: tuple[Case, PlannedCase, FrozenCase] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -73,10 +75,10 @@ class Session:
         timed: bool = True,
     ) -> Outcome:
         """The whole row, whatever becomes of the trial. It is not stored until it is kept."""
-        planned, subject = self._plan(case, backend, precision, mode)
+        planned, frozen = self._plan(case, backend, precision, mode)
         trial = Trial(planned, backend, precision)
         with self._in_turn():
-            outcome = refusal(trial, self._lane) or self._lane.start(trial, subject, timed).result()
+            outcome = refusal(trial, self._lane) or self._lane.start(trial, frozen, timed).result()
         return self._run.complete(outcome, trial, self._lane)
 
     def keep(self, outcome: Outcome) -> None:
@@ -95,9 +97,11 @@ class Session:
             raise UsageError(problem)
         require_fit(case, USUAL)
         known = self._planned and self._planned[0] is case and self._planned[2].mode == "forward"
-        owner, subject = self._planned[1:] if self._planned and known else (case, Subject.of(case))
+        owner, frozen = (
+            self._planned[1:] if self._planned and known else (case, FrozenCase.of(case))
+        )
         with self._in_turn():
-            self._lane.offer(owner, subject)
+            self._lane.offer(owner, frozen)
             answer = self._lane.worker.ask(CallFunction(Parcel.of((function, args))), progress)
         if answer.refusal:
             raise UsageError(answer.refusal)
@@ -107,13 +111,13 @@ class Session:
 
     def _plan(
         self, case: Case, backend: Backend, precision: Precision, mode: str
-    ) -> tuple[PlannedCase, Subject]:
+    ) -> tuple[PlannedCase, FrozenCase]:
         """Trials of one case in a row share its reference."""
         if not self._planned or self._planned[0] is not case or self._planned[2].mode != mode:
             require_fit(case, USUAL)
-            recipe = Recipe(mode, self._options.steps, self._options.lr, self._options.threads)
+            recipe = replace(self._options, mode=mode)
             (first,) = plan([lambda: case], [backend], [precision], recipe)
-            self._planned = case, first.case, first.case.subject()
+            self._planned = case, first.case, first.case.frozen()
         return self._planned[1:]
 
     @contextlib.contextmanager

@@ -11,20 +11,20 @@ import torch
 
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
+from toolkit.base.errors import UsageError
+from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS, Limits
+from toolkit.base.precisions import find_precision
 from toolkit.cases.catalog import Maker
 from toolkit.cases.targets import Target, makers
-from toolkit.errors import UsageError
-from toolkit.limits import MAX_CASE_BYTES, MAX_TRIALS, Limits
-from toolkit.precisions import find_precision
 from toolkit.runner import machine
 from toolkit.runner.dispatch import Dispatch
-from toolkit.runner.lanes import LocalPool, Pool
-from toolkit.runner.options import Options, listed, with_sweep_files
+from toolkit.runner.executors import LocalPool, Pool
+from toolkit.runner.options import Options, listed, recorded, with_sweep_files
 from toolkit.runner.plan import Trial, plan
 from toolkit.runner.progress import Progress, reporter
 from toolkit.runner.rows import Run
 from toolkit.runner.scout import Scout
-from toolkit.runner.turns import Turn
+from toolkit.runner.timing_lock import TimingLock
 from toolkit.store import database, load
 from toolkit.store.schema import Outcome, Record
 
@@ -89,15 +89,17 @@ def sweep(
     how |= {"lr": lr, "rtol": rtol, "atol": atol, "timing_budget": timing_budget}
     targets, options = with_sweep_files(target, how)
     limits, path = Limits(max_trials, max_case_bytes), database.store_path(store)
-    cases = listed("case", makers(targets, options.seed, options.mode == "train", limits))
+    cases = listed(
+        "case", makers(targets, options.settings.seed, options.settings.mode == "train", limits)
+    )
     if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w.-]+", run_id)):
         raise UsageError(f"run_id must be letters, digits, dots and dashes, not {run_id!r}.")
     with contextlib.closing(_pool(options, ray)) as pool:
         trials = _plan(cases, options, pool, limits)
-        turn = None if ray else Turn()
+        turn = None if ray else TimingLock()
         database.prepare(path)
         pool.widen(len(trials), wait=resume)
-        run = Run(run_id or database.new_run_id(), "sweep", options.recorded)
+        run = Run(run_id or database.new_run_id(), "sweep", recorded(options.settings))
         finished = run.finished(path, trials, pool.lanes()) if resume else {}
         waiting = [trial for trial in trials if trial.key not in finished]
         run = _settle_id(run, path, waiting, finished, named=run_id is not None)
@@ -118,23 +120,33 @@ def sweep(
 
 def _pool(options: Options, ray: str | None) -> Pool:
     if ray is None:
-        return LocalPool(machine.find_devices(options.device), options.settings, options.timeout)
+        return LocalPool(
+            machine.find_devices(options.settings.device),
+            options.settings,
+            options.settings.timeout,
+        )
     from toolkit.runner.cluster import ClusterPool
 
-    return ClusterPool(ray, options)
+    return ClusterPool(ray, options.settings)
 
 
 def _plan(cases: list[Maker], options: Options, pool: Pool, limits: Limits) -> list[Trial]:
     backends, precisions = options.backends, options.precisions
     if backends is None:
-        backends = pool.lanes()[0].default_backends(options.mode)
+        backends = pool.lanes()[0].default_backends(options.settings.mode)
     if precisions is None:
-        precisions = pool.lanes()[0].default_precisions(options.mode)
+        precisions = pool.lanes()[0].default_precisions(options.settings.mode)
     chosen = [find_backend(spec) for spec in listed("backend", backends)]
     formats = [find_precision(name) for name in listed("precision", precisions)]
-    with Scout(options.timeout) as scout:
+    with Scout(options.settings.timeout) as scout:
         return plan(
-            cases, chosen, formats, options.recipe, options.stress, limits, scout.try_loading
+            cases,
+            chosen,
+            formats,
+            options.settings,
+            options.settings.stress,
+            limits,
+            scout.try_loading,
         )
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from toolkit.errors import UsageError
-from toolkit.measure.trial import Settings
-from toolkit.precisions import Precision
+from toolkit.base.errors import UsageError
+from toolkit.base.precisions import Precision
+from toolkit.base.settings import Settings
 from toolkit.runner.processes import START_UP_S, Ended, Process, import_paths, next_scratch
 from toolkit.runner.progress import Progress
 from toolkit.runner.requests import Answer, CallFunction, Request, RunTrial, failure
@@ -106,7 +106,7 @@ class Worker:
                 kind, value = event
                 if kind == "answer":
                     answer: Answer = value
-                    if answer.spoilt:
+                    if answer.needs_restart:
                         self._stop()
                     return answer
                 if stage == "setup" or kind == "progress":
@@ -117,7 +117,7 @@ class Worker:
                     progress(*value)
         except Ended:
             remedies = "look for an exit in the model", "try another backend or precision"
-            message = process.obituary("The worker", *remedies)
+            message = process.describe_exit("The worker", *remedies)
             self._stop()
             return Answer(failure("crash", stage, message))
         self._stop()

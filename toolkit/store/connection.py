@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 
 # Long enough for another process to import a large file.
 _PATIENCE_SECONDS = 300

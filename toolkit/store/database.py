@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from toolkit.errors import UsageError
-from toolkit.home import default_store
+from toolkit.base.errors import UsageError
+from toolkit.base.home import default_store
 from toolkit.store.connection import damaged, transaction
 from toolkit.store.schema import DETAIL_CONTEXT, DETAILS, TRIALS, Column, Outcome, Record
 

@@ -6,7 +6,7 @@ cell is the text itself, so most cells of most programs' files mean the same her
 
 import re
 
-from toolkit.texts import visible
+from toolkit.base.texts import visible
 
 KEYS = ("run_id", "case_key", "trial_key", "resume_key")
 """Hexadecimal columns, whose values now and then look like numbers."""

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import pandas as pd
 import pyarrow as pa
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
 from toolkit.store import database, frames, parquet
 from toolkit.store.escaping import escape
 from toolkit.store.intake import read_results

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from toolkit.errors import UsageError, unknown
+from toolkit.base.errors import UsageError, unknown
 from toolkit.store import database, parquet, tables
 from toolkit.store.connection import NotAStore
 from toolkit.store.schema import DETAILS

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from toolkit.errors import UsageError, summarise
+from toolkit.base.errors import UsageError, summarise
 from toolkit.store.database import FORMAT_VERSION, require_known_format
 from toolkit.store.schema import DETAILS
 from toolkit.store.tables import BUNDLE, TRIALS_PER_BUNDLE, require_trial_columns

@@ -21,8 +21,6 @@ STATUSES = {
 FAILURES = ("inaccurate", "nonfinite", "fallback", "error", "crash", "timeout")
 """The statuses that fail `opgauge sweep --check`."""
 
-MODES = ("forward", "backward", "train")
-
 
 def worst_status(*statuses: str) -> str:
     return max(statuses, key=list(STATUSES).index)

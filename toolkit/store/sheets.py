@@ -11,12 +11,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from toolkit.errors import UsageError
+from toolkit.base.errors import UsageError
+from toolkit.base.texts import read_text
 from toolkit.store import cells
 from toolkit.store.escaping import KEYS, escape, unescape
 from toolkit.store.schema import TRIALS
 from toolkit.store.tables import ARROW_TYPES, require_trial_columns
-from toolkit.texts import read_text
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from toolkit.errors import UsageError, nearest
+from toolkit.base.errors import UsageError, nearest
 from toolkit.store import database
 from toolkit.store.connection import damaged, transaction
 from toolkit.store.schema import DETAILS, TRIALS, Column

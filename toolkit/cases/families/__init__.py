@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from toolkit.base.errors import UsageError
 from toolkit.cases.distributions import draw
-from toolkit.cases.shapes import Shape
-from toolkit.errors import UsageError
+from toolkit.model.shapes import Shape
 
 Suites = dict[str, dict[str, dict[str, Any]]]
 Pick = Callable[[Sequence[Any]], Any]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from toolkit import ops
+from toolkit.base.errors import UsageError, require_count
 from toolkit.cases.case import Case
 from toolkit.cases.families import Pick, Suites, flag, random_shift, sample, sizes
-from toolkit.cases.shapes import Shape, ShapeRange
-from toolkit.errors import UsageError, require_count
+from toolkit.model.shapes import Shape, ShapeRange
 
 
 class Conv3d(nn.Module):

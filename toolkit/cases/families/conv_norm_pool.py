@@ -3,10 +3,10 @@
 from typing import Any
 
 from toolkit import ops
+from toolkit.base.errors import UsageError
 from toolkit.cases.case import Case
 from toolkit.cases.families import Pick, Suites, random_scale, random_shift, sample, sizes
-from toolkit.cases.shapes import Shape
-from toolkit.errors import UsageError
+from toolkit.model.shapes import Shape
 
 
 def build(distribution: str = "normal", *, shape: Shape = (4, 2, 6, 6)) -> Case:

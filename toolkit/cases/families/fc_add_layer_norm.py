@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit import ops
+from toolkit.base.errors import UsageError, require_count
 from toolkit.cases.case import Case
 from toolkit.cases.families import (
     EPSILONS,
@@ -18,8 +19,7 @@ from toolkit.cases.families import (
     sample,
     sizes,
 )
-from toolkit.cases.shapes import Shape
-from toolkit.errors import UsageError, require_count
+from toolkit.model.shapes import Shape
 
 
 class FullyConnected(nn.Module):

@@ -17,7 +17,7 @@ from toolkit.cases.families import (
     sample,
     sizes,
 )
-from toolkit.cases.shapes import Shape
+from toolkit.model.shapes import Shape
 
 
 class InstanceNorm(nn.Module):

@@ -3,9 +3,9 @@
 from typing import Any
 
 from toolkit import ops
+from toolkit.base.errors import UsageError, require_count
 from toolkit.cases.case import Case
 from toolkit.cases.families import Pick, Suites, flag, sample
-from toolkit.errors import UsageError, require_count
 
 
 def build(

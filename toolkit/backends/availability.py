@@ -1,0 +1,27 @@
+"""Whether a device is here, and whether a backend can be used on it."""
+
+import torch
+
+from toolkit.backends.contract import Backend, Probe
+from toolkit.base.errors import summarise
+
+
+def device_problem(device: torch.device) -> str:
+    """Why the device is not here and how to get it; empty when it is here."""
+    if device.type == "cpu" or device.index < torch.cuda.device_count():
+        return ""
+    if torch.version.cuda is None:
+        return (
+            "This torch has no CUDA support: on a machine with an NVIDIA GPU, install a CUDA "
+            "build of torch (see pytorch.org/get-started)."
+        )
+    return f"torch sees no {device}: check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
+
+
+def probe(backend: Backend, device: torch.device) -> Probe:
+    if problem := device_problem(device):
+        return Probe(problem=problem)
+    try:
+        return backend.probe(device)
+    except Exception as error:
+        return Probe(problem=f"{backend.name} does not start ({summarise(error)}): reinstall it.")

@@ -1,0 +1,1 @@
+"""What every other package shares: errors, settings, limits and names. It never imports torch."""

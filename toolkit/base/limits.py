@@ -1,0 +1,40 @@
+"""How large a sweep and a case may be. Both limits catch slips, and both can be raised."""
+
+from dataclasses import dataclass
+
+from toolkit.base.errors import UsageError, require_count
+
+MAX_TRIALS = 100_000
+MAX_CASE_BYTES = 64 * 2**30
+
+
+@dataclass(frozen=True)
+class Limits:
+    trials: int = MAX_TRIALS
+    case_bytes: int = MAX_CASE_BYTES
+    """Of a case's weights, and of its inputs at their largest."""
+
+    def __post_init__(self) -> None:
+        require_count("max_trials", self.trials)
+        require_count("max_case_bytes", self.case_bytes)
+
+    def require_trials(self, count: int) -> None:
+        if count > self.trials:
+            raise UsageError(
+                f"That makes {count:,} trials, over the limit of {self.trials:,}: split the "
+                "sweep, or raise max_trials (--max-trials)."
+            )
+
+    def require_bytes(self, name: str, count: int) -> None:
+        if count > self.case_bytes:
+            raise TooLarge(
+                f"{name} needs at least {count:,} bytes, over the limit of {self.case_bytes:,} "
+                "for one case: shrink it, or raise max_case_bytes (--max-case-bytes)."
+            )
+
+
+class TooLarge(UsageError):
+    """A case that is refused for its size."""
+
+
+USUAL = Limits()

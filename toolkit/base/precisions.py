@@ -1,0 +1,81 @@
+"""The nine precisions. Dtypes are given by name, so that this file needs no torch."""
+
+import re
+from dataclasses import dataclass
+
+from toolkit.base.errors import unknown
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How a case's tensors are stored, and what its arithmetic may round to."""
+
+    name: str
+    description: str
+    storage: str
+    """The dtype of inputs and weights."""
+    compute: str
+    """The dtype that matmuls and convolutions take."""
+    bits: int
+    """Significand bits of the arithmetic, the implicit one included."""
+    autocast: bool = False
+    tf32: bool = False
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.compute in ("float16", "bfloat16")
+
+    @property
+    def master(self) -> str:
+        """The dtype of norm parameters, and of the weights that an optimiser updates."""
+        return "float32" if self.autocast else self.storage
+
+    @property
+    def unit_roundoff(self) -> float:
+        # The reference is float64 itself, so an fp64 result differs from it by two roundings.
+        return 2.0 ** -min(self.bits, 52)
+
+
+PRECISIONS = {
+    precision.name: precision
+    for precision in (
+        Precision("fp64", "everything in float64", "float64", "float64", 53),
+        Precision("fp32", "everything in float32, TF32 off", "float32", "float32", 24),
+        Precision("tf32", "float32 with TF32 tensor cores", "float32", "float32", 11, tf32=True),
+        Precision("fp16", "everything in float16", "float16", "float16", 11),
+        Precision("bf16", "everything in bfloat16", "bfloat16", "bfloat16", 8),
+        Precision("amp-fp16", "autocast to float16 (O1)", "float32", "float16", 11, True),
+        Precision("amp-bf16", "autocast to bfloat16 (O1)", "float32", "bfloat16", 8, True),
+        Precision("o2-fp16", "float16 weights, float32 norms (O2)", "float16", "float16", 11, True),
+        Precision(
+            "o2-bf16", "bfloat16 weights, float32 norms (O2)", "bfloat16", "bfloat16", 8, True
+        ),
+    )
+}
+FP32 = PRECISIONS["fp32"]
+FP64 = PRECISIONS["fp64"]
+
+
+_SPELLINGS = {
+    "fp64": ("float64", "f64", "double"),
+    "fp32": ("float32", "f32", "float", "single"),
+    "tf32": ("tfloat32", "tensorfloat32"),
+    "fp16": ("float16", "f16", "half"),
+    "bf16": ("bfloat16",),
+}
+_RECIPES = {"": "", "amp": "amp-", "o1": "amp-", "autocast": "amp-", "o2": "o2-"}
+_BY_SPELLING = {
+    prefix + spelling: PRECISIONS[recipe + short]
+    for short, others in _SPELLINGS.items()
+    for spelling in (short, *others)
+    for prefix, recipe in _RECIPES.items()
+    if recipe + short in PRECISIONS
+}
+
+
+def find_precision(name: object) -> Precision:
+    """The precision under any usual spelling: `fp16`, `FP16`, `half`, or `torch.float16` itself."""
+    spelling = re.sub(r"torch\.|[\s_-]", "", str(name).lower())
+    if spelling not in _BY_SPELLING:
+        raise unknown("precision", name, PRECISIONS)
+    return _BY_SPELLING[spelling]

@@ -1,0 +1,47 @@
+"""A sweep's settings: each one's default, and the values that it may take."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from toolkit.base.errors import require_count, require_number, unknown
+
+MODES = ("forward", "backward", "train")
+
+_LEAST_COUNTS = {"threads": 1, "steps": 1, "seed": 0}
+_TOLERANCES = ("rtol", "atol")
+
+
+def require_setting(name: str, value: Any) -> None:
+    """Raise `UsageError` unless the setting may take this value."""
+    if name in _LEAST_COUNTS:
+        require_count(name, value, _LEAST_COUNTS[name])
+    elif name in ("timeout", "lr", "timing_budget", *_TOLERANCES):
+        require_number(name, value, zero_too=name in _TOLERANCES)
+    elif name == "mode" and value not in MODES:
+        raise unknown("mode", value, MODES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What all trials of a sweep share. `tk.sweep` documents each field."""
+
+    mode: str = "forward"
+    device: Any = None
+    stress: bool = False
+    threads: int = 1
+    steps: int = 5
+    seed: int = 0
+    timeout: float = 300
+    lr: float = 0.1
+    timing_budget: float = 2.0
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value or name not in _TOLERANCES:
+                require_setting(name, value)
+
+
+DEFAULT_SETTINGS = Settings()
+DEFAULTS = asdict(DEFAULT_SETTINGS)

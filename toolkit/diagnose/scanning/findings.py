@@ -1,0 +1,136 @@
+"""What a scan found: how many examples really ran, and each kind of failure."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from toolkit.analysis.wording import counted
+from toolkit.base.texts import visible
+from toolkit.store.schema import FAILURES, Outcome
+
+_KIND_WORDS = 12
+_STALE = "a result that depends on earlier calls"
+NEEDS_A_SWEEP = "Run with python, the file calls the backend once, so only a sweep shows this."
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What makes two failures the same one."""
+
+    status: str
+    stage: str
+    kind: str
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Signature | None":
+        row = outcome.row
+        if row["status"] not in FAILURES:
+            return None
+        judged = row["status"] in ("inaccurate", "nonfinite")
+        kind = _wrong_part(outcome) if judged else _cause(row.get("message") or "")
+        return cls(row["status"], row.get("stage") or "", kind)
+
+    @property
+    def needs_a_sweep(self) -> bool:
+        return self.kind == _STALE
+
+
+def _wrong_part(outcome: Outcome) -> str:
+    records = outcome.details.get("outputs", [])
+    wrong = [record["tensor"] for record in records if record["status"] == outcome.row["status"]]
+    if not wrong:
+        return _STALE
+    if re.search(r" has shape \(| came back", outcome.row["message"]):
+        return "the result's shape"
+    return "an output" if re.match(r"output|step 1 loss", wrong[0]) else "a gradient or an update"
+
+
+def _cause(message: str) -> str:
+    """The start of a message, without the sizes, addresses and paths of this one example."""
+    text = re.sub(r"^[^(]*(failed|fails[^(]*) \(", "", message.partition(" Its last output")[0])
+    text = re.split(r"\)?: (?:try|look|shrink|raise|check|loosen) ", text)[0]
+    text = re.sub(r"\S*[/\\]\S+|0x[0-9a-f]+|-?\d[\d.]*(e[-+]?\d+)?", "#", text)
+    text = re.sub(r"[(\[]?#([\s,x]+#)*,?[)\]]?", "#", text)
+    return " ".join(text.split()[:_KIND_WORDS])
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: str
+    stage: str
+    kind: str
+    count: int
+    """How many of the drawn examples failed in this way."""
+    target: str
+    """The smallest one, as `sweep` takes it with the scan's seed."""
+    message: str
+    file: Path | None
+    """Its case file, unless that could not be written."""
+    notes: tuple[str, ...] = ()
+    """Reasons to doubt that it is the smallest, or that the file shows it."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan:
+    """The result of `scan`. Printing it gives the report."""
+
+    title: str
+    asked: int
+    rows: pd.DataFrame
+    """One for each drawn example that was tried, as in the store."""
+    failures: list[Failure]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def counts(self) -> Counter[str]:
+        """Examples by status. Those that a wrong answer would have passed too are `weak`."""
+        weak = (self.rows["status"] == "ok") & self.rows["weak_check"].fillna(False)
+        return Counter(self.rows["status"].where(~weak, "weak"))
+
+    @property
+    def passed(self) -> int:
+        return self.counts["ok"]
+
+    @property
+    def failed(self) -> int:
+        return sum(self.counts[status] for status in FAILURES)
+
+    @property
+    def ran(self) -> int:
+        """The examples that put the backend to a real test: they passed or they failed."""
+        return self.passed + self.failed
+
+    @property
+    def ok(self) -> bool:
+        """Something really ran, and nothing failed."""
+        return self.passed > 0 and not self.failed
+
+    def __repr__(self) -> str:
+        lines = [self.title, *self._summary(), *self.notes]
+        for failure in self.failures:
+            examples = counted(failure.count, "example")
+            lines += ["", f"{failure.status} ({failure.kind}) in {examples}. The smallest:"]
+            details = [failure.target, failure.message, *failure.notes]
+            details += [f"Case file: {failure.file}"] if failure.file else []
+            lines += [f"  {line}" for line in details]
+        return "\n".join(map(visible, lines))
+
+    def _summary(self) -> list[str]:
+        lines = [
+            f"{self.ran} of {counted(self.asked, 'example')} really ran: {self.passed} passed, "
+            f"{self.failed} failed."
+        ]
+        for word, count in self.counts.most_common():
+            if word == "weak":
+                lines.append(f"{count} proved nothing: a wrong answer would have passed too.")
+            elif word == "ill_conditioned":
+                lines.append(f"{count} proved nothing: rounding alone destroys the result.")
+            elif word not in ("ok", *FAILURES):
+                first = self.rows.loc[self.rows["status"] == word, "message"].iloc[0]
+                lines.append(f"{count} did not run ({word}), such as: {first}")
+        if emulated := int(self.rows["emulated"].sum()):
+            lines.append(f"{emulated} computed in another precision than asked.")
+        return lines if self.ran else [*lines, "Nothing was tested, so this is no success."]

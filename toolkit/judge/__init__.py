@@ -1,0 +1,1 @@
+"""The float64 reference, the rounding floor and the verdict."""

@@ -1,0 +1,1 @@
+"""How a model and its inputs are walked, copied, hashed and flattened."""

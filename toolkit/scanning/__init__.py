@@ -1,6 +1,0 @@
-"""Random examples of a family, run until one fails, then shrunk to a case file."""
-
-from toolkit.scanning.findings import Failure, Scan
-from toolkit.scanning.scanner import scan
-
-__all__ = ["Failure", "Scan", "scan"]

@@ -1,0 +1,1 @@
+"""The paired timer, peak memory and the roofline."""

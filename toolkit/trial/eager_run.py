@@ -1,0 +1,96 @@
+"""What one eager run at a precision says about the case, whichever backend is on trial."""
+
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+from toolkit.base.precisions import FP32, FP64, Precision
+from toolkit.cases.frozen import FrozenCase
+from toolkit.judge.accuracy import ratio
+from toolkit.judge.modes import Observation
+from toolkit.judge.oracle import Oracle, routine_for
+from toolkit.judge.prepared import PreparedModel
+from toolkit.model import trees
+from toolkit.model.tracing import Trace
+from toolkit.precision.arithmetic import dtype_of, tf32_in_force
+
+_NARROW = {torch.float16, torch.bfloat16}
+_PRODUCTS = re.compile(r"mm$|mv$|convolution|attention|rnn|transformer")
+
+
+@dataclass(frozen=True)
+class EagerRun:
+    judged_as: Precision
+    """The precision whose floor applies."""
+    errors: dict[tuple[str, str], float] | None = None
+    """Each tensor's error, by the point's label and its own name. None until eager has run."""
+    output_dtypes: tuple[torch.dtype, ...] = ()
+    mutates_inputs: bool = False
+    flops: int | None = None
+    bytes: int | None = None
+    emulated: str = ""
+    hint: str = ""
+    """A likely cause, should the trial turn out inaccurate."""
+    ends_in_matmul: bool = False
+
+
+def with_results(
+    run: EagerRun, first: Observation, errors: dict[tuple[str, str], float]
+) -> EagerRun:
+    dtypes = tuple(tensor.dtype for tensor in first.outputs.values())
+    return replace(run, errors=errors, output_dtypes=dtypes, mutates_inputs=first.mutates_inputs)
+
+
+def measure_eagerly(run: EagerRun, oracle: Oracle, precision: Precision) -> EagerRun:
+    """Add eager's errors, where no trial of eager itself has given them."""
+    routine = routine_for(PreparedModel(oracle.frozen, precision, oracle.device))
+    errors = {}
+    for input_set in reversed(oracle.frozen.input_sets):
+        observed = routine.observe(input_set)
+        for name, expected in oracle.expected(input_set).items():
+            distance, nonfinite = expected.distance(observed.tensors.get(name))
+            error = torch.inf if nonfinite else ratio(distance.l2, expected.size.l2)
+            errors[input_set.label, name] = error
+    return with_results(run, observed, errors)
+
+
+def trace_eagerly(frozen: FrozenCase, precision: Precision, device: torch.device) -> EagerRun:
+    routine = routine_for(PreparedModel(frozen, precision, device))
+    if frozen.mode != "forward":  # The first pass draws the upstream gradient, or finds the scale.
+        routine.observe(frozen.input_sets[0])
+    work = routine.work(frozen.input_sets[0], once=True)
+    with work.block():
+        call = work.next_call()
+        with Trace() as trace:
+            result = call()
+    # `.float()` widens in every precision but this one, where it is the model's own choice.
+    narrowed = precision == FP64 and torch.float32 in trace.dtypes
+    cast_down = precision.bits >= FP32.bits and trace.dtypes & _NARROW
+    last = [name for name, _ in trace.computed[-2:]]
+    return EagerRun(
+        judged_as=FP32 if narrowed else precision,
+        flops=trace.flops,
+        bytes=trace.bytes_read_from_outside + sum(t.nbytes for t in trees.flatten(result)[0]),
+        emulated=(
+            "The model computes in float32 inside, so it is judged as fp32."
+            if narrowed
+            else _emulation(trace, precision, device)
+        ),
+        hint="The model casts to 16 bits inside, which counts as error." if cast_down else "",
+        ends_in_matmul=last[-1:] in (["mm"], ["addmm"]) or last == ["mm", "add"],
+    )
+
+
+def _emulation(trace: Trace, precision: Precision, device: torch.device) -> str:
+    products = {dtype for name, dtype in trace.computed if _PRODUCTS.search(name)}
+    if precision.tf32 and not tf32_in_force(precision, device):
+        return "This device has no TF32, so it ran in float32."
+    if precision.tf32 and not products:
+        return "It has no matmul or convolution for TF32 to act on, so it ran in float32."
+    # Reading and writing 16 bits around float32 arithmetic is how every 16-bit norm works, so
+    # that counts as emulation only for the products, which have 16-bit arithmetic of their own.
+    narrow = dtype_of(precision.compute) in (products or trace.dtypes)
+    if precision.is_16_bit and trace.computed and not narrow:
+        return f"It computed in float32 rather than {precision.compute}."
+    return ""
