@@ -1,8 +1,14 @@
+import os
+
 import pytest
 import torch
 
 import toolkit as tk
-from toolkit.backends.registry import find_backend
+from toolkit.backends.contract import Traits, option_choices
+from toolkit.backends.eager import Eager
+from toolkit.backends.registry import find_backend, shared_caches
+
+CPU = torch.device("cpu")
 
 PLUG_IN = """
 from dataclasses import dataclass
@@ -65,3 +71,34 @@ def test_an_option_at_its_default_is_no_option():
 def test_a_wrong_backend_says_why(spec, complaint):
     with pytest.raises(tk.UsageError, match=complaint):
         find_backend(spec)
+
+
+def test_a_subclass_inherits_no_promise_of_its_parent():
+    class Changed(Eager):
+        pass
+
+    assert Eager().traits(CPU) == Traits(True, follows_python=True, fresh_results=True)
+    assert Changed().traits(CPU) == Traits(live_weights=True)
+    assert not Changed().runs_eagerly
+    assert not Changed().is_baseline
+
+
+def test_only_eager_without_options_is_the_baseline():
+    backends = [find_backend(spec) for spec in ("eager", "eager:cuda_graphs=true", "inductor")]
+    assert [backend.is_baseline for backend in backends] == [True, False, False]
+    assert [backend.runs_eagerly for backend in backends] == [True, True, False]
+
+
+@pytest.mark.parametrize(("name", "option"), [("inductor", "mode"), ("onnxruntime", "optimize")])
+def test_every_declared_choice_is_accepted(name, option):
+    choices = option_choices(type(find_backend(name)))
+    assert list(choices) == [option]
+    assert len({find_backend(name, **{option: value}) for value in choices[option]}) == 4
+
+
+def test_the_shared_caches_leave_the_environment_as_it_was(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPGAUGE_HOME", str(tmp_path))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    with shared_caches():
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "cache" / "inductor")
+    assert "TORCHINDUCTOR_CACHE_DIR" not in os.environ

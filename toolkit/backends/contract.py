@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +92,30 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class Traits:
+    """What `tk.inference` may rely on. Each default is the safe answer."""
+
+    live_weights: bool = False
+    """Each call reads the module's tensors, not copies of them."""
+    follows_python: bool = False
+    """It also notices replaced tensors and attributes, and carries out the model's side effects."""
+    fresh_results: bool = False
+    """A later call never overwrites a result."""
+    reserves_for_range: bool = False
+    """It sets memory aside for the largest shape of a range."""
+
+
+@dataclass(frozen=True)
+class Recompiles:
+    """The state of a function that compiles again, inside a call, when its assumptions fail."""
+
+    count: Callable[[], int]
+    """Returns how many calls have compiled so far. After `compile`, 0 means it all runs eagerly."""
+    limit: int
+    """At this count it stops compiling, and runs eagerly."""
+
+
+@dataclass(frozen=True)
 class Compiled:
     run: Callable[..., Any] | None
     """Takes and returns what the module does. None when it was built but cannot run here."""
@@ -104,6 +128,8 @@ class Compiled:
     """
     bind: Callable[..., Callable[[], object]] | None = None
     """Given the arguments, the runtime's own call to time, without tensor conversions."""
+    recompiles: Recompiles | None = None
+    """None if `run` never compiles."""
 
 
 class Backend(ABC):
@@ -121,6 +147,11 @@ class Backend(ABC):
     differentiable: ClassVar[bool] = False
     """Whether results carry gradients, as the `backward` and `train` modes need."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "traits" not in vars(cls):  # A subclass may break any promise that its parent makes.
+            cls.traits = Backend.traits  # type: ignore[method-assign]
+
     @abstractmethod
     def compile(self, program: Program) -> Compiled:
         """Do all compiling here, or raise `Unsupported`."""
@@ -137,6 +168,20 @@ class Backend(ABC):
         """Whether each call reads the module's tensors afresh, rather than copies or addresses."""
         return self.differentiable
 
+    def traits(self, device: torch.device) -> Traits:
+        """Declare what `tk.inference` may rely on. A subclass does not inherit this method."""
+        return Traits(self.live_weights)
+
+    @property
+    def runs_eagerly(self) -> bool:
+        """Whether it compiles nothing and runs torch's own kernels, so no compiler is to blame."""
+        return False
+
+    @property
+    def is_baseline(self) -> bool:
+        """Whether it is plain eager PyTorch, with which every other trial is compared."""
+        return False
+
     @property
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
@@ -148,6 +193,16 @@ def option_defaults(kind: type) -> dict[str, Any]:
     if not dataclasses.is_dataclass(kind):
         return {}
     return {option.name: option.default for option in dataclasses.fields(kind)}
+
+
+def option_choices(kind: type) -> dict[str, tuple[Any, ...]]:
+    """The allowed values of each option that is annotated with `Literal`."""
+    try:
+        hints = get_type_hints(kind)
+    except NameError:  # A plug-in's annotations may name types that it does not import.
+        return {}
+    names = (name for name in option_defaults(kind) if get_origin(hints[name]) is Literal)
+    return {name: get_args(hints[name]) for name in names}
 
 
 def compile_something_small(backend: Backend, device: torch.device) -> None:

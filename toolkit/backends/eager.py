@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program
+from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program, Traits
 from toolkit.backends.cuda_graphs import graph_problem, graphed
 from toolkit.model.tracing import Trace
 
@@ -20,6 +20,17 @@ class Eager(Backend):
     @property
     def live_weights(self) -> bool:
         return not self.cuda_graphs  # A graph keeps the addresses that it was recorded with.
+
+    @property
+    def runs_eagerly(self) -> bool:
+        return type(self) is Eager  # A subclass may compile.
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.runs_eagerly and not self.options
+
+    def traits(self, device: torch.device) -> Traits:
+        return Traits(self.live_weights, follows_python=self.live_weights, fresh_results=True)
 
     def probe(self, device: torch.device) -> Probe:
         return Probe(

@@ -12,7 +12,15 @@ import torch
 from torch import nn
 from torch.fx import CodeGen, GraphModule
 
-from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program, Unsupported
+from toolkit.backends.contract import (
+    Backend,
+    Compiled,
+    Evidence,
+    Probe,
+    Program,
+    Traits,
+    Unsupported,
+)
 from toolkit.backends.cuda_graphs import graph_problem, graphed
 from toolkit.backends.exported import export
 from toolkit.base.precisions import FP32
@@ -28,6 +36,9 @@ class Fused(Backend):
     name = "fused"
 
     cuda_graphs: bool = False
+
+    def traits(self, device: torch.device) -> Traits:
+        return Traits(fresh_results=True)
 
     def probe(self, device: torch.device) -> Probe:
         versions = f"torch {torch.__version__}"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, Literal, get_args
 from unittest import mock
 
 import torch
@@ -21,6 +21,8 @@ from toolkit.backends.contract import (
     Evidence,
     Probe,
     Program,
+    Recompiles,
+    Traits,
     Unsupported,
     compile_something_small,
 )
@@ -41,7 +43,8 @@ from toolkit.backends.inductor_shortcuts import shortcuts
 from toolkit.base.errors import UsageError, unknown
 from toolkit.model import trees
 
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+_MODES = get_args(_Mode)
 _HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"
 _CUDA_GRAPHS = "triton.cudagraphs"
 _serial = itertools.count()
@@ -52,7 +55,7 @@ class Inductor(Backend):
     name = "inductor"
     differentiable = True
 
-    mode: str = "default"
+    mode: _Mode = "default"
     fullgraph: bool = False
     cuda_graphs: bool = False
     """Inductor's own CUDA graphs in any mode, with the results copied out of them."""
@@ -68,6 +71,13 @@ class Inductor(Backend):
         from torch._inductor import config
 
         return not config.freezing
+
+    def traits(self, device: torch.device) -> Traits:
+        from torch._inductor import config, list_mode_options
+
+        graphs = list_mode_options(self.mode).get(_CUDA_GRAPHS, config.triton.cudagraphs)
+        live = self.live_weights
+        return Traits(live, follows_python=live, fresh_results=device.type != "cuda" or not graphs)
 
     def probe(self, device: torch.device) -> Probe:
         version = f"torch {torch.__version__}"
@@ -90,7 +100,8 @@ class Inductor(Backend):
             raise Unsupported(problem)
         function = _Function(self, program)
         run = function.run_and_copy if self.cuda_graphs else function.run
-        return Compiled(run, function.inspect, covers=lambda shapes: True)
+        recompiles = Recompiles(function.compile_count, torch._dynamo.config.recompile_limit)
+        return Compiled(run, function.inspect, lambda shapes: True, recompiles=recompiles)
 
 
 class _Function:
@@ -148,6 +159,9 @@ class _Function:
             cached = cache[_HITS] > hits and cache[_MISSES] == misses
             self._compiles.append(Compile(seconds, cached, stats["unique_graphs"] - graphs))
         return result
+
+    def compile_count(self) -> int:
+        return len(self._compiles)
 
     def run_and_copy(self, /, *args: Any, **kwargs: Any) -> Any:
         """A graph writes each call's results over those of the call before."""

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from toolkit.backends.contract import (
     Evidence,
     Probe,
     Program,
+    Traits,
     Unsupported,
     compile_something_small,
 )
@@ -56,13 +57,16 @@ _ONNX_TYPES = {
 class OnnxRuntime(Backend):
     name = "onnxruntime"
 
-    optimize: str = "all"
+    optimize: Literal["none", "basic", "extended", "all"] = "all"
     opset: int = OPSET
 
     def __post_init__(self) -> None:
         require_count("opset", self.opset, least=18)
         if self.optimize not in LEVELS:
             raise unknown("optimize level", self.optimize, LEVELS)
+
+    def traits(self, device: torch.device) -> Traits:
+        return Traits(fresh_results=True)
 
     def probe(self, device: torch.device) -> Probe:
         for package in ("onnxruntime", "onnx", "onnxscript"):

@@ -1,9 +1,13 @@
 """Backends by name: the built-in ones, and those of the `opgauge.backends` entry-point group."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from toolkit.backends.contract import Backend, option_defaults
+from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
 from toolkit.base.errors import UsageError, summarise, unknown
 from toolkit.base.specs import parse_spec, parse_value
 
@@ -17,6 +21,12 @@ BUILT_IN = {
     "tensorrt": "toolkit.backends.tensorrt:TensorRT",
     "fused": "toolkit.backends.fused:Fused",
 }
+BASELINE = "eager"
+"""The backend that is plain PyTorch, and runs everywhere."""
+SWEEP_DEFAULTS = (BASELINE, "inductor", "onnxruntime", "tensorrt")
+"""A sweep that names no backend takes those of these that can run."""
+DEPLOYMENT_ORDER = ("inductor", "tensorrt", "onnxruntime")
+"""`tk.inference` takes the first that can run. Only Inductor takes models that do not export."""
 
 
 def backend_names() -> list[str]:
@@ -57,6 +67,25 @@ def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
     if getattr(backend, "name", None) != name:
         raise UsageError(f"The backend registered as {name!r} must set `name = {name!r}`.")
     return backend
+
+
+def cache_environment() -> dict[str, str]:
+    """The variables that point compilers at the caches which sweeps and deployment share."""
+    return {CACHE_VARIABLE: cache_folder()}
+
+
+@contextlib.contextmanager
+def shared_caches() -> Iterator[None]:
+    """Apply `cache_environment` inside the block, for a process that belongs to the user."""
+    shared = cache_environment()
+    before = {name: os.environ[name] for name in shared if name in os.environ}
+    os.environ.update(shared)
+    try:
+        yield
+    finally:
+        for name in shared:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _entries(plug_ins: bool = True) -> dict[str, EntryPoint]:

@@ -17,6 +17,7 @@ from toolkit.backends.contract import (
     Evidence,
     Probe,
     Program,
+    Traits,
     Unsupported,
     compile_something_small,
 )
@@ -60,6 +61,9 @@ class TensorRT(Backend):
         object.__setattr__(self, "engine_dir", str(self.engine_dir))
         if Path(self.engine_dir).expanduser().is_file():
             raise UsageError(f"engine_dir must be a folder, and {self.engine_dir} is a file.")
+
+    def traits(self, device: torch.device) -> Traits:
+        return Traits(fresh_results=True, reserves_for_range=True)
 
     def probe(self, device: torch.device) -> Probe:
         return find_library(device)[1]

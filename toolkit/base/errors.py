@@ -1,12 +1,17 @@
-"""Errors that are the caller's to fix, and one-line accounts of the others."""
+"""Errors that the caller can fix, and functions that classify or summarise any error."""
 
 import difflib
+import errno
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_SUMMARY = 400
+# Compilers, native runtimes and SQLite report a full disk only as text.
+_DISK_FULL = re.compile(
+    "no space left on device|dis[ck] quota exceeded|disk is full|not enough space on the disk", re.I
+)
 
 
 class UsageError(ValueError):
@@ -40,6 +45,28 @@ def require_number(name: str, value: object, zero_too: bool = False) -> None:
     if not (0 < number < math.inf or (zero_too and number == 0)):
         kind = "a number of at least 0" if zero_too else "a positive number"
         raise UsageError(f"{name} must be {kind}, not {value!r}.")
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a full disk or an exceeded quota caused the error, directly or not."""
+    return any(
+        (isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT))
+        or _DISK_FULL.search(str(link))
+        for link in _chain(error)
+    )
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """Yield the error and each one behind it, even those hidden by `raise ... from None`."""
+    seen: set[int] = set()
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (link := pending.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += [link.__cause__, link.__context__]
+            if isinstance(link, BaseExceptionGroup):
+                pending += link.exceptions
 
 
 def summarise(error: BaseException) -> str:
