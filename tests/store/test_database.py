@@ -161,12 +161,13 @@ def test_a_store_of_format_1_opens_whole_and_takes_more_rows(tmp_path):
     assert tk.load(path, "blame")["module"].tolist() == ["conv"]
 
 
-def test_a_store_of_format_2_opens_whole_and_takes_more_rows(tmp_path):
-    """The file was written by a real sweep and `explain`. It must open in every later release."""
-    original = Path(__file__).with_name("format-2.db")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_store_of_a_later_format_opens_whole_and_takes_more_rows(tmp_path, version):
+    """Real runs wrote the files. They must open in every later release."""
+    original = Path(__file__).with_name(f"format-{version}.db")
     path = Path(shutil.copy(original, tmp_path))
     with contextlib.closing(sqlite3.connect(f"{original.as_uri()}?immutable=1", uri=True)) as file:
-        assert file.execute("PRAGMA user_version").fetchone() == (2,)
+        assert file.execute("PRAGMA user_version").fetchone() == (version,)
         tables = ("trials", "outputs", "shapes", "steps", "samples", "residuals", "blame")
         stored = {table: pd.read_sql(f"SELECT * FROM {table}", file) for table in tables}
     database.prepare(path)
@@ -177,4 +178,5 @@ def test_a_store_of_format_2_opens_whole_and_takes_more_rows(tmp_path):
             given = rows[name].dropna()
             assert loaded[name][given.index].tolist() == given.tolist()
     database.append(path, outcome("new", tool="scan"))
-    assert tk.load(path)["tool"].tolist() == ["sweep", "sweep", "explain", "scan"]
+    assert tk.load(path)["tool"].tolist() == [*stored["trials"]["tool"], "scan"]
+    assert set(tk.load(path)["tool"]) >= {"sweep", "explain"}

@@ -13,9 +13,10 @@ from typing import Any
 from toolkit.base.errors import UsageError
 from toolkit.base.home import default_store
 from toolkit.store.connection import damaged, transaction
+from toolkit.store.old_formats import DERIVED
 from toolkit.store.schema import DETAIL_CONTEXT, DETAILS, TRIALS, Column, Outcome, Record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _APPLICATION_ID = int.from_bytes(b"opga", "big")
 _SQL_TYPES = {"int": "INTEGER", "bool": "INTEGER", "float": "REAL"}
 # Checking reads the whole file. Beyond this it would delay every sweep by more than a second.
@@ -54,8 +55,9 @@ def append(path: Path, outcome: Outcome) -> None:
         if version(connection, path) < FORMAT_VERSION:
             _upgrade(connection)
             _mark_version(connection)
+        row = {"format_version": FORMAT_VERSION, **outcome.row}
         try:
-            trial_id = insert_trial(connection, _encode(outcome.row, TRIALS))
+            trial_id = insert_trial(connection, _encode(row, TRIALS))
         except sqlite3.IntegrityError as error:
             raise AlreadyStored(
                 f"The run {outcome.row['run_id']} in {path} already has this trial: name another."
@@ -131,6 +133,16 @@ def stored_columns(connection: sqlite3.Connection, table: str) -> set[str]:
     return {name for _, name, *_ in connection.execute(f"PRAGMA table_info({table})")}
 
 
+def derived_columns(connection: sqlite3.Connection) -> dict[str, str]:
+    """Return an SQL expression for each column that the trials lack and that can be derived."""
+    stored, expressions = stored_columns(connection, "trials"), {}
+    for name, derived in DERIVED.items():
+        if name not in stored and derived.source in stored:
+            connection.create_function(f"derive_{name}", 1, derived.convert)
+            expressions[name] = f'derive_{name}(trials."{derived.source}")'
+    return expressions
+
+
 def insert_trial(connection: sqlite3.Connection, row: Record) -> int | None:
     """Returns the id for its detail records."""
     return connection.execute(_insertion("trials", tuple(row)), list(row.values())).lastrowid
@@ -155,6 +167,7 @@ def _upgrade(connection: sqlite3.Connection) -> None:
         connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         connection.execute(f"CREATE TABLE trials (id INTEGER PRIMARY KEY, {_declare(TRIALS)})")
         connection.execute("CREATE UNIQUE INDEX trials_by_run ON trials (run_id, trial_key)")
+    derived = derived_columns(connection)
     for table, columns in {"trials": TRIALS, **DETAILS}.items():
         if not (present := stored_columns(connection, table)):
             owner = "trial_id INTEGER NOT NULL REFERENCES trials (id)"
@@ -163,6 +176,8 @@ def _upgrade(connection: sqlite3.Connection) -> None:
             continue
         for name in [name for name in columns if name not in present]:
             connection.execute(f"ALTER TABLE {table} ADD {_declare({name: columns[name]})}")
+    for name, expression in derived.items():
+        connection.execute(f'UPDATE trials SET "{name}" = {expression}')
 
 
 def _declare(columns: dict[str, Column]) -> str:

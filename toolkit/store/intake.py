@@ -17,7 +17,10 @@ from toolkit.store.schema import DETAILS, STATUSES, TRIALS
 from toolkit.store.sheets import complaint, read_sheet
 
 # Old files lack these, and no verdict or ranking depends on them.
-_DISPENSABLE = {"artifact", "tool", "target", "settings", "resume_key"}
+_DISPENSABLE = {
+    *("artifact", "tool", "target", "settings", "resume_key"),
+    *("repaired", "format_version", "traceback"),
+}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip archive: save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook: save the sheet as CSV",

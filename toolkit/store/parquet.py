@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from toolkit.base.errors import UsageError, summarise
 from toolkit.store.database import FORMAT_VERSION, require_known_format
+from toolkit.store.old_formats import DERIVED
 from toolkit.store.schema import DETAILS
 from toolkit.store.tables import BUNDLE, TRIALS_PER_BUNDLE, require_trial_columns
 
@@ -51,7 +52,8 @@ def column_names(path: Path) -> list[str]:
 def bundles(path: Path, names: Sequence[str] = BUNDLE.names) -> Iterator[pa.Table]:
     """These columns of the bundle in the file. Those that the file lacks are empty."""
     with _opened(path) as file:
-        present = [name for name in names if name in file.schema_arrow.names]
+        wanted = {*names, *(DERIVED[name].source for name in names if name in DERIVED)}
+        present = [name for name in file.schema_arrow.names if name in wanted]
         # Some column must be read, to count the rows.
         for batch in file.iter_batches(TRIALS_PER_BUNDLE, columns=present or ["run_id"]):
             yield conformed(pa.table(batch), names, path)
@@ -80,7 +82,7 @@ def conformed(table: pa.Table, names: Sequence[str], path: Path) -> pa.Table:
     for name in names:
         wanted = BUNDLE.field(name).type
         if name not in table.column_names:
-            arrays.append(pa.nulls(len(table), wanted))
+            arrays.append(_absent_column(table, name, wanted))
             continue
         try:
             arrays.append(_cast(table[name].combine_chunks(), wanted))
@@ -90,6 +92,12 @@ def conformed(table: pa.Table, names: Sequence[str], path: Path) -> pa.Table:
                 "again."
             ) from error
     return pa.table(arrays, schema=pa.schema([BUNDLE.field(name) for name in names]))
+
+
+def _absent_column(table: pa.Table, name: str, wanted: pa.DataType) -> pa.Array:
+    if (derived := DERIVED.get(name)) is None:
+        return pa.nulls(len(table), wanted)
+    return pa.array(map(derived.convert, table[derived.source].to_pylist()), wanted)
 
 
 def _cast(array: pa.Array, wanted: pa.DataType) -> pa.Array:

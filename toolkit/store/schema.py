@@ -109,6 +109,9 @@ TRIALS = _columns(
     ("target", "text", "what names the case on the command line; empty for a `Case` object"),
     ("settings", "json", "the sweep's `timeout`, `timing_budget`, `rtol` and `atol`"),
     ("resume_key", "text", "hash of all that must be unchanged for `resume` to reuse the row"),
+    ("repaired", "bool", "the model is a mixed-precision one from `repair`"),
+    ("format_version", "int", "the store format that first held the row; empty for 1 and 2"),
+    ("traceback", "text", "the Python traceback of the exception that ended the trial"),
 )
 
 DETAILS = {

@@ -147,6 +147,7 @@ def _select(
         return schema.empty_table()
     # An older format is read as it is, so that a read-only file opens too.
     places = {name: f'{table}."{name}"' for name in present}
+    places |= database.derived_columns(connection)
     source, order = "trials", "trials.id"
     if table != "trials":
         inherited = database.stored_columns(connection, "trials") - DETAILS[table].keys()

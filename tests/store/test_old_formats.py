@@ -1,0 +1,60 @@
+"""Rows from before format 3 get `repaired` from their names. Later rows never do."""
+
+import contextlib
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import toolkit as tk
+from tests.analysis.rows import row, write_store
+from toolkit.store import database
+from toolkit.store.exchange import csv_bytes, import_files
+
+NAMES = {"Net (repaired)": True, "Net (repaired) #2": True, "Net (repaired) by hand": False}
+WRITERS = {
+    "csv": lambda rows, path: path.write_bytes(csv_bytes(rows)),
+    "json": lambda rows, path: rows.to_json(path, orient="records", date_format="iso"),
+    "parquet": pd.DataFrame.to_parquet,
+}
+
+
+@pytest.fixture
+def old_store(tmp_path):
+    path = Path(shutil.copy(Path(__file__).with_name("format-2.db"), tmp_path))
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        connection.executemany('UPDATE trials SET "case" = ?2 WHERE id = ?1', enumerate(NAMES, 1))
+    return path
+
+
+def test_an_old_store_reads_the_same_before_and_after_its_upgrade(old_store):
+    content, before = old_store.read_bytes(), tk.load(old_store)
+    assert before["repaired"].tolist() == list(NAMES.values())
+    assert before["format_version"].isna().all()
+    assert tk.load(old_store, columns=["repaired"]).equals(before[["repaired"]])
+    assert old_store.read_bytes() == content
+    database.prepare(old_store)
+    assert tk.load(old_store).equals(before)
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_an_old_export_imports_with_its_repaired_rows_marked(old_store, tmp_path, suffix):
+    rows = tk.load(old_store).drop(columns=["repaired", "format_version", "traceback"])
+    WRITERS[suffix](rows, file := tmp_path / f"old.{suffix}")
+    assert import_files(tmp_path / "new.db", [file])[0].notes == []
+    found = tk.load(tmp_path / "new.db")
+    assert found["repaired"].tolist() == list(NAMES.values())
+    assert found["format_version"].isna().all()
+    if suffix == "parquet":
+        assert tk.load(file, columns=["repaired"]).equals(found[["repaired"]])
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_the_name_of_a_new_row_means_nothing(old_store, tmp_path, suffix):
+    named, marked = row(case="Net (repaired)", repaired=False), row(case="Net", repaired=True)
+    WRITERS[suffix](tk.load(write_store(old_store, named, marked)), file := tmp_path / suffix)
+    import_files(tmp_path / "new.db", [file])
+    found = tk.load(tmp_path / "new.db")[-2:]
+    assert found[["repaired", "format_version"]].values.tolist() == [[False, 3], [True, 3]]
