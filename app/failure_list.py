@@ -8,10 +8,10 @@ import streamlit as st
 from toolkit.analysis.groups import TITLE
 from toolkit.analysis.selection import Selection
 from toolkit.analysis.wording import Row, choice_label, counted, records, tally
+from toolkit.base.rows import FAILURES
 from toolkit.base.texts import visible
 from toolkit.plots.encoding import status_colour
 from toolkit.plots.points import by
-from toolkit.store.schema import FAILURES
 
 _MOST_LISTED, _LONGEST_TEXT = 60, 200
 

@@ -17,9 +17,9 @@ from toolkit.analysis.comparison_wording import accuracy_text, speed_text, statu
 from toolkit.analysis.groups import TITLE, complete
 from toolkit.analysis.selection import KEY, Selection
 from toolkit.analysis.wording import Row, counted, records
+from toolkit.base.rows import STATUSES
 from toolkit.base.texts import visible
 from toolkit.store import exchange
-from toolkit.store.schema import STATUSES
 
 MOST_ROWS, MOST_ANSWERS = 1000, 100
 _ROW_PX, _HEADER_PX = 30, 37

@@ -10,8 +10,8 @@ from source import Source
 from toolkit.analysis.selection import COLUMNS, Results
 from toolkit.analysis.wording import counted, tally
 from toolkit.base.errors import UsageError
+from toolkit.base.rows import FAILURES
 from toolkit.jobs.sweeps import Sweep
-from toolkit.store.schema import FAILURES
 
 
 def show(sweep: Sweep) -> None:

@@ -16,8 +16,9 @@ from toolkit.analysis import wording
 from toolkit.analysis.commands import deploy_line, repeat_command, target
 from toolkit.analysis.selection import when
 from toolkit.analysis.wording import Row, json_value
+from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.base.texts import visible
-from toolkit.store.schema import FAILURES, STATUSES, TRIALS
+from toolkit.store.schema import TRIALS
 
 _COMPILING = (
     *("compiles", "recompiles", "graph_breaks", "fallbacks", "cache_hit", "first_call_ms"),

@@ -8,8 +8,8 @@ from sidebar import MOST_OPTIONS, View
 from toolkit.analysis.groups import CONDITIONS, complete, newest
 from toolkit.analysis.selection import when
 from toolkit.analysis.wording import Row, choice_label, records
+from toolkit.base.rows import FAILURES
 from toolkit.base.texts import visible
-from toolkit.store.schema import FAILURES
 
 
 def pick(view: View) -> Row:

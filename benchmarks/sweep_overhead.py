@@ -18,6 +18,7 @@ import torch
 
 import toolkit as tk
 from toolkit.base.precisions import PRECISIONS
+from toolkit.base.rows import Record
 from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import resolve
 from toolkit.judge.modes import Forward
@@ -25,7 +26,6 @@ from toolkit.judge.oracle import Oracle
 from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.residuals import residual_records
 from toolkit.runner.machine import machine_name, versions
-from toolkit.store.schema import Record
 from toolkit.timing.first_call import watch_first_call
 
 CPU = torch.device("cpu")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from toolkit.store.schema import DETAILS, STATUSES, TRIALS
+from toolkit.base.rows import STATUSES
+from toolkit.store.schema import DETAILS, TRIALS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from toolkit.base.rows import Outcome
 from toolkit.store import database
-from toolkit.store.schema import Outcome
 
 ROOT = Path(__file__).parents[2]
 

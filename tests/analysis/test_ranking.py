@@ -6,7 +6,7 @@ import pytest
 
 import toolkit as tk
 from tests.analysis.rows import frame, refused, row, write_store
-from toolkit.store.schema import STATUSES
+from toolkit.base.rows import STATUSES
 
 LADDER = (
     row("eager", "fp32", 1.0, 1e-7),

@@ -11,7 +11,7 @@ from toolkit.analysis.payback import break_even
 from toolkit.analysis.selection import Results
 from toolkit.analysis.verdict import verdict
 from toolkit.analysis.wording import records
-from toolkit.store.schema import STATUSES
+from toolkit.base.rows import STATUSES
 
 
 def rows_of(*rows):

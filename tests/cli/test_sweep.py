@@ -10,8 +10,8 @@ import pytest
 
 import toolkit as tk
 from tests.analysis.rows import ROOT, python, row, write_store
+from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.cli import sweeping
-from toolkit.store.schema import FAILURES, STATUSES
 
 OVERFLOWS_IN_FP16 = """
 import os

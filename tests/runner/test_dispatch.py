@@ -9,11 +9,11 @@ import toolkit as tk
 from toolkit.backends import Probe
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import PRECISIONS
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.runner.dispatch import Dispatch
 from toolkit.runner.executors import ExecutorLost, Site
 from toolkit.runner.plan import plan
-from toolkit.store.schema import Outcome
 
 
 class Executor:

@@ -11,9 +11,9 @@ import torch
 
 import toolkit as tk
 from toolkit.backends import Backend, Compiled
+from toolkit.base.rows import Outcome
 from toolkit.runner import executors as lanes
 from toolkit.runner import machine, rows, scout
-from toolkit.store.schema import Outcome
 
 CASE = """
 import torch

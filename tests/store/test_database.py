@@ -11,8 +11,9 @@ import pytest
 
 import toolkit as tk
 from tests.analysis.rows import python
+from toolkit.base.rows import Outcome
 from toolkit.store import database
-from toolkit.store.schema import DETAILS, TRIALS, Outcome
+from toolkit.store.schema import DETAILS, TRIALS
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ import pytest
 
 import toolkit as tk
 from tests.analysis.rows import ROOT, python, row, write_store
+from toolkit.base.rows import Outcome
 from toolkit.store import connection, database
 from toolkit.store.exchange import export_file, import_files
-from toolkit.store.schema import Outcome
 
 FORMAT_1 = Path(__file__).with_name("format-1.db")
 NOBODY = 65534
@@ -23,7 +23,7 @@ WRITER = """
 import os, pathlib, resource, sys
 from toolkit.base.errors import UsageError
 from toolkit.store import database
-from toolkit.store.schema import Outcome
+from toolkit.base.rows import Outcome
 
 store = pathlib.Path(sys.argv[1])
 

@@ -11,7 +11,8 @@ from toolkit.analysis.groups import complete, current, titles
 from toolkit.analysis.wording import Row
 from toolkit.base.errors import require_count
 from toolkit.base.precisions import PRECISIONS
-from toolkit.store.schema import FAILURES, TRIALS, Column, Record
+from toolkit.base.rows import FAILURES, Record
+from toolkit.store.schema import TRIALS, Column
 
 # Another order of summation alone moves a rounding error by up to about this factor.
 ERROR_FACTOR = 2.0

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from toolkit.analysis.groups import AGE, PLACE, SWEEP_TOOLS, TITLE, newest, numbered, titles, typed
 from toolkit.analysis.wording import counted, records
+from toolkit.base.rows import FAILURES
 from toolkit.base.texts import visible
-from toolkit.store.schema import FAILURES
 
 KEY = ["run_id", "trial_key"]
 COLUMNS = (

@@ -8,8 +8,8 @@ from toolkit.analysis import wording
 from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.groups import complete, current, titles
 from toolkit.analysis.wording import Row, counted
+from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.cli.page import Columns, Page
-from toolkit.store.schema import FAILURES, STATUSES
 
 _HEADER = ("backend", "precision", "status", "error", "ms", "speed-up", "interval", "notes")
 _NUMBERS = (3, 4, 5, 6)

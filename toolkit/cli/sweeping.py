@@ -9,12 +9,12 @@ from typer import Option
 
 from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS
 from toolkit.base.precisions import PRECISIONS
+from toolkit.base.rows import FAILURES
 from toolkit.base.settings import DEFAULTS, MODES
 from toolkit.base.specs import split_names
 from toolkit.cli.options import Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell
 from toolkit.store.database import store_path
-from toolkit.store.schema import FAILURES
 
 _TARGETS = (
     "A suite (quick, core, large), a family (conv3d), one of its cases (conv3d/same), a family "

@@ -7,11 +7,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from toolkit.analysis import wording
+from toolkit.base.rows import Record
 from toolkit.base.specs import format_spec
 from toolkit.base.texts import visible
 from toolkit.cli.streams import tell
 from toolkit.runner.progress import Progress, reporter, write_above
-from toolkit.store.schema import TRIALS, Record
+from toolkit.store.schema import TRIALS
 
 _BLANK: dict[Hashable, Any] = {
     name: math.nan if c.kind == "float" else None for name, c in TRIALS.items()

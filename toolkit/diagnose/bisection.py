@@ -10,6 +10,7 @@ from toolkit.backends.contract import Backend
 from toolkit.backends.eager import Eager
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import FP32, Precision
+from toolkit.base.rows import worst_status
 from toolkit.cases.case import Case
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import ROOT, Calls, named_modules
@@ -21,7 +22,6 @@ from toolkit.model import trees
 from toolkit.precision.arithmetic import dtype_of
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
-from toolkit.store.schema import worst_status
 from toolkit.trial.stages import CaseRunner
 
 # Statuses that are one fault, seen at different sizes.

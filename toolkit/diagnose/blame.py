@@ -13,6 +13,7 @@ import torch
 
 from toolkit.base.errors import UsageError, summarise
 from toolkit.base.precisions import FP64, Precision
+from toolkit.base.rows import Record
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.diagnose.boundaries import INPUTS, lineage
 from toolkit.diagnose.events import Event, find_events
@@ -23,7 +24,6 @@ from toolkit.diagnose.yardstick import Yardstick
 from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel, Reference
 from toolkit.runner.progress import Progress
-from toolkit.store.schema import Record
 
 # float32 stands in for exact arithmetic while it is this many roundings of the precision off.
 _WIDE_ENOUGH = 0.1

@@ -9,6 +9,7 @@ from toolkit.analysis.wording import error_text
 from toolkit.backends.contract import Backend
 from toolkit.backends.eager import Eager
 from toolkit.base.precisions import find_precision
+from toolkit.base.rows import FAILURES, STATUSES, Outcome, Record
 from toolkit.cases.targets import Target
 from toolkit.diagnose.bisection import Bisection, bisect
 from toolkit.diagnose.blame import Blame, examine
@@ -23,7 +24,6 @@ from toolkit.diagnose.targets import (
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
 from toolkit.store import database
-from toolkit.store.schema import FAILURES, STATUSES, Outcome, Record
 
 _WRONG = (*FAILURES, "unsupported")
 _MOST_NAMED = 3

@@ -12,6 +12,7 @@ from toolkit.analysis.wording import counted, error_text
 from toolkit.backends.contract import Backend
 from toolkit.base.errors import require_number
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome, Record
 from toolkit.cases.case import Case, Origin, content_hash
 from toolkit.cases.targets import Target
 from toolkit.diagnose.boundaries import ROOT
@@ -28,7 +29,6 @@ from toolkit.diagnose.targets import (
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session, WorkerFailed
 from toolkit.store import database, load
-from toolkit.store.schema import Outcome, Record
 
 # A backend that misses by less than this factor only rounds differently, and a smaller budget for
 # the eager search will do. One that misses by more has a fault, and the search must compile.

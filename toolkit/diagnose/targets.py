@@ -9,11 +9,11 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError, require_count
 from toolkit.base.home import IN_WORKER
 from toolkit.base.precisions import PRECISIONS, Precision, find_precision
+from toolkit.base.rows import Outcome
 from toolkit.cases.case import Case
 from toolkit.cases.targets import Target, makers
 from toolkit.runner import machine
 from toolkit.runner.session import make_safely
-from toolkit.store.schema import Outcome
 
 
 def require_outside_worker(tool: str) -> None:

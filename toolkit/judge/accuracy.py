@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Record, worst_status
 from toolkit.judge.chunks import chunks
-from toolkit.store.schema import Record, worst_status
 
 # The excess above which a tensor fails; `benchmarks/verdicts.py --calibrate` shows the margins.
 # float32 kernels round many times inside one op and use approximate functions. Narrow kernels

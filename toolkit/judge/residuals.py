@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toolkit.base.rows import Record
 from toolkit.judge.accuracy import Finding, Verdict
 from toolkit.judge.chunks import chunks
 from toolkit.judge.modes import Observation
-from toolkit.store.schema import Record
 
 _PROFILE_CELLS, _PLANE_CELLS = 32, 16
 _BINS_PER_DECADE, _DECADES_SHOWN = 4, 8

@@ -10,8 +10,8 @@ from typing import Any
 from toolkit.analysis import wording
 from toolkit.analysis.wording import Row
 from toolkit.base.precisions import PRECISIONS
+from toolkit.base.rows import FAILURES
 from toolkit.base.texts import visible
-from toolkit.store.schema import FAILURES
 
 Trace = dict[str, Any]
 

@@ -12,9 +12,9 @@ from toolkit.analysis.groups import PLACE, TITLE, complete, current, titles
 from toolkit.analysis.parameters import swept
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.wording import Row, counted, records
+from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.plots import matrix, payback, roofline, scaling, tradeoff
 from toolkit.plots.report_markup import chart, document, element, folded, table, text
-from toolkit.store.schema import FAILURES, STATUSES
 
 BUDGETS = (1e-2, 1e-3, 1e-5)
 # A browser takes seconds to lay out more rows than this.

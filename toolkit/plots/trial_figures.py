@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 
 from toolkit.analysis.wording import Row, error_text, excess_text, records
 from toolkit.base.errors import UsageError
+from toolkit.base.rows import STATUSES
 from toolkit.plots import encoding
 from toolkit.plots.encoding import NEUTRAL, Trace, plain, status_colour
 from toolkit.plots.panels import (
@@ -23,7 +24,7 @@ from toolkit.plots.panels import (
 )
 from toolkit.plots.points import by, described
 from toolkit.plots.scales import error_scale, log_scale, speedup_scale
-from toolkit.store.schema import DETAILS, STATUSES
+from toolkit.store.schema import DETAILS
 
 _MOST_TENSORS, _MOST_PAIRS, _ROW_PX = 40, 1000, 24
 _FLOOR = {"symbol": "line-ns", "size": 14, "line": {"color": NEUTRAL, "width": 2}}

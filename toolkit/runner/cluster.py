@@ -15,6 +15,7 @@ from typing import Any
 
 from toolkit.backends.contract import Backend, Probe
 from toolkit.base.errors import UsageError, summarise
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.sources import code_behind, own_digest
@@ -22,7 +23,6 @@ from toolkit.runner.executors import Executor, ExecutorLost, Site
 from toolkit.runner.node import Files, Node
 from toolkit.runner.plan import PlannedCase, Trial
 from toolkit.runner.requests import Parcel, RunTrial, failure
-from toolkit.store.schema import Outcome
 
 # How long a cluster without a fitting node gets to bring one back, and a lane to start.
 PATIENCE_S = 120.0

@@ -6,13 +6,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import groupby
 
 from toolkit.base.errors import UsageError
+from toolkit.base.rows import Outcome
 from toolkit.cases.frozen import FrozenCase
 from toolkit.runner.executors import Executor, ExecutorLost, Pool
 from toolkit.runner.plan import PlannedCase, Trial
 from toolkit.runner.requests import failure
 from toolkit.runner.rows import refusal
 from toolkit.runner.timing_lock import TimingLock
-from toolkit.store.schema import Outcome
 
 # A trial that was running on this many lost machines may be what takes them down.
 _MOST_LOSSES = 2

@@ -12,13 +12,13 @@ import torch
 
 from toolkit.backends.contract import Backend, Probe
 from toolkit.base.errors import UsageError
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.frozen import FrozenCase
 from toolkit.runner import machine
 from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, RunTrial
 from toolkit.runner.worker import Worker
-from toolkit.store.schema import Outcome
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import torch
 from filelock import FileLock, Timeout
 
 from toolkit.backends.contract import Probe
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.files import is_case_module
 from toolkit.cases.sources import own_digest
 from toolkit.runner.executors import LocalExecutor, Site
 from toolkit.runner.requests import Parcel, RunTrial
-from toolkit.store.schema import Outcome
 
 Files = dict[str, tuple[str, bytes]]
 """The path and the text of each of the user's modules, on the machine that started the sweep."""

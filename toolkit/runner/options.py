@@ -7,11 +7,11 @@ from typing import Any
 
 from toolkit.base.errors import UsageError
 from toolkit.base.home import IN_WORKER
+from toolkit.base.rows import Record
 from toolkit.base.settings import Settings
 from toolkit.base.specs import split_names
 from toolkit.cases.targets import Target, is_list
 from toolkit.runner.sweep_file.reader import read_sweep_file
-from toolkit.store.schema import Record
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from toolkit.backends.contract import Backend
 from toolkit.base.errors import UsageError
 from toolkit.base.limits import USUAL, Limits
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Record
 from toolkit.base.settings import Settings
 from toolkit.base.specs import format_spec
 from toolkit.cases.case import Case, Origin, content_hash, contents, input_names, input_tensors
@@ -20,7 +21,6 @@ from toolkit.cases.sources import Code, code_behind
 from toolkit.cases.targets import variants
 from toolkit.model.fingerprint import particulars, short_hash
 from toolkit.runner.processes import WorkerFailed
-from toolkit.store.schema import Record
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,9 +15,9 @@ import torch
 from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
 from toolkit.base.errors import UsageError, summarise
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.pickling import Saver, import_sources
-from toolkit.store.schema import Outcome
 from toolkit.trial.health import is_sound
 from toolkit.trial.stages import CaseRunner
 

@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from toolkit.backends.contract import Backend
+from toolkit.base.rows import Outcome, Record
 from toolkit.cases.sources import code_behind, own_digest
 from toolkit.model.fingerprint import fingerprint, particulars, short_hash
 from toolkit.runner.executors import Executor
 from toolkit.runner.plan import Trial
 from toolkit.runner.requests import Parcel, failure
 from toolkit.store import load
-from toolkit.store.schema import Outcome, Record
 
 _FULL_DISK = re.compile("No space left on device|Disk quota exceeded")
 

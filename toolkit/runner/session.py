@@ -11,6 +11,7 @@ from toolkit.backends.contract import Backend
 from toolkit.base.errors import UsageError
 from toolkit.base.limits import USUAL
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.case import Case
 from toolkit.cases.catalog import Maker
@@ -28,7 +29,6 @@ from toolkit.runner.rows import Run, refusal
 from toolkit.runner.scout import Scout
 from toolkit.runner.timing_lock import TimingLock
 from toolkit.store import database
-from toolkit.store.schema import Outcome
 
 
 def make_safely(make: Maker, timeout: float) -> Case:

@@ -14,6 +14,7 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS, Limits
 from toolkit.base.precisions import find_precision
+from toolkit.base.rows import Outcome, Record
 from toolkit.cases.catalog import Maker
 from toolkit.cases.targets import Target, makers
 from toolkit.runner import machine
@@ -26,7 +27,6 @@ from toolkit.runner.rows import Run
 from toolkit.runner.scout import Scout
 from toolkit.runner.timing_lock import TimingLock
 from toolkit.store import database, load
-from toolkit.store.schema import Outcome, Record
 
 
 def sweep(

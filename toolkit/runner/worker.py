@@ -9,11 +9,11 @@ from typing import IO
 
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.runner.processes import START_UP_S, Ended, Process, import_paths, next_scratch
 from toolkit.runner.progress import Progress
 from toolkit.runner.requests import Answer, CallFunction, Request, RunTrial, failure
-from toolkit.store.schema import Outcome
 
 # Compiled code is never unloaded, so a process that has compiled this often is replaced.
 _MOST_COMPILES = 200

@@ -12,9 +12,10 @@ from typing import Any
 
 from toolkit.base.errors import UsageError
 from toolkit.base.home import default_store
+from toolkit.base.rows import Outcome, Record
 from toolkit.store.connection import damaged, transaction
 from toolkit.store.old_formats import DERIVED
-from toolkit.store.schema import DETAIL_CONTEXT, DETAILS, TRIALS, Column, Outcome, Record
+from toolkit.store.schema import DETAIL_CONTEXT, DETAILS, TRIALS, Column
 
 FORMAT_VERSION = 3
 _APPLICATION_ID = int.from_bytes(b"opga", "big")

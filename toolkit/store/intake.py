@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from toolkit.base.errors import UsageError, nearest
 from toolkit.base.precisions import PRECISIONS, find_precision
+from toolkit.base.rows import STATUSES
 from toolkit.base.settings import MODES
 from toolkit.store import parquet, tables
 from toolkit.store.connection import NotAStore
-from toolkit.store.schema import DETAILS, STATUSES, TRIALS
+from toolkit.store.schema import DETAILS, TRIALS
 from toolkit.store.sheets import complaint, read_sheet
 
 # Old files lack these, and no verdict or ranking depends on them.

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from toolkit.base.rows import Record
 from toolkit.store import database
-from toolkit.store.schema import DETAILS, TRIALS, Record
+from toolkit.store.schema import DETAILS, TRIALS
 from toolkit.store.tables import TRIALS_PER_BUNDLE
 
 _NO_TRIAL = -1

@@ -1,29 +1,6 @@
-"""The columns of a trial's row and of its detail records, and the statuses. Defined only here."""
+"""The columns of a trial's row and of its detail records. They are defined only here."""
 
-from dataclasses import dataclass, field
-from typing import Any
-
-STATUSES = {
-    "ok": "it ran, and rounding explains the error",
-    "inaccurate": "more error than rounding explains",
-    "nonfinite": "NaN or Inf where the reference has none",
-    "ill_conditioned": "rounding alone destroys this result; no backend is to blame",
-    "fallback": "some or all of it ran eagerly, so it has no speed-up",
-    "built": "the engine was built, but no GPU here can run it",
-    "unsupported": "the backend refuses it, or the model is random and cannot be judged",
-    "unavailable": "the backend or the device is not here",
-    "error": "it raised an exception",
-    "crash": "it killed its worker",
-    "timeout": "it ran too long",
-}
-"""Where several apply, the later one wins."""
-
-FAILURES = ("inaccurate", "nonfinite", "fallback", "error", "crash", "timeout")
-"""The statuses that fail `opgauge sweep --check`."""
-
-
-def worst_status(*statuses: str) -> str:
-    return max(statuses, key=list(STATUSES).index)
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -171,13 +148,3 @@ DETAILS = {
 
 DETAIL_CONTEXT = ("run_id", "trial_key", "case", "distribution", "backend", "options", "precision")
 """The columns of its trial that a loaded detail record carries."""
-
-Record = dict[str, Any]
-
-
-@dataclass
-class Outcome:
-    """A trial's row and its detail records. A column that is left out is empty."""
-
-    row: Record = field(default_factory=dict)
-    details: dict[str, list[Record]] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from toolkit.store.schema import Record
+from toolkit.base.rows import Record
 from toolkit.timing.paired import Work
 
 _CALLS = 15

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from toolkit.store.schema import Record
+from toolkit.base.rows import Record
 
 _STATUS = Path("/proc/self/status")
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from toolkit.store.schema import Record
+from toolkit.base.rows import Record
 
 # Shorter than a scheduler's time slice, so that most pairs see one state of the machine.
 BLOCK_S = 0.002

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from toolkit.base.precisions import FP32, Precision
+from toolkit.base.rows import Record
 from toolkit.precision.arithmetic import dtype_of, tf32_flags
-from toolkit.store.schema import Record
 
 _LONG_ENOUGH_S = 0.01
 # Below this a copy measures call overhead, and above the largest nothing fits a cache anyway.

@@ -8,11 +8,11 @@ import torch
 
 from toolkit.backends.contract import Evidence
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome, Record, worst_status
 from toolkit.cases.frozen import InputSet
 from toolkit.judge.accuracy import Finding, Verdict
 from toolkit.judge.modes import Observation
 from toolkit.judge.training import loss_name
-from toolkit.store.schema import Outcome, Record, worst_status
 from toolkit.timing.paired import Timing
 from toolkit.trial.eager_run import EagerRun
 

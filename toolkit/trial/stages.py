@@ -9,6 +9,7 @@ import torch
 from toolkit.backends.contract import Backend, Compiled, Evidence, Unsupported
 from toolkit.base.errors import summarise
 from toolkit.base.precisions import FP32, FP64, Precision
+from toolkit.base.rows import Outcome, Record
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.accuracy import Verdict
 from toolkit.judge.modes import Forward, Observation
@@ -16,7 +17,6 @@ from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.residuals import residual_records
 from toolkit.precision.arithmetic import tf32_in_force
-from toolkit.store.schema import Outcome, Record
 from toolkit.timing.device_time import device_time
 from toolkit.timing.first_call import watch_first_call
 from toolkit.timing.paired import Timing, time_pair

@@ -12,6 +12,7 @@ import toolkit as tk
 from tests.analysis.rows import python
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import PRECISIONS
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import MODES, Settings
 from toolkit.cases.catalog import FAMILIES
 from toolkit.cases.frozen import FrozenCase
@@ -20,7 +21,6 @@ from toolkit.diagnose.scanning.drawing import Draws
 from toolkit.judge.oracle import routine_for
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
-from toolkit.store.schema import Outcome
 from toolkit.trial.stages import CaseRunner
 
 CPU = torch.device("cpu")

@@ -9,11 +9,11 @@ import pytest
 import toolkit as tk
 from tests.analysis.rows import frame, python, refused, row
 from tests.diagnose.scanning.faults import Moody, OddSame
+from toolkit.base.rows import Outcome
 from toolkit.cases.targets import resolve
 from toolkit.cli import main
 from toolkit.diagnose.scanning import Scan
 from toolkit.diagnose.scanning.findings import Signature
-from toolkit.store.schema import Outcome
 
 DIE = "lambda x, *_: x if x.is_meta else os.kill(os.getpid(), 15)"
 PLANTS = {

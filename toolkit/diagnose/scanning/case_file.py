@@ -16,6 +16,7 @@ from toolkit.backends.onnxruntime import LEVELS
 from toolkit.backends.registry import built_in_name
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome, Record
 from toolkit.base.settings import Settings
 from toolkit.base.specs import format_spec
 from toolkit.base.texts import visible
@@ -26,7 +27,6 @@ from toolkit.diagnose.scanning.findings import NEEDS_A_SWEEP, Signature
 from toolkit.diagnose.scanning.transcript import Transcript, data_source
 from toolkit.judge.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
 from toolkit.model import trees
-from toolkit.store.schema import Outcome, Record
 
 _STANDARD_MODULES = ("base64", "copy", "functools", "os", "struct", "sys")
 _IMPORTS = """from collections.abc import Callable

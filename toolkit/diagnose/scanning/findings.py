@@ -8,8 +8,8 @@ from pathlib import Path
 import pandas as pd
 
 from toolkit.analysis.wording import counted
+from toolkit.base.rows import FAILURES, Outcome
 from toolkit.base.texts import visible
-from toolkit.store.schema import FAILURES, Outcome
 
 _KIND_WORDS = 12
 _STALE = "a result that depends on earlier calls"

@@ -12,6 +12,7 @@ from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError, require_count, require_number
 from toolkit.base.precisions import Precision, find_precision
+from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.base.specs import format_spec
 from toolkit.cases.case import Case
@@ -24,7 +25,6 @@ from toolkit.diagnose.scanning.shrinking import Attempt, shrink, size_of
 from toolkit.runner.progress import Progress, reporter
 from toolkit.runner.session import Session, WorkerFailed
 from toolkit.store import database, load
-from toolkit.store.schema import Outcome
 
 # Each costs the whole timeout, and this many are enough to shrink from.
 MOST_TIMEOUTS = 5

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from torch import nn
 
 from toolkit.base.precisions import find_precision
+from toolkit.base.rows import Outcome
 from toolkit.cases.case import Case, input_tensors
 from toolkit.diagnose.scanning.drawing import Draws, Example
 from toolkit.diagnose.scanning.findings import Signature
 from toolkit.judge.accuracy import excess_limit
-from toolkit.store.schema import Outcome
 
 # An error this far over the limit is no accident of rounding. Tiny tensors have such accidents,
 # so shrinking must not slip from a clear fault to a narrow miss.
