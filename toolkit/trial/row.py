@@ -38,6 +38,12 @@ class Facts:
     eager: EagerRun
 
 
+def failure(status: str, stage: str, message: str, traceback: str = "") -> Outcome:
+    """The outcome of a trial that has no measurements, such as one whose worker died."""
+    row = {"status": status, "stage": stage, "message": message}
+    return Outcome(row | {"traceback": traceback} if traceback else row)
+
+
 def evidence_record(evidence: Evidence, compile_s: float) -> Record:
     return {
         "kernels": _listing(evidence.kernels),
