@@ -1,12 +1,15 @@
 """`opgauge export` and `opgauge import`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from toolkit.cli.options import RunOption, StoreOption
 from toolkit.cli.streams import tell
 from toolkit.store.database import store_path
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TARGET = (
     "Its suffix is the format: .parquet (rows and their details), .csv (rows) or .html (a report)."
@@ -24,8 +27,14 @@ def export(
     from toolkit.store.exchange import export_file
     from toolkit.store.frames import find_run
 
-    count = export_file(store, file, find_run(store, run))
+    count = export_file(store, file, find_run(store, run), {".html": _html_bytes})
     tell(f"Wrote {counted(count, 'row')} to {store_path(file)}.")
+
+
+def _html_bytes(df: "pd.DataFrame") -> bytes:
+    from toolkit.plots.report import html_report  # Only this format needs Plotly.
+
+    return html_report(df).encode()
 
 
 def import_(

@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,7 +21,6 @@ from toolkit.store.escaping import escape
 from toolkit.store.intake import read_results
 from toolkit.store.merging import merge
 
-SUFFIXES = (".parquet", ".csv", ".html")
 _SQLITE_MAGIC = b"SQLite format 3\0"
 
 
@@ -51,16 +50,21 @@ def parquet_bytes(df: pd.DataFrame) -> bytes:
 
 
 def export_file(
-    store: database.StorePath, path: str | os.PathLike[str], run_id: str | None = None
+    store: database.StorePath,
+    path: str | os.PathLike[str],
+    run_id: str | None = None,
+    more_formats: Mapping[str, Callable[[pd.DataFrame], bytes]] | None = None,
 ) -> int:
     """Write the trials in the format that the suffix names, and return how many there were.
 
-    Parquet also holds their detail records. The file appears whole or not at all.
+    Parquet also holds their detail records. `more_formats` maps suffixes other than .parquet
+    and .csv to their writers. The file appears whole or not at all.
     """
     file = database.store_path(path)
-    if (suffix := file.suffix.lower()) not in SUFFIXES:
+    writers = {".csv": csv_bytes, **(more_formats or {})}
+    if (suffix := file.suffix.lower()) not in (suffixes := [".parquet", *writers]):
         raise UsageError(
-            f"Cannot tell the format of {file}: end its name in {', '.join(SUFFIXES)}."
+            f"Cannot tell the format of {file}: end its name in {', '.join(suffixes)}."
         )
     source = frames.existing(store)
     df = frames.load(store, run_id=run_id, columns=["run_id"] if suffix == ".parquet" else None)
@@ -69,12 +73,7 @@ def export_file(
             raise UsageError(f"There are no rows to replace {file} with: run a sweep first.")
         if suffix == ".parquet":
             return parquet.write(frames.bundles(source, run_id) if source else [], sink)
-        if suffix == ".csv":
-            sink.write(csv_bytes(df))
-        else:
-            from toolkit.plots.report import html_report  # Only this format needs Plotly.
-
-            sink.write(html_report(df).encode())
+        sink.write(writers[suffix](df))
     return len(df)
 
 
