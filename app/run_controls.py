@@ -5,7 +5,8 @@ from typing import Any
 
 import streamlit as st
 
-from toolkit.jobs.offer import Parameter, spell
+from toolkit.base.specs import describe_kinds, exact_text
+from toolkit.jobs.offer import Parameter
 
 Texts = dict[str, list[str]]
 
@@ -32,17 +33,19 @@ def _one(key: str, parameter: Parameter) -> list[str]:
     value: Any
     if parameter.kinds == ("bool",):
         value = st.segmented_control(
-            name, ["false", "true"], default=spell(default), required=True, **keep
+            name, ["false", "true"], default=exact_text(default), required=True, **keep
         )
     elif parameter.closed or ("text" in parameter.kinds and len(parameter.examples) > 1):
         options = _examples(parameter)
         value = st.selectbox(
             name,
             options,
-            options.index(spell(default)) if spell(default) in options else None,
+            options.index(exact_text(default)) if exact_text(default) in options else None,
             format_func=_shown,
             accept_new_options=not parameter.closed,
-            help=None if parameter.closed else f"Choose, or type {parameter.takes}.",
+            help=None
+            if parameter.closed
+            else f"Choose, or type {describe_kinds(parameter.kinds)}.",
             **keep,
         )
     elif parameter.kinds == ("int",):
@@ -50,9 +53,11 @@ def _one(key: str, parameter: Parameter) -> list[str]:
     elif parameter.kinds == ("float",):
         value = st.number_input(name, value=default, step=abs(default) or 0.1, format="%g", **keep)
     else:
-        usual = "" if default is None else spell(default)
-        hint = f"Type {parameter.takes}."
-        value = st.text_input(name, usual, placeholder=_shown(spell(default)), help=hint, **keep)
+        usual = "" if default is None else exact_text(default)
+        hint = f"Type {describe_kinds(parameter.kinds)}."
+        value = st.text_input(
+            name, usual, placeholder=_shown(exact_text(default)), help=hint, **keep
+        )
         value = value.strip() or None
     return [] if value is None else [str(value)]
 
@@ -60,8 +65,8 @@ def _one(key: str, parameter: Parameter) -> list[str]:
 def _several(key: str, parameter: Parameter) -> list[str]:
     # A grid starts from the one case that the user has been editing.
     single = st.session_state.get(kept(key)["key"])
-    first = spell(parameter.default) if single in (None, "") else str(single)
-    keep = kept(f"{key}-several")
+    first = exact_text(parameter.default) if single in (None, "") else str(single)
+    keep, takes = kept(f"{key}-several"), describe_kinds(parameter.kinds)
     if parameter.kinds == ("bool",):
         return st.segmented_control(
             parameter.name, ["false", "true"], selection_mode="multi", default=[first], **keep
@@ -71,15 +76,15 @@ def _several(key: str, parameter: Parameter) -> list[str]:
         list(dict.fromkeys([first, *_examples(parameter)])),
         [first] if first not in ("", "none") else [],
         format_func=_shown,
-        placeholder=_shown(spell(parameter.default)),
+        placeholder=_shown(exact_text(parameter.default)),
         accept_new_options=not parameter.closed,
-        help=None if parameter.closed else f"To add a value, type {parameter.takes}, then Enter.",
+        help=None if parameter.closed else f"To add a value, type {takes}, then Enter.",
         **keep,
     )
 
 
 def _examples(parameter: Parameter) -> list[str]:
-    return [spell(value) for value in parameter.examples]
+    return [exact_text(value) for value in parameter.examples]
 
 
 def _shown(text: str) -> str:

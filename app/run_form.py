@@ -13,9 +13,10 @@ from toolkit.analysis.wording import counted
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import PRECISIONS
 from toolkit.base.settings import MODES
+from toolkit.base.specs import exact_text
 from toolkit.base.texts import visible
 from toolkit.jobs.access import is_free_text
-from toolkit.jobs.offer import BackendOffer, Family, Offer, offer, spell
+from toolkit.jobs.offer import BackendOffer, Family, Offer, offer
 from toolkit.jobs.request import case_file, combinations
 
 _ONE, _GRID, _NAMED = "One case", "Grid", "Named cases"
@@ -122,7 +123,7 @@ def _family(name: str, family: Family) -> list[str]:
     texts = controls(name, editable, way == _GRID, columns=2 if way == _GRID else 3)
     # A family's bare name would mean all its core cases, so the usual case spells out a default.
     first = next(parameter for parameter in editable if parameter.default is not None)
-    usual = f"{name}:{first.name}={spell(first.default)}"
+    usual = f"{name}:{first.name}={exact_text(first.default)}"
     return [usual if target == name else target for target in combinations(name, editable, texts)]
 
 

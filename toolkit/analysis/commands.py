@@ -9,7 +9,7 @@ import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
 from toolkit.base.settings import DEFAULTS
-from toolkit.base.specs import format_spec
+from toolkit.base.specs import exact_spec
 
 _NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
 _RANGE_ENDS = ("min", "opt", "max")
@@ -25,10 +25,10 @@ def target(row: Row) -> str:
     if row["family"] == "file":
         name = str(params.get("file", ""))
         return name and name + f"@{distribution}" * (distribution != "given")
-    own = {key: _spelt(value) for key, value in params.items() if key not in _NOT_PARAMETERS}
+    own = {key: value for key, value in params.items() if key not in _NOT_PARAMETERS}
     if distribution == "small-activations":  # Only a stress has it; no family takes it.
-        return f"{format_spec(row['family'], own)}@{distribution}"
-    return format_spec(row["family"], own | {"distribution": distribution})
+        return f"{exact_spec(row['family'], own)}@{distribution}"
+    return exact_spec(row["family"], own | {"distribution": distribution})
 
 
 def repeat_command(row: Row) -> str:
@@ -70,8 +70,3 @@ def _shape_range(span: Any) -> str:
 
 def _quoted(text: str) -> str:
     return json.dumps(text) if text.isascii() else repr(text)
-
-
-def _spelt(value: Any) -> Any:
-    """A list of one would read back as a number."""
-    return f"{value[0]}," if isinstance(value, list) and len(value) == 1 else value

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from toolkit.base.specs import format_spec
+from toolkit.base.specs import exact_spec
 from toolkit.base.texts import visible
 from toolkit.store.schema import TRIALS
 
@@ -58,7 +58,7 @@ def backend_label(row: Row) -> str:
     except ValueError:
         options = None
     if isinstance(options, dict):
-        return visible(format_spec(row["backend"], options))
+        return visible(exact_spec(row["backend"], options))
     return visible(f"{row['backend']}:{row['options']}")
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.base.precisions import FP32, Precision
+from toolkit.base.specs import parameter_kinds
 from toolkit.cases.distributions import resize
 from toolkit.model import trees
 from toolkit.model.shapes import Shape, ShapeRange
@@ -195,14 +196,28 @@ def option_defaults(kind: type) -> dict[str, Any]:
     return {option.name: option.default for option in dataclasses.fields(kind)}
 
 
+def option_kinds(kind: type) -> dict[str, tuple[str, ...]]:
+    """The kinds of value that each option takes in `name:key=value`."""
+    hints = _option_hints(kind)
+    # An option whose default is text always gets text. One whose default is None gets anything.
+    return {
+        name: parameter_kinds(None if isinstance(value, str | None) else hints.get(name), value)
+        for name, value in option_defaults(kind).items()
+    }
+
+
 def option_choices(kind: type) -> dict[str, tuple[Any, ...]]:
     """The allowed values of each option that is annotated with `Literal`."""
-    try:
-        hints = get_type_hints(kind)
-    except NameError:  # A plug-in's annotations may name types that it does not import.
-        return {}
-    names = (name for name in option_defaults(kind) if get_origin(hints[name]) is Literal)
+    hints = _option_hints(kind)
+    names = (name for name in option_defaults(kind) if get_origin(hints.get(name)) is Literal)
     return {name: get_args(hints[name]) for name in names}
+
+
+def _option_hints(kind: type) -> dict[str, Any]:
+    # A plug-in's annotations may name types that it does not import, or be any text at all.
+    with contextlib.suppress(Exception):
+        return get_type_hints(kind)
+    return {}
 
 
 def compile_something_small(backend: Backend, device: torch.device) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from toolkit.backends.contract import Backend, option_defaults
+from toolkit.backends.contract import Backend, option_defaults, option_kinds
 from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
 from toolkit.base.errors import UsageError, summarise, unknown
 from toolkit.base.specs import parse_spec, parse_value
@@ -51,7 +51,7 @@ def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
     defaults = option_defaults(kind)
     for key in (texts | overrides).keys() - defaults.keys():
         raise unknown(f"{name} option", key, defaults)
-    options = {k: t if isinstance(defaults[k], str) else parse_value(t) for k, t in texts.items()}
+    options = {key: parse_value(text, option_kinds(kind)[key]) for key, text in texts.items()}
     options |= overrides
     for key, value in options.items():
         if isinstance(defaults[key], bool) and not isinstance(value, bool):

@@ -16,7 +16,7 @@ import torch
 
 from toolkit.base.errors import UsageError, require_count, unknown
 from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS, USUAL, Limits, TooLarge
-from toolkit.base.specs import format_spec
+from toolkit.base.specs import exact_spec, format_spec, parameter_kinds
 from toolkit.cases import families
 from toolkit.cases.case import Case, Origin, contents, input_ranges, made_from
 from toolkit.cases.files import seeded
@@ -116,15 +116,15 @@ def _build(family: str, name: str, given: dict[str, Any], limits: Limits, target
         raise UsageError(f"Cannot build {name}: {reason}{stop}") from None
     settled = defaults | params
     distribution = settled.pop("distribution")
-    target = target or format_spec(family, {key: _spelt(value) for key, value in params.items()})
+    target = target or exact_spec(family, params)
     return made_from(case, Origin(family, settled, distribution, seed, target=target))
 
 
-def _spelt(value: Any) -> Any:
-    """`4` would read back as a number and `0x1` as hexadecimal, so such shapes take commas."""
-    if isinstance(value, tuple | list) and (len(value) == 1 or min(value, default=1) < 1):
-        return ",".join(map(str, value)) + "," * (len(value) == 1)
-    return value
+def family_kinds(name: str) -> dict[str, tuple[str, ...]]:
+    """Return the kinds of value that each parameter of a family takes."""
+    parameters = inspect.signature(family_module(name).build, eval_str=True).parameters
+    kinds = {key: parameter_kinds(p.annotation, p.default) for key, p in parameters.items()}
+    return kinds | {"seed": ("int",)}
 
 
 def family_module(name: str) -> ModuleType:

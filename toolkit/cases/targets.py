@@ -16,6 +16,7 @@ from toolkit.cases.catalog import (
     Grid,
     Maker,
     case_maker,
+    family_kinds,
     grid_makers,
     suite_makers,
 )
@@ -106,7 +107,8 @@ def _named_makers(text: str, seed: int, training: bool, limits: Limits) -> list[
         if family in SUITES:
             raise UsageError(f"The suite {family} takes no parameters: give them to a family.")
         raise unknown("family or suite", family, FAMILIES + SUITES)
-    params = {"seed": seed} | {key: parse_value(value) for key, value in options.items()}
+    kinds = family_kinds(family)
+    params = {"seed": seed} | {k: parse_value(t, kinds.get(k, ())) for k, t in options.items()}
     return [case_maker(family, text, params, limits, text)]
 
 

@@ -1,23 +1,13 @@
 """What a form can offer on this machine: families, backends and their parameters."""
 
-import math
 import pickle
 import threading
 from dataclasses import dataclass
 from typing import Any
 
 from toolkit.base.errors import UsageError
-from toolkit.base.specs import format_value, parse_value
+from toolkit.base.specs import checked_value, exact_text
 from toolkit.jobs.job import Job
-
-KINDS = {bool: "bool", int: "int", float: "float", tuple: "shape", str: "text", type(None): "none"}
-_NOUNS = {
-    "bool": "true or false",
-    "int": "a whole number",
-    "float": "a number",
-    "shape": "sizes such as 2x3x4",
-    "text": "a word",
-}
 
 
 @dataclass(frozen=True)
@@ -32,21 +22,12 @@ class Parameter:
     closed: bool = False
     """It takes nothing but its examples."""
 
-    @property
-    def takes(self) -> str:
-        return ", or ".join(_NOUNS[kind] for kind in self.kinds if kind in _NOUNS)
-
     def read(self, text: str) -> Any:
-        """The value that a sweep would make of `text`."""
-        text = text.strip()
-        if not text and "none" in self.kinds:
-            return None
-        value = text if self.kinds == ("text",) else parse_value(text)
-        if type(value) is int and "int" not in self.kinds:
-            value = (value,) if "shape" in self.kinds else float(value)
-        if kind_of(value) not in self.kinds or (self.closed and value not in self.examples):
-            wanted = f"one of {', '.join(map(spell, self.examples))}" if self.closed else self.takes
-            raise UsageError(f"{self.name} must be {wanted}, not {text!r}.")
+        """Return the value that a sweep would make of `text`, or refuse the text."""
+        value = checked_value(self.name, text, self.kinds)
+        if self.closed and value not in self.examples:
+            choices = ", ".join(map(exact_text, self.examples))
+            raise UsageError(f"{self.name} must be one of {choices}, not {text!r}.")
         if ":" in text:
             raise UsageError(f"{self.name} cannot hold a colon, which separates parameters.")
         return value
@@ -85,22 +66,6 @@ class Offer:
     """The default one first."""
     settings: dict[str, Any]
     """The defaults of `sweep`."""
-
-
-def kind_of(value: Any) -> str:
-    if isinstance(value, tuple):
-        return "shape" if value and all(type(size) in (int, float) for size in value) else "other"
-    if isinstance(value, float) and not math.isfinite(value):
-        return "other"
-    return KINDS.get(type(value), "other")
-
-
-def spell(value: Any) -> str:
-    """The text that `parse_value` turns back into the value."""
-    text = "none" if value is None else format_value(value)
-    if isinstance(value, tuple) and parse_value(text) != value:
-        return ",".join(map(str, value)) + "," * (len(value) == 1)
-    return text
 
 
 _lock = threading.Lock()

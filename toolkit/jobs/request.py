@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.base.errors import UsageError
-from toolkit.base.specs import parse_spec
-from toolkit.jobs.offer import Offer, Parameter, spell
+from toolkit.base.specs import exact_text, parse_spec
+from toolkit.jobs.offer import Offer, Parameter
 
 MOST_COMBINATIONS = 1000
 
@@ -47,7 +47,7 @@ def combinations(
             raise UsageError(f"{name}: {error}") from None
         # The usual value is spelled out only beside others, to tell the names apart.
         if list(values) not in ([], [parameter.default]):
-            axes.append([f"{parameter.name}={spell(value)}" for value in values])
+            axes.append([f"{parameter.name}={exact_text(value)}" for value in values])
     if (count := math.prod(map(len, axes))) > MOST_COMBINATIONS:
         raise UsageError(
             f"{name} has {count} combinations and this page takes {MOST_COMBINATIONS}: "

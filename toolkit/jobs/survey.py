@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from toolkit.backends.contract import Backend, option_defaults
+from toolkit.backends.contract import Backend, option_defaults, option_kinds
 from toolkit.backends.registry import backend_names, find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.settings import DEFAULTS, MODES
+from toolkit.base.specs import kind_of, parameter_kinds
 from toolkit.cases import catalog, families
 from toolkit.cases.distributions import DISTRIBUTIONS
 from toolkit.cli.streams import stdout_to_stderr
-from toolkit.jobs.offer import KINDS, BackendOffer, Device, Family, Offer, Parameter, kind_of
+from toolkit.jobs.offer import BackendOffer, Device, Family, Offer, Parameter
 from toolkit.runner import machine
 
 
@@ -45,9 +46,8 @@ def describe_family(module: types.ModuleType) -> Family:
         seen = [default, *(params[name] for params in named if name in params)]
         listed = DISTRIBUTIONS if name == "distribution" else _literals(argument.annotation)
         examples = tuple(dict.fromkeys(listed or seen))
-        kinds = _kinds(argument.annotation) | set(map(kind_of, [default, *listed]))
-        ordered = tuple(kind for kind in KINDS.values() if kind in kinds)
-        parameters.append(Parameter(name, ordered, default, examples, closed=bool(listed)))
+        kinds = parameter_kinds(argument.annotation, default)
+        parameters.append(Parameter(name, kinds, default, examples, closed=bool(listed)))
     # Every family takes the distribution first; a form is better begun with its own parameters.
     parameters.sort(key=lambda parameter: parameter.name == "distribution")
     summary = (inspect.getdoc(module) or "").partition("\n")[0]
@@ -56,13 +56,6 @@ def describe_family(module: types.ModuleType) -> Family:
 
 def _literals(annotation: Any) -> tuple[Any, ...]:
     return typing.get_args(annotation) if typing.get_origin(annotation) is typing.Literal else ()
-
-
-def _kinds(annotation: Any) -> set[str]:
-    origin = typing.get_origin(annotation) or annotation
-    if origin in (types.UnionType, typing.Union):
-        return {kind for member in typing.get_args(annotation) for kind in _kinds(member)}
-    return {KINDS[origin]} if origin in KINDS else set()
 
 
 def _device(device: torch.device) -> Device:
@@ -78,14 +71,15 @@ def _backend(name: str, device: torch.device) -> BackendOffer:
         backend = find_backend(name)
     except UsageError as error:
         return BackendOffer(problem=str(error))
-    options = []
+    options, kinds = [], option_kinds(type(backend))
     for option, default in option_defaults(type(backend)).items():
         kind = kind_of(default)
         if kind == "none":  # The default does not say what else it takes.
-            options.append(Parameter(option, tuple(KINDS.values()), None))
+            options.append(Parameter(option, kinds[option], None))
         elif kind != "other":
             listed = _choices(backend, option) if kind == "text" else ()
-            options.append(Parameter(option, (kind,), default, listed or (default,), bool(listed)))
+            examples = listed or (default,)
+            options.append(Parameter(option, kinds[option], default, examples, bool(listed)))
     probe = machine.probe(backend, device)
     return BackendOffer(tuple(options), backend.differentiable, probe.problem, probe.builds_only)
 

@@ -1,7 +1,6 @@
 """A sweep written down as a `.toml` file: its targets, grids, backends, precisions and settings."""
 
 import glob
-import inspect
 import itertools
 import os
 from collections.abc import Iterator
@@ -13,8 +12,8 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError, nearest, unknown
 from toolkit.base.precisions import find_precision
 from toolkit.base.settings import DEFAULTS, require_setting
-from toolkit.base.specs import format_spec, parse_value, split_names
-from toolkit.cases.catalog import Grid, family_module
+from toolkit.base.specs import exact_spec, parse_value, split_names
+from toolkit.cases.catalog import Grid, family_kinds
 from toolkit.runner.sweep_file.places import Place, read_toml
 from toolkit.runner.sweep_file.values import option_values, parameter_values
 
@@ -97,8 +96,7 @@ def _targets(text: str, folder: Path) -> list[str]:
 def _grid(table: dict[str, Any], place: Place) -> Grid:
     named = _naming_key(table, "family", place)
     with place.at("family"):
-        known = inspect.signature(family_module(named).build, eval_str=True).parameters
-    kinds = {name: parameter.annotation for name, parameter in known.items()} | {"seed": int}
+        kinds = family_kinds(named)
     params = {}
     for key in [key for key in table if key != "family"]:
         with place.at(key):
@@ -134,13 +132,20 @@ def _backend_table(table: dict[str, Any], place: Place) -> Iterator[str]:
             axes[key] = option_values(key, table[key], getattr(usual, key, None))
     for values in itertools.product(*axes.values()):
         options = dict(zip(axes, values, strict=True))
-        spec = format_spec(name, options)
-        try:
-            find_backend(spec)
-        except UsageError as error:
-            with place.at(next((key for key in options if key in str(error)), "name")):
-                raise
+        spec = exact_spec(name, options)
+        if not _is_valid(spec):
+            wrong = (k for k, v in options.items() if not _is_valid(exact_spec(name, {k: v})))
+            with place.at(next(wrong, "name")):
+                find_backend(spec)
         yield spec
+
+
+def _is_valid(spec: str) -> bool:
+    try:
+        find_backend(spec)
+    except UsageError:
+        return False
+    return True
 
 
 def _naming_key(table: dict[str, Any], key: str, place: Place) -> str:

@@ -1,23 +1,19 @@
 """What a value in a sweep file means. TOML has one kind of list, for shapes and choices alike."""
 
-import types
-import typing
+from collections.abc import Collection
 from typing import Any
 
 from toolkit.base.errors import UsageError, unknown
-from toolkit.base.specs import format_value, parse_value
+from toolkit.base.specs import checked_value, format_value
 
 # A stride or a kernel has three sizes, and a padding three or six.
 _PER_AXIS_LENGTHS = (3, 6)
 
 
-def parameter_values(name: str, value: Any, annotation: Any) -> Any:
-    """A family's parameter as `tk.grid` takes it: a list of choices, or one value."""
-    union = isinstance(annotation, types.UnionType)
-    options = typing.get_args(annotation) if union else (annotation,)
-    kinds = {typing.get_origin(option) or option for option in options}
-    if _is_sizes(value) and tuple in kinds:
-        if int not in kinds:
+def parameter_values(name: str, value: Any, kinds: Collection[str]) -> Any:
+    """Return a family's parameter as `tk.grid` takes it: a list of choices, or one value."""
+    if _is_sizes(value) and "shape" in kinds:
+        if "int" not in kinds:
             return tuple(value)
         if len(value) in _PER_AXIS_LENGTHS:
             raise UsageError(
@@ -25,7 +21,7 @@ def parameter_values(name: str, value: Any, annotation: Any) -> Any:
                 f'"{format_value(value)}" for one size on each axis, or {{ each = {value} }} to '
                 "try each in turn."
             )
-    values = [_parameter(name, choice, kinds) for choice in _choices(name, value)]
+    values = [checked_value(name, choice, kinds) for choice in _choices(name, value)]
     return values if isinstance(value, list | dict) else values[0]
 
 
@@ -51,23 +47,6 @@ def _choices(name: str, value: Any) -> list[Any]:
     if value in ([], {}):
         raise UsageError(f"The list for {name} is empty: give at least one value.")
     return value if isinstance(value, list) else [value]
-
-
-def _parameter(name: str, given: Any, kinds: set[Any]) -> Any:
-    value = parse_value(given) if isinstance(given, str) and kinds != {str} else given
-    if _is_sizes(value):
-        value = tuple(value)
-    if type(value) in kinds or Any in kinds or (type(value) is int and float in kinds):
-        return value
-    words = {
-        tuple: 'a shape such as "2x3x4" or [2, 3, 4]',
-        int: "a whole number",
-        float: "a number",
-        bool: "true or false",
-        str: "text",
-    }
-    wanted = " or ".join(text for kind, text in words.items() if kind in kinds)
-    raise UsageError(f"{name} must be {wanted}, not {given!r}.")
 
 
 def _is_sizes(value: Any) -> bool:
