@@ -43,7 +43,7 @@ FAULTS: dict[str, tuple[str, tuple[str, ...]]] = {
     "gradient doubled": ("train", ALL),
     "skipped update": ("train", ALL),
 }
-"""Each fault's mode, and the families that have the code that it sits in."""
+"""Each fault's mode, and the families that run the faulty code."""
 
 _ONE_STEP_DOWN = {
     "float64": torch.float32,
@@ -139,7 +139,7 @@ class _Kernels(TorchFunctionMode):
     def product(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, apply: Any, bias_axes: int
     ) -> Tensor:
-        """`apply(x, weight)`, which sums over all axes of the weight but the first."""
+        """Compute `apply(x, weight)`, which sums over all axes of the weight but the first."""
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         x, weight = self.read(x, dtype), self.read(weight, dtype)
@@ -181,7 +181,7 @@ class _Kernels(TorchFunctionMode):
         return self.batch_norm(x, weight, bias, None, None, True, 0.0, eps)[0]
 
     def batch_norm(self, x: Tensor, scale: Any, shift: Any, *settings: Any) -> tuple[Tensor, ...]:
-        """As instance norm calls it: on one sample, so that no statistic spans the batch."""
+        """Instance norm calls this on one sample, so no statistic spans the batch."""
         shape = (-1, *[1] * (x.dim() - 2))
         return self.normalise(x, range(2, x.dim()), scale, shift, shape, settings[-1])
 

@@ -124,7 +124,7 @@ def measure(result: Result, case: Case, precision: Precision, device: torch.devi
             times = choice.cold_times(list(calls.values()), _ROUNDS)
             result.times = dict(zip(calls, times, strict=True))
             # The floor's share of one microsecond is the floor in microseconds.
-            result.rates = roofline(trace.flops, moved, 1e-3, precision, device)
+            result.rates = vars(roofline(trace.flops, moved, 1e-3, precision, device))
             result.floor = result.rates["roofline_share"]
 
 

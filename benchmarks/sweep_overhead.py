@@ -26,7 +26,7 @@ from toolkit.judge.oracle import Oracle
 from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.residuals import residual_records
 from toolkit.runner.machine import machine_name, versions
-from toolkit.timing.first_call import watch_first_call
+from toolkit.timing.first_call import Watch, measure_call
 
 CPU = torch.device("cpu")
 FORMATS = ["fp32", "fp16", "bf16", "amp-bf16"]
@@ -104,15 +104,22 @@ def judging_memory(target: str) -> tuple[float, float]:
     input_set = frozen.input_sets[0]
     observed = Forward(PreparedModel(frozen, precision, CPU)).observe(input_set)
     assert isinstance(case.model, torch.nn.Module)
-    bare: Record = {}
-    with watch_first_call(CPU, bare):
-        case.model.double()(*(tensor.double() for tensor in case.args))
-    judged: Record = {}
-    with watch_first_call(CPU, judged):
-        oracle = Oracle(frozen, CPU)
-        oracle.is_weak(precision)
-        residual_records(oracle.judge(observed, input_set, precision), observed)
-    return judged["peak_memory_mb"], bare["peak_memory_mb"]
+    model = case.model
+
+    def run_in_float64(watch: Watch) -> None:
+        with watch():
+            model.double()(*(tensor.double() for tensor in case.args))
+
+    def judge(watch: Watch) -> None:
+        with watch():
+            oracle = Oracle(frozen, CPU)
+            oracle.is_weak(precision)
+            residual_records(oracle.judge(observed, input_set, precision), observed)
+
+    bare, judged = (measure_call(CPU, run)[1].peak_memory_mb for run in (run_in_float64, judge))
+    if bare is None or judged is None:
+        raise SystemExit("Peak memory cannot be measured on this system.")
+    return judged, bare
 
 
 def main() -> None:

@@ -57,7 +57,7 @@ def neighbours(count: int) -> Iterator[None]:
 
 
 def identical_work(target: str, runs: int) -> dict[str, Any]:
-    """The trial of eager fp32 against its own baseline, and two `blocked_autorange`s in a row."""
+    """Time eager fp32 against itself, with a trial and with two `blocked_autorange` runs."""
     (case,) = resolve(target)
     rows, usual = [], []
     for _ in tqdm(range(runs), target, leave=False):
@@ -78,7 +78,7 @@ def identical_work(target: str, runs: int) -> dict[str, Any]:
 
 
 def overhead(target: str, backend: str, rounds: int) -> dict[str, Any]:
-    """opgauge's latency over that of a plain loop on the backend's own API, taking turns."""
+    """Divide opgauge's latency by that of a plain loop on the backend's own API."""
     (case,) = resolve(target)
     frozen = FrozenCase.of(case)
     prepared, input_set = PreparedModel(frozen, FP32, CPU), frozen.input_sets[0]

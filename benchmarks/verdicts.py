@@ -43,7 +43,7 @@ JUDGES = ["opgauge", "assert_close", "dynamo same"]
 
 
 def draw_case(family: str, seed: int, for_faults: bool) -> Case:
-    """A case of random shape. One for faults has every part that a fault can sit in."""
+    """Draw a case of random shape. With `for_faults`, it has every part that a fault needs."""
     rng = random.Random(f"{family} {seed}")
     size, least = rng.randint, 2 if for_faults else 1
     params: dict[str, Any]
@@ -86,7 +86,7 @@ class _RoundedReference(Reference):
 
 
 def judge(runner: CaseRunner, backend: Backend, precision: Precision) -> dict[str, Any]:
-    """One trial, and whether each judge raises an alarm."""
+    """Run one trial, and say whether each judge raises an alarm."""
     from torch._dynamo.utils import same
 
     frozen, row = runner.frozen, runner.run(backend, precision, timed=False).row
@@ -99,7 +99,9 @@ def judge(runner: CaseRunner, backend: Backend, precision: Precision) -> dict[st
     with torch.set_grad_enabled(frozen.mode != "forward"), prepared.arithmetic():
         compiled = backend.compile(prepared.program())
     actual = routine_for(prepared, compiled).observe(input_set).tensors
-    exact = {name: e.values for name, e in runner.oracle(precision).expected(input_set).items()}
+    exact = {
+        name: e.values for name, e in runner.cache.oracle(precision).expected(input_set).items()
+    }
     reference = _RoundedReference(frozen, precision, runner.device)
     on_rounded = routine_for(reference).observe(input_set).tensors
     dtype = torch.float16 if precision.tf32 else dtype_of(precision.compute)
@@ -122,7 +124,7 @@ def runner_for(case: Case, mode: str, device: torch.device) -> CaseRunner:
 def healthy_trials(
     first_seed: int, cases: int, compiled: int, device: torch.device
 ) -> Iterator[dict[str, Any]]:
-    """Every precision on torch's kernels and on hand-written ones; some on the compilers too."""
+    """Run every precision on torch's kernels and on `Planted`'s, and some on the compilers."""
     onnxruntime = find_backend("onnxruntime")
     combinations = itertools.cycle(itertools.product(MODES, ALL))
     for index in tqdm(range(cases), "healthy cases"):

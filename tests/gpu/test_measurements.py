@@ -46,7 +46,7 @@ def test_device_time_grows_with_the_work_whether_or_not_the_call_waits(waits):
                 torch.cuda.synchronize()
                 time.sleep(0.02)
 
-        return device_time(Work(lambda: call), torch.device(GPU), latency_ms=20)["device_ms"]
+        return device_time(Work(lambda: call), torch.device(GPU), latency_ms=20).device_ms
 
     assert measure(8) / measure(2) == pytest.approx(4, rel=0.25)
 

@@ -165,6 +165,14 @@ def test_a_skipped_update_is_caught(trial, monkeypatch, precision):
     assert trial("conv_norm_pool", "eager", precision, "train").row["status"] == "inaccurate"
 
 
+def test_training_judges_the_imaginary_part_of_a_complex_gradient():
+    model = nn.Linear(4, 2, dtype=torch.complex64)
+    case = tk.Case(model, torch.randn(8, 4, dtype=torch.complex64), loss=lambda y: y.abs().mean())
+    _, found = reference(case, "train", steps=1)
+    (expected,) = torch.autograd.grad(model(*case.args).abs().mean(), model.weight)
+    torch.testing.assert_close(found["step 1 grad weight"].to(torch.complex64), expected)
+
+
 def test_only_marked_inputs_get_gradients_when_any_is_marked(trial):
     args = torch.randn(8, 3, requires_grad=True), torch.arange(8) % 3, torch.rand(3)
     outcome = trial(tk.Case(nn.functional.cross_entropy, args), mode="backward")

@@ -80,6 +80,32 @@ def test_a_wrong_result_is_named(trial, spoil, status, words):
     assert words in row["message"]
 
 
+@pytest.mark.parametrize(
+    ("function", "convert", "words"),
+    [
+        (lambda x: x + 0j, torch.real, "float32, but the model's is complex"),
+        (torch.sin, lambda y: y + 0j, "complex64, but the model's is floating-point"),
+        (torch.argmax, torch.Tensor.float, "float32, but the model's is integer"),
+        (torch.round, torch.Tensor.long, "int64, but the model's is floating-point"),
+        (lambda x: x > 0, torch.Tensor.byte, "uint8, but the model's is boolean"),
+    ],
+)
+def test_equal_values_in_another_kind_of_dtype_fail(trial, function, convert, words):
+    row = trial(tk.Case(function, X), Spoiled(lambda y, _: convert(y)), atol=1.0).row
+    assert (row["status"], row["within_tolerance"]) == ("inaccurate", False)
+    assert words in row["message"]
+
+
+def test_a_complex_output_is_judged_on_both_parts(trial):
+    case = tk.Case(lambda x: torch.fft.fft(x), X)
+    exact = np.fft.fft(X.double().numpy())
+    error = np.linalg.norm(torch.fft.fft(X).numpy() - exact) / np.linalg.norm(exact)
+    row = trial(case).row
+    assert (row["status"], row["error"]) == ("ok", pytest.approx(error, rel=1e-3))
+    wrong = Spoiled(lambda y, _: torch.complex(y.real, 1.001 * y.imag))
+    assert trial(case, wrong).row["status"] == "inaccurate"
+
+
 def test_an_output_buffer_that_the_next_call_reuses_is_no_fault(trial):
     buffer = torch.empty_like(X)
     assert trial(tk.Case(torch.sin, X), Spoiled(lambda y, _: buffer.copy_(y))).row["status"] == "ok"

@@ -62,7 +62,7 @@ def test_launch_gaps_and_the_events_own_time_are_left_out(gpu, launch_ms, bound)
             gpu.launch(0.01, after=launch_ms)
 
     found = measure(call, latency_ms=3 * max(launch_ms, 0.01))
-    assert found == {"device_ms": pytest.approx(0.03), "launch_bound": bound}
+    assert found == module.DeviceTime(pytest.approx(0.03), launch_bound=bound)
 
 
 def test_a_call_that_waits_for_the_gpu_goes_to_the_profiler(gpu):
@@ -71,4 +71,4 @@ def test_a_call_that_waits_for_the_gpu_goes_to_the_profiler(gpu):
         gpu.synchronize()
         gpu.launch(0.01, after=1.0)
 
-    assert measure(call, latency_ms=1.0)["device_ms"] == 7.0
+    assert measure(call, latency_ms=1.0).device_ms == 7.0

@@ -20,11 +20,11 @@ NARROW_LIMIT = 3.0
 ILL_CONDITIONED = 0.5
 # An error this large is a wrong answer, such as zeros, whatever multiple of the floor it is.
 DESTROYED = 0.9
-# An ill-conditioned tensor still fails at this many times the limit, if that error is also larger
-# than the tensors beside it.
+# An ill-conditioned tensor still fails at this many times the limit, if its error also exceeds
+# the largest entry of the other tensors.
 GROSS = 16.0
-# The floor takes every op for a narrow one. An error this small shows that it was too gloomy, as
-# it is for rotary angles that the model works out in float32.
+# The floor assumes that every op is narrow. An error this small shows that the floor is too high,
+# as it is for rotary angles that the model computes in float32.
 PLAINLY_RIGHT = 0.1
 # Masks fill with -1e4 or less. Such entries, far below all others, would swamp both norms.
 _MASKED, _MASK_GAP = -8000.0, 100
@@ -56,6 +56,18 @@ def ratio(part: float, whole: float) -> float:
     return part / whole if whole else math.inf if part else 0.0
 
 
+def dtype_kind(dtype: torch.dtype) -> str:
+    if dtype.is_complex:
+        return "complex"
+    return (
+        "floating-point"
+        if dtype.is_floating_point
+        else "boolean"
+        if dtype == torch.bool
+        else "integer"
+    )
+
+
 class Expected:
     """A reference tensor. Only its finite entries are compared; masked ones must stay masked.
 
@@ -78,10 +90,13 @@ class Expected:
         self.comparable = self._usable is None or bool(self._usable.any())
 
     def fits(self, actual: Tensor | None) -> bool:
-        return actual is not None and actual.shape == self.values.shape
+        """Whether the two can be compared: they have the same shape and kind of dtype."""
+        if actual is None or actual.shape != self.values.shape:
+            return False
+        return dtype_kind(actual.dtype) == dtype_kind(self.values.dtype)
 
     def distance(self, actual: Tensor | None) -> tuple[Size, int]:
-        """The difference over the finite entries, and how many others `actual` has."""
+        """Return the size of the difference over finite entries, and the count of NaN and Inf."""
         if actual is None or not self.fits(actual):
             return Size(math.inf, math.inf), 0
         actual = actual.to(self.values.device)
@@ -101,7 +116,7 @@ class Expected:
         return _joined(sizes), nonfinite
 
     def rounding(self, rounded: Callable[[Tensor], Tensor]) -> Size:
-        """How far the reference itself moves when it is rounded so."""
+        """Return how far `rounded` moves the reference itself."""
         return _joined(_size(rounded(part) - part) for part, _ in self._pairs(self.values))
 
     def errors(self, actual: Tensor) -> Tensor:
@@ -119,7 +134,7 @@ class Expected:
         )
 
     def _pairs(self, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The entries to compare, piece by piece and in the reference's type."""
+        """Yield the entries to compare, chunk by chunk and in the reference's dtype."""
         mask = () if self._usable is None else (self._usable,)
         for wanted, got, *usable in chunks(self.values, actual, *mask):
             got = got.to(wanted)
@@ -154,7 +169,7 @@ def _joined(pieces: Iterable[Size]) -> Size:
 
 @dataclass(frozen=True)
 class Finding:
-    """One tensor against its reference."""
+    """The comparison of one tensor with its reference."""
 
     name: str
     is_output: bool
@@ -165,8 +180,8 @@ class Finding:
     nonfinite: int = 0
     mismatch: str = ""
     """Why the values could not be compared at all."""
-    neighbours: float = 0.0
-    """The largest magnitude among the outputs, or among the other tensors if it is no output."""
+    peer_peak: float = 0.0
+    """The largest magnitude among the outputs, or among the other tensors for a non-output."""
     excused: bool = False
     """It is over the limit, but runs with more noise showed that rounding can get there."""
 
@@ -190,7 +205,7 @@ class Finding:
         if self._is_ill_conditioned:
             if self.nonfinite:
                 return "ill_conditioned" if self.is_output else "nonfinite"
-            gross = self.distance.peak > max(GROSS * self.limit * self.floor.peak, self.neighbours)
+            gross = self.distance.peak > max(GROSS * self.limit * self.floor.peak, self.peer_peak)
             return "inaccurate" if gross else "ill_conditioned"
         if self.nonfinite:
             return "nonfinite"
@@ -225,19 +240,19 @@ class Verdict:
 
     @property
     def counted(self) -> list[Finding]:
-        """An ill-conditioned gradient, such as one that is zero on paper, does not count."""
+        """An ill-conditioned gradient, such as one that is mathematically zero, is left out."""
         return [f for f in self.findings if f.is_output or f.status != "ill_conditioned"]
 
     @property
     def status(self) -> str:
-        """A tensor that cannot be judged does not hide one that can be, and fails."""
+        """A failing tensor outranks an ill-conditioned one, which would otherwise hide it."""
         statuses = {finding.status for finding in self.counted}
         return worst_status(*(statuses & {"inaccurate", "nonfinite"} or statuses))
 
     def record(self) -> Record:
         """The worst of each figure over the tensors that can be judged."""
         judged = [f for f in self.findings if f.status != "ill_conditioned"] or self.counted
-        # A share of differing indices is no rounding error, so it shows only alone or as a fault.
+        # A share of differing indices is not a rounding error. It counts only alone or as a fault.
         judged = [f for f in judged if not f.expected.discrete or f.status != "ok"] or judged
         records = [finding.record() for finding in judged if finding.expected.comparable]
         return (

@@ -1,15 +1,15 @@
-"""Large tensors piece by piece, so that working on one needs no second of its size."""
+"""Splits large tensors into chunks, so that no temporary is as large as the tensor."""
 
 from collections.abc import Iterator
 
 from torch import Tensor
 
-# On a CPU a piece stays in the cache. On a GPU each piece costs a wait for the device.
+# On a CPU a chunk stays in the cache. On a GPU each chunk costs a wait for the device.
 _ENTRIES = {"cpu": 2**16, "cuda": 2**23}
 
 
 def chunks(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors of one shape, in the order of their entries."""
+    """Yield matching views of tensors of one shape, in the order of their entries."""
     most, tensors = _ENTRIES.get(first.device.type, _ENTRIES["cuda"]), (first, *others)
     if first.numel() <= most:
         yield tensors

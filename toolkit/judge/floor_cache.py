@@ -20,34 +20,33 @@ _FILE = "sizes.json"
 
 
 class FloorCache:
-    """The reference is always run afresh and is part of the key, so that a change which no hash of
-    the case can see, such as a file that the model reads, still gets a floor of its own.
+    """The key includes the reference's values, which are always computed afresh.
+
+    So a change that the case's hash misses, as in a file that the model reads, gets a new floor.
     """
 
     def __init__(self, frozen: FrozenCase) -> None:
         self._frozen = frozen
         self._input_sets: dict[InputSet, str] = {}
 
-    def watch(self, input_set: InputSet, expected: dict[str, Expected]) -> None:
-        """Keep what is worked out at this point from now on."""
+    def enable(self, input_set: InputSet, expected: dict[str, Expected]) -> None:
+        """Start caching the results for this input set."""
         values = {name: tensor.values for name, tensor in expected.items()}
         self._input_sets[input_set] = fingerprint((self._content, input_set.tensors, values))
 
-    def recall(
-        self, input_set: InputSet, what: Any, work_out: Callable[[], list[Sizes]]
-    ) -> list[Sizes]:
+    def get(self, input_set: InputSet, key: Any, compute: Callable[[], list[Sizes]]) -> list[Sizes]:
         if input_set not in self._input_sets:
-            return work_out()
+            return compute()
 
         def build(folder: Path) -> None:
-            found = [{name: vars(size) for name, size in sizes.items()} for sizes in work_out()]
+            found = [{name: vars(size) for name, size in sizes.items()} for sizes in compute()]
             (folder / _FILE).write_text(json.dumps(found))
 
         with contextlib.suppress(OSError):  # A cache that is full only costs time.
-            entry = cached(f"floor-{fingerprint((self._input_sets[input_set], what))[:32]}", build)
+            entry = cached(f"floor-{fingerprint((self._input_sets[input_set], key))[:32]}", build)
             stored = json.loads((entry.folder / _FILE).read_text())
             return [{name: Size(**size) for name, size in sizes.items()} for sizes in stored]
-        return work_out()
+        return compute()
 
     @cached_property
     def _content(self) -> str:

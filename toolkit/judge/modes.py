@@ -1,11 +1,10 @@
-"""What a trial does with a compiled module in the `forward` and `backward` modes."""
+"""Routines that call a module in the `forward` and `backward` modes, to judge or to time it."""
 
 import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +13,21 @@ from toolkit.backends.contract import Compiled, Unsupported
 from toolkit.cases.frozen import InputSet
 from toolkit.judge.prepared import Arguments, PreparedModel, Reference
 from toolkit.model import trees
+from toolkit.timing.first_call import Watch
 from toolkit.timing.paired import Work
 
 _PLACEMENTS = 15
 _SMALL_BYTES = 8 * 2**20
 
-Watch = Callable[[], contextlib.AbstractContextManager[Any]]
+
+@dataclass(frozen=True)
+class TrainingStep:
+    """The names of one step's tensors. The last step has only the loss after training."""
+
+    loss: str
+    grads: tuple[str, ...] = ()
+    updates: tuple[str, ...] = ()
+    loss_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,8 @@ class Observation:
     derived: dict[str, Tensor] = field(default_factory=dict)
     """Gradients, weight updates and later losses."""
     mutates_inputs: bool = False
-    loss_scales: tuple[float, ...] = ()
+    steps: tuple[TrainingStep, ...] = ()
+    """Empty outside the `train` mode."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -38,6 +47,8 @@ class Observation:
 
 
 class Forward:
+    """Calls the module. The routines of the other modes extend this one."""
+
     def __init__(self, prepared: PreparedModel, compiled: Compiled | None = None) -> None:
         """Without `compiled`, the module runs eagerly."""
         self.prepared = prepared
@@ -50,7 +61,7 @@ class Forward:
         self.prepared.reset()
         arguments = self._fresh(input_set)
         tensors, spec = trees.flatten(arguments)
-        watched = not isinstance(self.prepared, Reference)  # Nobody asks what float64 changes.
+        watched = not isinstance(self.prepared, Reference)  # Float64 runs skip this check.
         before = [tensor.detach().clone() for tensor in tensors] if watched else []
         with self._grad_mode():
             outputs, derived = self._observe(arguments, watch)
@@ -60,14 +71,14 @@ class Forward:
         del arguments, tensors, before, after
         if not outputs and not watched:  # A backend that drops the result is judged, and fails.
             raise Unsupported("The model returns no tensor to judge: return its result as one.")
-        # Copies, since CUDA graphs and some runtimes overwrite their outputs on the next call.
+        # CUDA graphs and some runtimes overwrite their outputs on the next call, so copy them.
         return Observation(_copies(outputs), _copies(derived), changed)
 
     def work(self, input_set: InputSet, once: bool = False) -> Work:
-        """The call to time. Inputs that the model changes are renewed outside the timer.
+        """Return the call to time. Inputs that the model changes are renewed outside the timer.
 
-        Where a small case's tensors happen to lie decides how they collide in the CPU's caches,
-        which can cost several percent for good. So each block uses the next of several copies.
+        The addresses of a small case's tensors decide how they collide in the CPU's caches, which
+        can slow every call by several percent. So each block uses the next of several copies.
         """
         weights = list(self.prepared.model.parameters())
         size = sum(
@@ -122,9 +133,9 @@ class Forward:
 
 
 class Backward(Forward):
-    """Gradients of the inputs and parameters under a seeded random upstream gradient.
+    """Also takes the gradients of the inputs and parameters, for a seeded upstream gradient.
 
-    Under a uniform one, the gradients of a norm are zero and anything would pass.
+    That is random, because a uniform one makes a norm's gradients zero, and anything would pass.
     """
 
     def __init__(self, prepared: PreparedModel, compiled: Compiled | None = None) -> None:
@@ -134,14 +145,14 @@ class Backward(Forward):
     def _observe(
         self, arguments: Arguments, watch: Watch
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        # A model may change an input in place only if it is no leaf. Its gradient is the leaf's.
+        # The model may change an input in place, so take its gradient edge before the call.
         sources = self._sources(arguments)
         edges = [torch.autograd.graph.get_gradient_edge(source) for source in sources.values()]
         with watch():
             with self.prepared.arithmetic():
                 result = self.run(*arguments[0], **arguments[1])
             outputs = trees.named_tensors(result, "output")
-            ends, upstream = self._ends(list(outputs.values()))
+            ends, upstream = self._differentiable(list(outputs.values()))
             if not ends and isinstance(self.prepared, Reference):
                 raise Unsupported("No output has a gradient: use the forward mode.")
             with self.prepared.arithmetic(backward=True):
@@ -159,7 +170,7 @@ class Backward(Forward):
 
         def call() -> object:
             outputs = trees.flatten(self.run(*args, **kwargs))[0]
-            ends, upstream = self._ends(outputs)
+            ends, upstream = self._differentiable(outputs)
             grads = torch.autograd.grad(ends, sources, upstream, allow_unused=True) if ends else ()
             return outputs, grads
 
@@ -181,8 +192,8 @@ class Backward(Forward):
             raise Unsupported("Nothing has a gradient, neither input nor parameter: use forward.")
         return sources
 
-    def _ends(self, outputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs that carry a gradient, and the upstream gradient of each."""
+    def _differentiable(self, outputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the outputs that carry a gradient, and the upstream gradient of each."""
         ends, upstream = [], []
         for index, output in enumerate(outputs):
             if not output.requires_grad:

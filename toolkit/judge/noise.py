@@ -1,4 +1,4 @@
-"""Running a model in float64: exactly for the reference, with rounding noise for the floor."""
+"""Runs a model in float64: exactly for the reference, with rounding noise for the floor."""
 
 import contextlib
 import importlib
@@ -81,7 +81,7 @@ class Rounding(Float64):
 
     @contextlib.contextmanager
     def region(self, wide: bool, device_type: str = "") -> Iterator[None]:
-        """A part of a mixed-precision model. One that is kept rounds as float32 does."""
+        """Round as one part of a mixed-precision model does. A `wide` part rounds as float32."""
         before = self._wide
         self._round_as(wide)
         try:
@@ -90,7 +90,7 @@ class Rounding(Float64):
             self._round_as(before)
 
     def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """A cast between such parts."""
+        """Simulate a cast between two parts of a mixed-precision model."""
         if dtype.itemsize > 2:
             return tensor
         with self.region(wide=False):
@@ -98,7 +98,7 @@ class Rounding(Float64):
 
     def _round_as(self, wide: bool) -> None:
         self._wide, precision = wide, FP32 if wide else self._precision
-        # The whole is held to the narrow limit, and float32 kernels need the wide one.
+        # The narrow limit applies to the whole model, so scale float32 noise to the wide limit.
         gain = self._gain * (WIDE_LIMIT / NARROW_LIMIT if wide else 1)
         self._unit = gain * precision.unit_roundoff
         # Kernels of the narrow types accumulate in float32.
@@ -121,7 +121,7 @@ class Rounding(Float64):
         results = [tensor for tensor in trees.flatten(result)[0] if _is_noisable(tensor)]
         growth = math.sqrt(max(1, _terms(name, args, results) / _SHORT_SUM)) if sums else 1.0
         if name in _NORMS and results and not result[0].is_nested:
-            self._normalise_roughly(name, args, result, growth)
+            self._add_norm_noise(name, args, result, growth)
         for tensor in results:
             unit = self._unit * (
                 _narrow_sum_growth(name, args, result, tensor) if self._narrow else 1
@@ -132,7 +132,7 @@ class Rounding(Float64):
         return result
 
     def _break_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """The order of equal entries is each kernel's own choice."""
+        """Order equal entries at random, since each kernel may order them differently."""
         x, *rest = args
         jitter = self._draw(x) * (x.nan_to_num(0.0, 0.0, 0.0).abs() * 2.0**-48 + 2.0**-1000)
         _, indices = op(x + jitter, *rest, **kwargs)
@@ -140,7 +140,7 @@ class Rounding(Float64):
         axis = rest[place] if len(rest) > place else kwargs.get("dim", -1)
         return x.gather(axis, indices), indices
 
-    def _normalise_roughly(self, name: str, args: list[Any], result: Any, growth: float) -> None:
+    def _add_norm_noise(self, name: str, args: list[Any], result: Any, growth: float) -> None:
         y, mean, inv_std, *_ = result
         if not mean.numel():  # It used running statistics.
             return
@@ -169,7 +169,7 @@ class Rounding(Float64):
         )
 
     def _perturb(self, tensor: Tensor, unit: float) -> None:
-        """In place, so that an in-place op's target gets the noise too."""
+        """Add the noise in place, so that an in-place op's target gets it too."""
         for (real,) in chunks(_as_real(tensor)):
             magnitude = real.abs()
             exact = (real.view(torch.int64) & self._dropped_bits == 0) | ~(magnitude < _ABSORBING)
@@ -189,7 +189,7 @@ def in_float64(mode: Float64, float32_constants: bool) -> Iterator[None]:
     A model may take a constant from its dtype, as RMSNorm's default epsilon and `torch.finfo` do.
     With `float32_constants` it gets float32's, or the reference would be another function.
     """
-    # A dispatch mode imports this on first use, and it would keep the stand-ins for good.
+    # A dispatch mode imports Dynamo on first use, which would then keep the patched functions.
     importlib.import_module("torch._dynamo")
     with contextlib.ExitStack() as stack:
         if float32_constants:
@@ -214,7 +214,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = 
 
 
 def written_arguments(op: Any) -> int:
-    """1 for an in-place op, whose first argument must stay the very same tensor."""
+    """Return 1 for an in-place op, whose first argument must not be replaced, and else 0."""
     first = op._schema.arguments[0].alias_info if op._schema.arguments else None
     return int(first is not None and first.is_write)
 
@@ -245,7 +245,7 @@ def _is_whole(tensor: Tensor) -> bool:
 
 
 def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
-    """About how many terms the op adds up for one entry of a result."""
+    """Estimate how many terms the op adds up for one entry of a result."""
     operands = trees.flatten(args)[0]
     if not operands or not results:
         return 1
@@ -256,7 +256,7 @@ def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
     if name in _ALONG_AN_AXIS and operands[0].dim():
         return operands[0].shape[args[1]]
     if "upsample" in name and "nearest" not in name:
-        # No sum, but its float32 coordinates are off by a rounding of the image's size.
+        # It sums little, but its float32 coordinates are off by a rounding of the image's size.
         return _SHORT_SUM * (max(*operands[0].shape[2:], *results[0].shape[2:]) / 4) ** 2
     if name == "convolution_backward":
         return operands[0].numel() / operands[0].shape[1]
@@ -264,7 +264,7 @@ def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
 
 
 def _narrow_sum_growth(name: str, args: list[Any], result: Any, tensor: Tensor) -> float:
-    """torch keeps some gradient sums in 16 bits, which a short sum can afford."""
+    """Return the extra error of the gradient sums that torch accumulates in 16 bits."""
     if _SCATTERED_SUMS.fullmatch(name):
         terms = _SHORT_SUM // 4  # The true count depends on the indices.
     elif tensor.device.type != "cpu":
@@ -273,7 +273,7 @@ def _narrow_sum_growth(name: str, args: list[Any], result: Any, tensor: Tensor) 
         terms = args[2][0, 0].numel() if tensor is result[0] else len(args[0])
     elif name == "native_layer_norm_backward" and tensor is not result[0]:
         terms = args[0].numel() // tensor.numel()
-    elif name == "convolution" and args[6]:  # Transposed, which is a backward pass inside.
+    elif name == "convolution" and args[6]:  # A transposed one runs a backward kernel.
         terms = args[1][0, 0].numel()
     else:
         return 1.0

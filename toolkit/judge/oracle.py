@@ -1,9 +1,7 @@
-"""What a case should give, and how far rounding may move that."""
+"""Computes a case's float64 reference and rounding floor, and judges results against them."""
 
-import contextlib
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -19,19 +17,21 @@ from toolkit.judge.accuracy import (
     Finding,
     Size,
     Verdict,
+    dtype_kind,
     excess_limit,
 )
 from toolkit.judge.floor_cache import FloorCache, Sizes
 from toolkit.judge.modes import Backward, Forward, Observation
 from toolkit.judge.prepared import PreparedModel, Reference, Simulation, rounded
 from toolkit.judge.training import Training
+from toolkit.timing.threads import thread_count
 
 _ROUTINES: dict[str, type[Forward]] = {"forward": Forward, "backward": Backward, "train": Training}
 _FLOOR_RUNS = 3
-# Three runs miss rare events, such as a max-pool winner that flips. Before a tensor fails, this
-# many runs with noise `limit` times larger get the chance to reach its error, and a near miss gets
-# more. Each pair is the number of runs, and the largest multiple of the limit that deserves them.
-_SECOND_CHANCES = ((8, math.inf), (24, 4.0))
+# Three runs miss rare events, such as a max-pool winner that flips. Before a tensor fails, more
+# runs with `limit` times the noise try to reach its error, and a near miss gets more still. Each
+# pair is a number of runs, and the largest multiple of the limit for which they are made.
+_EXTRA_RUNS = ((8, math.inf), (24, 4.0))
 # Norms over this many entries barely vary from run to run, so one run is as good as three.
 _LARGE_TENSOR = 100_000
 # Atomic adds on a GPU make two float64 runs differ by far less than this.
@@ -45,7 +45,7 @@ def routine_for(prepared: PreparedModel, compiled: Compiled | None = None) -> Fo
 
 
 class Oracle:
-    """Judges observations of one subject. Every float64 run is made once and kept."""
+    """Judges observations of one case. Each float64 run is made once and cached."""
 
     def __init__(self, frozen: FrozenCase, device: torch.device, for_fp64: bool = False) -> None:
         self.frozen, self.device, self._for_fp64 = frozen, device, for_fp64
@@ -53,6 +53,7 @@ class Oracle:
         self._outputs: dict[InputSet, list[str]] = {}
         self._spreads: dict[tuple[InputSet, Precision, float, int], Sizes] = {}
         self._floor_cache = FloorCache(frozen)
+        # The trial's thread count is for timing. Float64 runs use all of the process's threads.
         self._threads = torch.get_num_threads()
 
     def expected(self, input_set: InputSet) -> dict[str, Expected]:
@@ -64,7 +65,7 @@ class Oracle:
             if input_set is self.frozen.input_sets[0]:
                 self._require_repeatable(expected, self._run_reference(input_set))
             if slow:
-                self._floor_cache.watch(input_set, expected)
+                self._floor_cache.enable(input_set, expected)
             self._expected[input_set], self._outputs[input_set] = expected, list(observed.outputs)
         return self._expected[input_set]
 
@@ -75,14 +76,14 @@ class Oracle:
     def judge(self, observed: Observation, input_set: InputSet, precision: Precision) -> Verdict:
         findings = self._findings(observed, input_set, precision)
         limit = excess_limit(precision)
-        for runs, nearness in _SECOND_CHANCES:
+        for runs, nearness in _EXTRA_RUNS:
             failing = [f for f in findings if f.status == "inaccurate"]
             if not failing or any(
                 f.error > DESTROYED or f.excess > nearness * limit for f in failing
             ):
                 break
             reach = self._spread(input_set, precision, limit, runs)
-            findings = [_second_chance(finding, reach[finding.name]) for finding in findings]
+            findings = [_excuse_if_reached(finding, reach[finding.name]) for finding in findings]
         return Verdict(findings)
 
     def is_weak(self, precision: Precision) -> bool:
@@ -106,11 +107,20 @@ class Oracle:
         observed = routine.observe(self.frozen.other_input_sets[0])
         return Verdict(self._findings(observed, given, precision)).status == "ok"
 
+    def within_tolerance(self, observed: Observation) -> bool | None:
+        """Whether the given inputs' result meets the user's `rtol` and `atol`, if any are set."""
+        rtol, atol = self.frozen.settings.rtol, self.frozen.settings.atol
+        if rtol is None and atol is None:
+            return None
+        expected = self.expected(self.frozen.input_sets[0]).values()
+        pairs = zip(expected, observed.tensors.values(), strict=False)
+        return all(wanted.within(actual, rtol or 0.0, atol or 0.0) for wanted, actual in pairs)
+
     @cached_property
     def _changes(self) -> list[Sizes]:
         """How far the answer moves for each set of other inputs."""
         expected = self.expected(given := self.frozen.input_sets[0])
-        return self._floor_cache.recall(given, self._for_fp64, lambda: self._run_others(expected))
+        return self._floor_cache.get(given, self._for_fp64, lambda: self._run_others(expected))
 
     def _run_others(self, expected: dict[str, Expected]) -> list[Sizes]:
         changes = []
@@ -145,11 +155,11 @@ class Oracle:
             raise
 
     def _run_reference(self, input_set: InputSet) -> Observation:
-        with self._all_threads():
+        with thread_count(self._threads):
             return self._reference.observe(input_set)
 
     def _require_repeatable(self, expected: dict[str, Expected], again: Observation) -> None:
-        # A gradient that is zero on paper is all noise, so it is measured against the others.
+        # A mathematically zero gradient is all noise, so it is measured against the others.
         largest = max((e.size.l2 for e in expected.values() if not e.discrete), default=0.0)
         for name, size in _distances(expected, again).items():
             scale = expected[name].size.l2 if name in again.outputs else largest
@@ -161,11 +171,11 @@ class Oracle:
                 )
 
     def _spread(self, input_set: InputSet, precision: Precision, gain: float, runs: int) -> Sizes:
-        """The farthest that noisy float64 runs land from the reference."""
+        """Return the largest distance of the noisy float64 runs from the reference."""
         if (key := (input_set, precision, gain, runs)) not in self._spreads:
             self.expected(input_set)
             what = precision, gain, runs, self._for_fp64
-            (self._spreads[key],) = self._floor_cache.recall(
+            (self._spreads[key],) = self._floor_cache.get(
                 input_set, what, lambda: [self._simulate(*key)]
             )
         return self._spreads[key]
@@ -175,7 +185,7 @@ class Oracle:
         sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
         noisy = Simulation(self.frozen, precision, self.device, gain, runs, self._for_fp64)
         routine = routine_for(noisy)
-        with self._all_threads():
+        with thread_count(self._threads):
             for _ in range(runs):
                 distances = _distances(expected, routine.observe(input_set))
                 sizes = {name: size | distances[name] for name, size in sizes.items()}
@@ -202,33 +212,32 @@ class Oracle:
             mismatch = ""
             if is_output and (count := len(observed.outputs)) != len(outputs):
                 mismatch = f"is one of {len(outputs)} outputs, but {count} came back"
-            elif tensor is not None and floor[name].l2 < distance.l2 == math.inf:
-                shapes = tuple(tensor.shape), tuple(wanted.values.shape)
-                mismatch = "has shape {}, not {}".format(*shapes)
-                if shapes[0] == shapes[1]:
-                    mismatch = "has ordinary values or NaN where the reference is masked"
-            findings.append(replace(finding, mismatch=mismatch, neighbours=peaks[is_output]))
+            elif tensor is not None:
+                mismatch = _mismatch(finding, tensor)
+            findings.append(replace(finding, mismatch=mismatch, peer_peak=peaks[is_output]))
         return findings
 
     def _failing(self, distances: Sizes, precision: Precision) -> set[str]:
-        """The tensors that would be inaccurate at these distances from the reference."""
+        """Name the tensors that would be inaccurate at these distances from the reference."""
         input_set = self.frozen.input_sets[0]
         floor, limit = self.floor(input_set, precision), excess_limit(precision)
         findings = (
-            Finding(name, True, wanted, distances[name], floor[name], limit, neighbours=math.inf)
+            Finding(name, True, wanted, distances[name], floor[name], limit, peer_peak=math.inf)
             for name, wanted in self.expected(input_set).items()
         )
         return {finding.name for finding in findings if finding.status == "inaccurate"}
 
-    @contextlib.contextmanager
-    def _all_threads(self) -> Iterator[None]:
-        """The trial's thread count is for timing; float64 runs may use the process's own."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self._threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
+
+def _mismatch(finding: Finding, actual: torch.Tensor) -> str:
+    """Say why the values cannot be compared, if they cannot."""
+    wanted = finding.expected.values
+    # An infinite floor means that rounding alone changes the shape or the mask.
+    unexplained = finding.floor.l2 < finding.distance.l2 == math.inf
+    if unexplained and actual.shape != wanted.shape:
+        return f"has shape {tuple(actual.shape)}, not {tuple(wanted.shape)}"
+    if (kind := dtype_kind(wanted.dtype)) != dtype_kind(actual.dtype):
+        return f"has dtype {str(actual.dtype).removeprefix('torch.')}, but the model's is {kind}"
+    return "has ordinary values or NaN where the reference is masked" if unexplained else ""
 
 
 def _distances(expected: dict[str, Expected], observed: Observation) -> Sizes:
@@ -241,14 +250,14 @@ def _is_change(sizes: Sizes) -> bool:
 
 
 def _least_floor(expected: Expected, precision: Precision) -> Size:
-    """Storing the right answer costs a rounding, and more where it underflows."""
+    """Return the error of storing the exact answer: one rounding, and more on underflow."""
     if expected.discrete:
         return Size(0.0, 0.0)
     stored = expected.rounding(lambda values: rounded(values, precision.storage))
     return stored | expected.size * precision.unit_roundoff
 
 
-def _second_chance(finding: Finding, reach: Size) -> Finding:
+def _excuse_if_reached(finding: Finding, reach: Size) -> Finding:
     if finding.status != "inaccurate":
         return finding
     if finding.distance.multiple_of(finding.floor * finding.limit | reach) > 1:

@@ -1,4 +1,4 @@
-"""How large a tensor's errors are and where in it they lie, small enough to store."""
+"""Summarises the size and position of a tensor's errors in records small enough to store."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ _LOWEST_DECADE, _HIGHEST_DECADE = -46, 39  # The errors are held in float32.
 
 
 def residual_records(verdict: Verdict, observed: Observation) -> list[Record]:
-    """For the first output, and for the tensor that is furthest over its floor."""
+    """Summarise the first output, and the tensor that is furthest over its floor."""
     names = [finding.name for finding in verdict.findings if finding.is_output]
     actual = dict(zip(names, observed.outputs.values(), strict=False)) | observed.derived
     usable = [f for f in verdict.counted if f.name in actual and f.expected.fits(actual[f.name])]
@@ -36,7 +36,7 @@ def _record(finding: Finding, actual: Tensor) -> Record:
     profiles = [_coarse(errors, (axis,), _PROFILE_CELLS) for axis in axes]
     plane = None
     if errors.dim() > 1:
-        # The two axes along which the error is most uneven, and the later ones among equals.
+        # Take the two axes along which the error is most uneven. Later axes win ties.
         pair = sorted(sorted(axes, key=lambda axis: _unevenness(profiles[axis]))[-2:])
         plane = {"axes": pair, "values": _listed(_coarse(errors, tuple(pair), _PLANE_CELLS))}
     place, index = int(errors.argmax()), []
@@ -54,7 +54,7 @@ def _record(finding: Finding, actual: Tensor) -> Record:
 
 
 def _coarse(errors: Tensor, axes: tuple[int, ...], cells: int) -> Tensor:
-    """The largest error along these axes, in at most `cells` equal stretches of each."""
+    """Return the largest error along these axes, in at most `cells` equal stretches of each."""
     others = [axis for axis in range(errors.dim()) if axis not in axes]
     peaks = errors.amax(others) if others else errors
     for axis, size in enumerate(peaks.shape):

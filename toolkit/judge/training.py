@@ -10,19 +10,17 @@ from torch import Tensor
 
 from toolkit.backends.contract import Compiled, Unsupported
 from toolkit.cases.frozen import InputSet
-from toolkit.judge.modes import Forward, Observation, Watch
+from toolkit.judge.modes import Forward, Observation, TrainingStep
+from toolkit.judge.noise import widened
 from toolkit.judge.prepared import Arguments, PreparedModel, Reference
 from toolkit.model import trees
+from toolkit.timing.first_call import Watch
 
 FIRST_SCALE = 2.0**16
 
 
-def loss_name(step: int) -> str:
-    return f"step {step} loss"
-
-
 class Training(Forward):
-    """Takes the subject's steps on one batch, and then the loss once more."""
+    """Takes the case's training steps on one batch, and then computes the loss once more."""
 
     def __init__(self, prepared: PreparedModel, compiled: Compiled | None = None) -> None:
         super().__init__(prepared, compiled)
@@ -42,40 +40,49 @@ class Training(Forward):
             self._input_set = input_set
             observation = super().observe(input_set, watch)
             if self._scale == scale:
-                return replace(
-                    observation, loss_scales=(scale,) * self.prepared.frozen.settings.steps
-                )
+                return replace(observation, steps=self._steps())
             watch = contextlib.nullcontext
+
+    def _steps(self) -> tuple[TrainingStep, ...]:
+        count, names = self.prepared.frozen.settings.steps, self.prepared.parameters
+        steps = (
+            TrainingStep(
+                loss=f"step {number} loss",
+                grads=tuple(f"step {number} grad {name}" for name in names),
+                updates=tuple(f"step {number} update {name}" for name in names),
+                loss_scale=self._scale,
+            )
+            for number in range(1, count + 1)
+        )
+        return *steps, TrainingStep(loss=f"step {count + 1} loss")
 
     def _observe(
         self, arguments: Arguments, watch: Watch
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         self._restart()
         found: dict[str, Tensor] = {}
-        steps, scale = self.prepared.frozen.settings.steps, self._scale
-        for step in range(1, steps + 1):
-            before = [master.detach().to(torch.float64, copy=True) for master in self._masters]
-            with watch() if step == 1 else contextlib.nullcontext():
+        (*steps, final), scale = self._steps(), self._scale
+        for step in steps:
+            before = [_wide_copy(master) for master in self._masters]
+            with watch() if step is steps[0] else contextlib.nullcontext():
                 loss, grads = self._step(arguments, self.prepared.arithmetic)
-            found[loss_name(step)] = loss.detach().clone()
+            found[step.loss] = loss.detach().clone()
             if self._scale != scale:
                 return found, {}
-            for name, grad, master, old in zip(
-                self.prepared.parameters, grads, self._masters, before, strict=True
-            ):
-                found[f"step {step} grad {name}"] = grad.double() / scale
-                found[f"step {step} update {name}"] = master.detach().double() - old
+            for index, (grad, master) in enumerate(zip(grads, self._masters, strict=True)):
+                found[step.grads[index]] = _wide_copy(grad) / scale
+                found[step.updates[index]] = _wide_copy(master) - before[index]
             arguments = self._fresh(self._input_set)
         with self.prepared.arithmetic():
-            found[loss_name(steps + 1)] = self._loss(arguments)
-        return {loss_name(1): found.pop(loss_name(1))}, found
+            found[final.loss] = self._loss(arguments)
+        return {steps[0].loss: found.pop(steps[0].loss)}, found
 
     def _bind(self, arguments: Arguments) -> Callable[[], object]:
         return lambda: self._step(arguments, contextlib.nullcontext)
 
     @contextlib.contextmanager
     def _block(self) -> Iterator[None]:
-        # Thousands of steps on one batch would end in subnormals or overflow, and time those.
+        # Restart each block: thousands of steps on one batch end in slow subnormals or overflow.
         scale = self._scale
         self.prepared.reset()
         self._restart()
@@ -110,7 +117,7 @@ class Training(Forward):
         prepared, rate = self.prepared, self.prepared.frozen.settings.lr / self._scale
         for parameter, master, grad in zip(self._parameters, self._masters, grads, strict=True):
             if self._simulated:
-                # `hold` rounds the step for real, except to float64, where noise must stand in.
+                # `hold` really rounds the step, except in float64, which needs simulated noise.
                 exact = prepared.precision.master != "float64"
                 with contextlib.nullcontext() if exact else prepared.arithmetic():
                     stepped = master - rate * grad
@@ -132,6 +139,10 @@ class Training(Forward):
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise Unsupported("The loss must be a tensor of one element: end it with .mean().")
         return loss
+
+
+def _wide_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(widened(tensor.dtype), copy=True)
 
 
 def _mean_of_first_output(result: Any) -> Tensor:

@@ -7,11 +7,11 @@ can slow every later launch in the process, and so the latencies of the trials t
 
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from toolkit.base.rows import Record
 from toolkit.timing.paired import Work
 
 _CALLS = 15
@@ -23,14 +23,22 @@ _SHORTEST_SPIN_MS, _LONGEST_SPIN_MS = 1.0, 50.0
 Call = Callable[[], object]
 
 
-def device_time(work: Work, device: torch.device, latency_ms: float) -> Record:
-    """The median over a few calls, each from a cold L2 cache."""
+@dataclass(frozen=True)
+class DeviceTime:
+    """Each field is the column of the same name."""
+
+    device_ms: float
+    launch_bound: bool
+
+
+def device_time(work: Work, device: torch.device, latency_ms: float) -> DeviceTime | None:
+    """Take the median over a few calls, each of which starts with a cold L2 cache."""
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-    eraser = torch.empty(2 * cache_bytes, dtype=torch.uint8, device=device)
+    cache_filler = torch.empty(2 * cache_bytes, dtype=torch.uint8, device=device)
     spin_ms = min(_LONGEST_SPIN_MS, _SHORTEST_SPIN_MS + 2 * latency_ms)
 
     def cold(call: Call) -> Call:
-        eraser.zero_()
+        cache_filler.zero_()
         return call
 
     with torch.cuda.device(device), work.block():
@@ -43,12 +51,12 @@ def device_time(work: Work, device: torch.device, latency_ms: float) -> Record:
                 _profiled(cold(work.next_call())) for _ in range(_PROFILED_CALLS)
             )
     if median <= 0:  # It ran no kernel, or the profiler cannot see this GPU.
-        return {}
-    return {"device_ms": median, "launch_bound": median < _LAUNCH_BOUND * latency_ms}
+        return None
+    return DeviceTime(median, launch_bound=median < _LAUNCH_BOUND * latency_ms)
 
 
 def _between_events(call: Call, spin_ms: float) -> float | None:
-    """None if the GPU caught up with the CPU, so that the time would include launch gaps."""
+    """Return None if the GPU caught up with the CPU, as the time then includes launch gaps."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(int(spin_ms * _CYCLES_PER_MS))
     start.record()

@@ -16,10 +16,10 @@ from scipy import special
 
 from toolkit.base.rows import Record
 
-# Shorter than a scheduler's time slice, so that most pairs see one state of the machine.
+# A block is shorter than a scheduler's time slice, so both halves of most pairs see the same load.
 BLOCK_S = 0.002
-# Untimed calls that open a block, to refill the caches and to outlast the other side's threads,
-# which keep spinning for some milliseconds. A call much longer than that needs none.
+# Each block opens with untimed calls. They refill the caches and outlast the other side's threads,
+# which keep spinning for some milliseconds. A much longer call needs no lead-in.
 LEAD_IN_S = 0.0005
 THREADED_LEAD_IN_S = 0.01
 LONG_CALL_S = 0.05
@@ -27,13 +27,13 @@ WARM_UP_S = 0.01
 # Stopping at the first tight interval would favour lucky ones, so stopping is tried seldom: first
 # after this long and this many pairs, then each time that there are half as many again.
 FIRST_LOOK_S, FIRST_LOOK_PAIRS, LOOK_GROWTH = 0.1, 6, 1.5
-# The half-width at which to stop. Near 1, it must settle which side is faster. Far from 1 it need
-# only settle the second digit, and is this share of the distance.
+# Timing stops at this half-width of the interval. Near a speed-up of 1, it must show which
+# side is faster. Far from 1 it need only fix the second digit, so it is a share of the distance.
 TIGHTEST, LOOSEST, SHARE_OF_EFFECT = 0.0125, 0.035, 0.2
-# A trial that is surely this much slower than eager fp32 is nobody's choice, and gets less time.
-OUT_OF_THE_RACE, SHARE_WHEN_OUT = 2 / 3, 0.2
-# Two copies of one model differ by about this much for good, from where their memory lies. More
-# pairs cannot remove that, so no interval is narrower.
+# Nobody will choose a trial whose speed-up is surely below this, so it gets less of the budget.
+CLEARLY_SLOWER, SHARE_WHEN_SLOWER = 2 / 3, 0.2
+# Memory placement makes two copies of one model differ by about this much. More pairs cannot
+# remove that difference, so no interval is narrower.
 RESOLUTION = 0.01
 INCONCLUSIVE_WIDTH = 1.10
 # A 95th percentile needs this many calls before one of them lies beyond it.
@@ -45,7 +45,7 @@ class Work:
     """Something to time."""
 
     next_call: Callable[[], Callable[[], object]]
-    """Gives the call, outside the timer."""
+    """Returns the next call to time. It runs outside the timer."""
     block: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """Surrounds each run of consecutive calls."""
 
@@ -57,14 +57,24 @@ class Timing:
     baseline: list[list[float]]
     candidate: list[list[float]]
 
-    def record(self) -> Record:
-        calls = np.concatenate(self.candidate)
-        record: Record = {"latency_ms": 1e3 * float(np.median(calls))}
-        if len(calls) >= FEWEST_CALLS_FOR_P95:
+    @property
+    def latency_ms(self) -> float:
+        return 1e3 * float(np.median(np.concatenate(self.candidate)))
+
+    def latencies(self) -> Record:
+        """The columns that are times, without the speed-up."""
+        record: Record = {"latency_ms": self.latency_ms}
+        if len(calls := np.concatenate(self.candidate)) >= FEWEST_CALLS_FOR_P95:
             record["latency_p95_ms"] = 1e3 * float(np.percentile(calls, 95))
+        if self.baseline:
+            record["baseline_ms"] = 1e3 * float(np.median(np.concatenate(self.baseline)))
+        return record
+
+    def record(self) -> Record:
+        """The latencies, and the speed-up with its interval."""
+        record = self.latencies()
         if not self.baseline:
             return record
-        record["baseline_ms"] = 1e3 * float(np.median(np.concatenate(self.baseline)))
         if len(ratios := self.log_ratios()) == 1:  # One pair has no interval.
             return record | {"speedup": math.exp(ratios[0]), "inconclusive": True}
         low, speedup, high = median_interval(ratios)
@@ -98,13 +108,13 @@ class Timing:
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float, float]:
-    """The median between the ends of its 95% interval, which order statistics give."""
+    """Return `(low, median, high)`. The 95% interval comes from order statistics."""
     ordered, count = sorted(values), len(values)
     middle = statistics.median(ordered)
     outside = int(np.searchsorted(special.bdtr(np.arange(count), count, 0.5), 0.025, "right"))
     if outside:
         return ordered[outside - 1], middle, ordered[count - outside]
-    # Under six values even the extremes cover less than 95%, so Student's t stands in.
+    # Under six values even the extremes cover less than 95%, so Student's t is used.
     margin = float(special.stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
     return min(ordered[0], middle - margin), middle, max(ordered[-1], middle + margin)
 
@@ -122,7 +132,7 @@ def time_pair(
     `warm` says that both have run before, so that a long call is not spent on warming up.
     """
     timing = Timing([], [])
-    order = random.Random(0)  # A fixed order would beat against periodic disturbances.
+    order = random.Random(0)  # A fixed order could fall in step with periodic noise.
     with _without_garbage_collection():
         begun = time.perf_counter()
         sides = [(_Blocks(candidate, device, budget_s, warm), timing.candidate)]
@@ -138,8 +148,8 @@ def time_pair(
             if pairs >= next_look and spent > FIRST_LOOK_S:
                 low, middle, high = median_interval(timing.log_ratios())
                 tight = min(max(SHARE_OF_EFFECT * abs(middle), TIGHTEST), LOOSEST)
-                out = baseline is not None and high < math.log(OUT_OF_THE_RACE)
-                if high - low <= 2 * tight or (out and spent > SHARE_WHEN_OUT * budget_s):
+                slower = baseline is not None and high < math.log(CLEARLY_SLOWER)
+                if high - low <= 2 * tight or (slower and spent > SHARE_WHEN_SLOWER * budget_s):
                     return timing
                 next_look = math.ceil(LOOK_GROWTH * pairs)
                 gc.collect(0)
@@ -154,11 +164,11 @@ class _Blocks:
         threaded = torch.get_num_threads() > 1 and device.type == "cpu"
         self._lead_in = THREADED_LEAD_IN_S if threaded else LEAD_IN_S
         self._long = min(calls) > LONG_CALL_S
-        self._unreported = calls if warm and self._long else []
+        self._warm_up_calls = calls if warm and self._long else []
 
     def run(self) -> list[float]:
-        if calls := self._unreported:
-            self._unreported = []
+        if calls := self._warm_up_calls:
+            self._warm_up_calls = []
             return calls
         with self._work.block():
             if not self._long:

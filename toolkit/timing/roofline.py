@@ -1,25 +1,35 @@
-"""The machine's measured ceilings, and a trial's share of the one that limits it."""
+"""Measures the machine's peak arithmetic rate and bandwidth, and how near a trial comes."""
 
 import functools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 from toolkit.base.precisions import FP32, Precision
-from toolkit.base.rows import Record
 from toolkit.precision.arithmetic import dtype_of, tf32_flags
 
 _LONG_ENOUGH_S = 0.01
-# Below this a copy measures call overhead, and above the largest nothing fits a cache anyway.
+# A smaller copy would measure call overhead. The largest already fits in no cache.
 _SMALLEST_COPY, _LARGEST_COPY = 2**18, 2**29
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """Each field is the column of the same name."""
+
+    peak_gflops: float
+    peak_gbps: float
+    bound: str
+    roofline_share: float
 
 
 def roofline(
     flops: float, moved: float, latency_ms: float, precision: Precision, device: torch.device
-) -> Record:
+) -> Roofline:
     threads = torch.get_num_threads()
     rate = _arithmetic_rate(precision, device, threads)
     if precision.bits < FP32.bits:  # A narrow type can always be computed in float32.
@@ -27,12 +37,12 @@ def roofline(
     size = min(_LARGEST_COPY, max(_SMALLEST_COPY, 2 ** int(math.log2(max(1, moved)))))
     bandwidth = _bandwidth(_LARGEST_COPY if device.type == "cuda" else size, device, threads)
     compute_s, memory_s = flops / rate, moved / bandwidth
-    return {
-        "peak_gflops": rate / 1e9,
-        "peak_gbps": bandwidth / 1e9,
-        "bound": "compute" if compute_s > memory_s else "memory",
-        "roofline_share": 1e3 * max(compute_s, memory_s) / latency_ms,
-    }
+    return Roofline(
+        peak_gflops=rate / 1e9,
+        peak_gbps=bandwidth / 1e9,
+        bound="compute" if compute_s > memory_s else "memory",
+        roofline_share=1e3 * max(compute_s, memory_s) / latency_ms,
+    )
 
 
 @functools.cache
@@ -72,7 +82,7 @@ def _bandwidth(size: int, device: torch.device, threads: int) -> float:
 
 def _fastest(call: Callable[[], object], device: torch.device) -> float:
     times: list[float] = []
-    repeats = 8 if device.type == "cuda" else 1  # Or the wait for the GPU would be part of it.
+    repeats = 8 if device.type == "cuda" else 1  # Repeats spread the cost of waiting for the GPU.
     while len(times) < 3 or (repeats * sum(times) < _LONG_ENOUGH_S and len(times) < 200):
         start = time.perf_counter()
         for _ in range(repeats):

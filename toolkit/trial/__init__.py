@@ -1,1 +1,1 @@
-"""The stages of one trial, and the row that they make."""
+"""One trial. `stages.py` runs it, `records.py` holds its findings and `row.py` makes its row."""

@@ -1,7 +1,8 @@
-"""What one eager run at a precision says about the case, whichever backend is on trial."""
+"""Facts about a case from one eager run in a precision. They hold for every backend."""
 
 import re
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 
@@ -24,26 +25,24 @@ class EagerRun:
     judged_as: Precision
     """The precision whose floor applies."""
     errors: dict[tuple[str, str], float] | None = None
-    """Each tensor's error, by the point's label and its own name. None until eager has run."""
+    """Each tensor's error, by input set label and tensor name. None until eager has run."""
     output_dtypes: tuple[torch.dtype, ...] = ()
     mutates_inputs: bool = False
     flops: int | None = None
     bytes: int | None = None
     emulated: str = ""
     hint: str = ""
-    """A likely cause, should the trial turn out inaccurate."""
+    """A likely cause to report if the trial is inaccurate."""
     ends_in_matmul: bool = False
 
-
-def with_results(
-    run: EagerRun, first: Observation, errors: dict[tuple[str, str], float]
-) -> EagerRun:
-    dtypes = tuple(tensor.dtype for tensor in first.outputs.values())
-    return replace(run, errors=errors, output_dtypes=dtypes, mutates_inputs=first.mutates_inputs)
+    def with_results(self, first: Observation, errors: dict[tuple[str, str], float]) -> Self:
+        dtypes = tuple(tensor.dtype for tensor in first.outputs.values())
+        mutates = first.mutates_inputs
+        return replace(self, errors=errors, output_dtypes=dtypes, mutates_inputs=mutates)
 
 
 def measure_eagerly(run: EagerRun, oracle: Oracle, precision: Precision) -> EagerRun:
-    """Add eager's errors, where no trial of eager itself has given them."""
+    """Add eager's errors. This is needed only if no trial of plain eager has found them."""
     routine = routine_for(PreparedModel(oracle.frozen, precision, oracle.device))
     errors = {}
     for input_set in reversed(oracle.frozen.input_sets):
@@ -52,7 +51,7 @@ def measure_eagerly(run: EagerRun, oracle: Oracle, precision: Precision) -> Eage
             distance, nonfinite = expected.distance(observed.tensors.get(name))
             error = torch.inf if nonfinite else ratio(distance.l2, expected.size.l2)
             errors[input_set.label, name] = error
-    return with_results(run, observed, errors)
+    return run.with_results(observed, errors)
 
 
 def trace_eagerly(frozen: FrozenCase, precision: Precision, device: torch.device) -> EagerRun:
@@ -64,7 +63,7 @@ def trace_eagerly(frozen: FrozenCase, precision: Precision, device: torch.device
         call = work.next_call()
         with Trace() as trace:
             result = call()
-    # `.float()` widens in every precision but this one, where it is the model's own choice.
+    # In fp64 alone, a model's `.float()` narrows, so float32's floor applies.
     narrowed = precision == FP64 and torch.float32 in trace.dtypes
     cast_down = precision.bits >= FP32.bits and trace.dtypes & _NARROW
     last = [name for name, _ in trace.computed[-2:]]
@@ -88,8 +87,8 @@ def _emulation(trace: Trace, precision: Precision, device: torch.device) -> str:
         return "This device has no TF32, so it ran in float32."
     if precision.tf32 and not products:
         return "It has no matmul or convolution for TF32 to act on, so it ran in float32."
-    # Reading and writing 16 bits around float32 arithmetic is how every 16-bit norm works, so
-    # that counts as emulation only for the products, which have 16-bit arithmetic of their own.
+    # Every 16-bit norm reads and writes 16 bits around float32 arithmetic. So float32 counts as
+    # emulation only in matmuls and convolutions, for which 16-bit arithmetic exists.
     narrow = dtype_of(precision.compute) in (products or trace.dtypes)
     if precision.is_16_bit and trace.computed and not narrow:
         return f"It computed in float32 rather than {precision.compute}."

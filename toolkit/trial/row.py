@@ -1,57 +1,111 @@
-"""From what a trial found to its row and detail records."""
+"""Turns a trial's records into its row and detail records. Every function here is pure."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from toolkit.backends.contract import Evidence
-from toolkit.base.precisions import Precision
 from toolkit.base.rows import Outcome, Record, worst_status
 from toolkit.cases.frozen import InputSet
-from toolkit.judge.accuracy import Finding, Verdict
+from toolkit.judge.accuracy import Verdict
 from toolkit.judge.modes import Observation
-from toolkit.judge.training import loss_name
-from toolkit.timing.paired import Timing
-from toolkit.trial.eager_run import EagerRun
+from toolkit.trial.records import (
+    BuiltOnly,
+    Check,
+    Failure,
+    Finished,
+    Judgement,
+    Missing,
+    Preparation,
+)
 
 _STALE = "Other inputs gave the same result, so the output is stale or the input is ignored."
 _LOST_WRITE = "Eager changes its inputs and this backend does not."
 _NO_BASELINE = "Eager fp32 fails, so there is no speed-up."
+_UNVERIFIED = "Part of it may have run eagerly, so there is no speed-up."
+_WEAK = "A wrong answer would have passed too: try other inputs or a wider type."
 # TF32's rounding is 8192 times float32's, and a healthy float32 kernel has an excess under 40.
 _FP32_EXCESS_UNDER_TF32 = 40 / 8192
-_DIVERGED = 1000
-_WEAK = "A wrong answer would have passed too: try other inputs or a wider type."
+_DIVERGED_LOSS_RATIO = 1000
 
 
-@dataclass(frozen=True)
-class Facts:
-    first: Observation
-    verdicts: dict[InputSet, Verdict]
-    """The given inputs' first."""
-    after_timing: Verdict
-    stale: bool
-    timings: dict[InputSet, Timing]
-    """Empty for a trial that is only judged."""
-    evidence: Evidence
-    eager: EagerRun
+def make_outcome(known: Preparation, result: Finished | BuiltOnly | Failure) -> Outcome:
+    row = {
+        "tf32": known.tf32,
+        "weak_check": known.weak_check,
+        "flops": known.eager.flops,
+        "bytes": known.eager.bytes,
+    }
+    if isinstance(result, Failure):
+        return Outcome(row | _failure_columns(result), retry=result.retry)
+    if isinstance(result, BuiltOnly):
+        built = {
+            "status": "built",
+            "message": result.evidence.note,
+            "kernels": "",
+            "emulated": None,
+        }
+        return Outcome(row | _compile_columns(result.evidence, result.build.seconds) | built)
+    evidence = result.inspection.evidence
+    return Outcome(
+        row | _finished_columns(known, result),
+        _details(result),
+        retry=isinstance(evidence, Failure) and evidence.retry,
+    )
 
 
 def failure(status: str, stage: str, message: str, traceback: str = "") -> Outcome:
     """The outcome of a trial that has no measurements, such as one whose worker died."""
-    row = {"status": status, "stage": stage, "message": message}
-    return Outcome(row | {"traceback": traceback} if traceback else row)
+    return Outcome(_failure_columns(Failure(status, stage, message, traceback)))
 
 
-def evidence_record(evidence: Evidence, compile_s: float) -> Record:
+def _failure_columns(failed: Failure) -> Record:
+    columns = {"status": failed.status, "stage": failed.stage, "message": failed.message}
+    return columns | {"traceback": failed.traceback} if failed.traceback else columns
+
+
+def _finished_columns(known: Preparation, trial: Finished) -> Record:
+    judgement, evidence = trial.judgement, trial.inspection.evidence
+    verdict = _combined(_all_checks(trial))
+    status = worst_status(verdict.status, "inaccurate" if judgement.stale else "ok")
+    columns = (
+        _accuracy_columns(trial, verdict)
+        | _speed_columns(trial, judgement.checks[0].input_set)
+        | _first_call_columns(known, trial)
+        | _profile_columns(trial)
+    )
+    if isinstance(evidence, Failure):
+        # Without the backend's evidence a fallback could hide, so the row cannot be `ok`.
+        notes = [evidence.message, _UNVERIFIED, *_notes(known, trial, verdict, evidence.status, "")]
+        return columns | _failure_columns(evidence) | {"message": _sentences(notes)}
+    status = worst_status(status, "fallback" if evidence.fallback else "ok")
+    emulation = evidence.emulated or _emulation(known, judgement, verdict)
+    eager_ops = _listing(evidence.fallback, most=5)
+    notes = [
+        f"{eager_ops} ran eagerly, so there is no speed-up." if eager_ops else "",
+        evidence.note,
+        *_notes(known, trial, verdict, status, emulation),
+    ]
+    summary = {
+        "status": status,
+        "stage": {"ok": "", "fallback": "run"}.get(status, "accuracy"),
+        "message": _sentences(notes),
+        "emulated": bool(emulation),
+    }
+    return columns | _compile_columns(evidence, trial.build.seconds) | summary
+
+
+def _compile_columns(evidence: Evidence, seconds: float) -> Record:
     return {
         "kernels": _listing(evidence.kernels),
         "compiles": evidence.compiles,
         "recompiles": max(0, evidence.compiles - 1),
         "graph_breaks": evidence.graph_breaks,
         "fallbacks": sum(evidence.fallback.values()),
-        "compile_s": compile_s if evidence.compile_s is None else evidence.compile_s,
+        "compile_s": seconds if evidence.compile_s is None else evidence.compile_s,
         "cache_hit": evidence.cache_hit,
         "artifact": evidence.artifact,
         "exporter": evidence.exporter,
@@ -59,99 +113,57 @@ def evidence_record(evidence: Evidence, compile_s: float) -> Record:
     }
 
 
-def fill(outcome: Outcome, facts: Facts, precision: Precision) -> None:
-    given = next(iter(facts.verdicts))
-    before = Verdict([finding for v in facts.verdicts.values() for finding in v.findings])
-    verdict = Verdict(before.findings + facts.after_timing.findings)
-    fallback = facts.evidence.fallback
-    status = worst_status(
-        verdict.status, "inaccurate" if facts.stale else "ok", "fallback" if fallback else "ok"
-    )
-    emulation = _emulation(facts, precision) or _unused_tf32(outcome.row, verdict)
-    sentences = [
-        f"{_listing(fallback, most=5)} ran eagerly, so there is no speed-up." if fallback else "",
-        facts.evidence.note,
-        _failure(facts, verdict, before),
-        facts.eager.hint if verdict.status == "inaccurate" else "",
-        _STALE if facts.stale else "",
-        _training_hint(facts.verdicts[given]) if facts.first.loss_scales and status != "ok" else "",
-        _LOST_WRITE if facts.eager.mutates_inputs and not facts.first.mutates_inputs else "",
-        emulation,
-        _WEAK if outcome.row["weak_check"] and status == "ok" else "",
-        _NO_BASELINE if facts.timings and not facts.timings[given].baseline else "",
-    ]
-    outcome.row |= verdict.record() | _speed(facts, given)
-    outcome.row |= {
-        "status": status,
-        "stage": {"ok": "", "fallback": "run"}.get(status, "accuracy"),
-        "message": " ".join(filter(None, sentences)),
-        "error_vs_eager": _error_vs_eager(facts, outcome.row.get("error")),
+def _accuracy_columns(trial: Finished, verdict: Verdict) -> Record:
+    judgement, errors = trial.judgement, verdict.record()
+    columns = errors | {
+        "error_vs_eager": _error_vs_eager(judgement, errors.get("error")),
         "nonfinite_count": max(
-            sum(f.nonfinite for f in v.findings)
-            for v in (*facts.verdicts.values(), facts.after_timing)
+            sum(finding.nonfinite for finding in check.verdict.findings)
+            for check in _all_checks(trial)
         ),
-        "top1_agreement": _top1_agreement(facts, facts.verdicts[given]),
-        "mutates_inputs": facts.first.mutates_inputs,
-        "emulated": bool(emulation),
+        "top1_agreement": _top1_agreement(judgement),
+        "mutates_inputs": judgement.first.mutates_inputs,
     }
-    outcome.details = _details(facts)
+    if judgement.within_tolerance is None:
+        return columns
+    return columns | {"within_tolerance": judgement.within_tolerance}
 
 
-def _failure(facts: Facts, verdict: Verdict, before: Verdict) -> str:
-    explanation = verdict.explanation(facts.eager.judged_as)
-    if verdict.status != before.status:
-        return f"The result changed during timing: {explanation}"
-    given, *others = facts.verdicts
-    failing = [
-        input_set for input_set in others if facts.verdicts[input_set].status == verdict.status
-    ]
-    if failing and facts.verdicts[given].status != verdict.status:
-        explanation = facts.verdicts[failing[0]].explanation(facts.eager.judged_as)
-        return f"At shape {failing[0].shape}: {explanation}"
-    return explanation
+def _speed_columns(trial: Finished, input_set: InputSet) -> Record:
+    """A speed-up is given only when the backend has shown that nothing ran eagerly."""
+    if not trial.timings:
+        return {}
+    timing, evidence = trial.timings[input_set], trial.inspection.evidence
+    verified = not isinstance(evidence, Failure) and not evidence.fallback
+    return timing.record() if verified else timing.latencies()
 
 
-def _training_hint(verdict: Verdict) -> str:
-    losses = [f for f in verdict.findings if f.name.endswith("loss")]
-    if losses[0].status == "ill_conditioned":
-        return "The mean of a normalised output is constant: if that is the loss, pass another."
-    last = losses[-1].expected
-    if not last.comparable or last.size.peak > _DIVERGED * losses[0].expected.size.peak:
-        return "Training diverges in float64 too: lower lr."
-    return ""
+def _first_call_columns(known: Preparation, trial: Finished) -> Record:
+    cost, evidence = trial.judgement.first_cost, trial.inspection.evidence
+    # On a GPU the peak is torch's own, which misses what another allocator takes.
+    understated = known.on_gpu and (isinstance(evidence, Failure) or evidence.own_allocator)
+    return {
+        "first_call_ms": cost.milliseconds,
+        "peak_memory_mb": None if understated else cost.peak_memory_mb,
+    }
 
 
-def _emulation(facts: Facts, precision: Precision) -> str:
-    if facts.evidence.emulated or facts.eager.emulated:
-        return facts.evidence.emulated or facts.eager.emulated
-    pairs = zip(facts.first.outputs.values(), facts.eager.output_dtypes, strict=False)
-    wider = [t.dtype.itemsize > dtype.itemsize for t, dtype in pairs if dtype.is_floating_point]
-    if precision.is_16_bit and not precision.autocast and wider and all(wider):
-        return f"It returned a wider type than {precision.compute}, so it computed in one."
-    return ""
+def _profile_columns(trial: Finished) -> Record:
+    taken = [part for part in _profile_parts(trial) if not isinstance(part, Missing)]
+    return {column: value for part in taken for column, value in asdict(part).items()}
 
 
-def _unused_tf32(row: Record, verdict: Verdict) -> str:
-    """TF32 is only a permission, which depthwise and small convolutions do not take up."""
-    if row["tf32"] and verdict.record().get("excess", 1) < _FP32_EXCESS_UNDER_TF32:
-        return "Its error is float32's, so no kernel used TF32."
-    return ""
+def _profile_parts(trial: Finished) -> list[Any]:
+    if isinstance(trial.profile, Missing):
+        return [trial.profile]
+    return [part for part in vars(trial.profile).values() if part is not None]
 
 
-def _speed(facts: Facts, input_set: InputSet) -> Record:
-    record = facts.timings[input_set].record() if facts.timings else {}
-    if not facts.evidence.fallback:
-        return record
-    return {key: value for key, value in record.items() if key.endswith("_ms")}
-
-
-def _error_vs_eager(facts: Facts, error: float | None) -> float | None:
-    errors = facts.eager.errors
+def _error_vs_eager(judgement: Judgement, error: float | None) -> float | None:
+    errors = judgement.eager.errors
     if errors is None or error is None:
         return None
-    pairs = [
-        (input_set, f) for input_set, verdict in facts.verdicts.items() for f in verdict.findings
-    ]
+    pairs = [(c.input_set, finding) for c in judgement.checks for finding in c.verdict.findings]
     judged = [pair for pair in pairs if pair[1].status != "ill_conditioned"] or pairs
     eager = max(errors[input_set.label, finding.name] for input_set, finding in judged)
     if not math.isfinite(eager) or not math.isfinite(error):
@@ -159,11 +171,11 @@ def _error_vs_eager(facts: Facts, error: float | None) -> float | None:
     return error / eager if eager else None if error else 1.0
 
 
-def _top1_agreement(facts: Facts, verdict: Verdict) -> float | None:
-    """For an output that is named logits, or a lone one that a linear layer gives."""
-    outputs = [finding for finding in verdict.findings if finding.is_output]
-    unnamed = len(outputs) == 1 and facts.eager.ends_in_matmul
-    for finding, actual in zip(outputs, facts.first.outputs.values(), strict=False):
+def _top1_agreement(judgement: Judgement) -> float | None:
+    """It applies to an output that the model calls logits, or a linear layer's only output."""
+    outputs = [finding for finding in judgement.checks[0].verdict.findings if finding.is_output]
+    unnamed = len(outputs) == 1 and judgement.eager.ends_in_matmul
+    for finding, actual in zip(outputs, judgement.first.outputs.values(), strict=False):
         wanted = finding.expected.values
         scores = wanted.is_floating_point() and wanted.dim() > 1 and wanted.shape[-1] > 1
         if (unnamed or "logit" in finding.name.lower()) and scores and not finding.mismatch:
@@ -172,9 +184,75 @@ def _top1_agreement(facts: Facts, verdict: Verdict) -> float | None:
     return None
 
 
-def _details(facts: Facts) -> dict[str, list[Record]]:
+def _notes(
+    known: Preparation, trial: Finished, verdict: Verdict, status: str, emulation: str
+) -> list[str]:
+    """The sentences of the message. Those that do not apply are empty."""
+    judgement = trial.judgement
+    eager, first, given = judgement.eager, judgement.first, judgement.checks[0].input_set
+    return [
+        _explanation(judgement, verdict),
+        eager.hint if verdict.status == "inaccurate" else "",
+        _STALE if judgement.stale else "",
+        _training_hint(judgement) if first.steps and status != "ok" else "",
+        _LOST_WRITE if eager.mutates_inputs and not first.mutates_inputs else "",
+        emulation,
+        _WEAK if known.weak_check and status == "ok" else "",
+        _NO_BASELINE if trial.timings and not trial.timings[given].baseline else "",
+        *(f"The {gap.name} could not be measured ({gap.cause})." for gap in _missing(trial)),
+    ]
+
+
+def _explanation(judgement: Judgement, verdict: Verdict) -> str:
+    precision = judgement.eager.judged_as
+    if verdict.status != _combined(judgement.checks).status:
+        return f"The result changed during timing: {verdict.explanation(precision)}"
+    given, *others = judgement.checks
+    failing = [check for check in others if check.verdict.status == verdict.status]
+    if failing and given.verdict.status != verdict.status:
+        return f"At shape {failing[0].input_set.shape}: {failing[0].verdict.explanation(precision)}"
+    return verdict.explanation(precision)
+
+
+def _training_hint(judgement: Judgement) -> str:
+    findings = {finding.name: finding for finding in judgement.checks[0].verdict.findings}
+    first, last = (findings[judgement.first.steps[index].loss] for index in (0, -1))
+    if first.status == "ill_conditioned":
+        return "The mean of a normalised output is constant: if that is the loss, pass another."
+    diverged = last.expected.size.peak > _DIVERGED_LOSS_RATIO * first.expected.size.peak
+    if diverged or not last.expected.comparable:
+        return "Training diverges in float64 too: lower lr."
+    return ""
+
+
+def _emulation(known: Preparation, judgement: Judgement, verdict: Verdict) -> str:
+    """Say how it computed in another precision than asked, where the backend did not say so."""
+    precision, eager = known.precision, judgement.eager
+    if eager.emulated:
+        return eager.emulated
+    pairs = zip(judgement.first.outputs.values(), eager.output_dtypes, strict=False)
+    wider = [t.dtype.itemsize > dtype.itemsize for t, dtype in pairs if dtype.is_floating_point]
+    if precision.is_16_bit and not precision.autocast and wider and all(wider):
+        return f"It returned a wider type than {precision.compute}, so it computed in one."
+    # TF32 is only a permission, which depthwise and small convolutions do not use.
+    if known.tf32 and verdict.record().get("excess", 1) < _FP32_EXCESS_UNDER_TF32:
+        return "Its error is float32's, so no kernel used TF32."
+    return ""
+
+
+def _missing(trial: Finished) -> Iterator[Missing]:
+    if cause := trial.judgement.first_cost.memory_error:
+        yield Missing("peak memory", cause)
+    for part in (_residual_check(trial).residuals, *_profile_parts(trial)):
+        if isinstance(part, Missing):
+            yield part
+
+
+def _details(trial: Finished) -> dict[str, list[Record]]:
     details: dict[str, list[Record]] = {"outputs": [], "shapes": [], "samples": []}
-    for input_set, verdict in facts.verdicts.items():
+    judgement = trial.judgement
+    for check in judgement.checks:
+        input_set, verdict = check.input_set, check.verdict
         place = {"shape": input_set.shape}
         details["outputs"] += [
             place
@@ -182,33 +260,52 @@ def _details(facts: Facts) -> dict[str, list[Record]]:
             | f.record()
             for f in verdict.findings
         ]
-        summary = {"point": input_set.label, "status": verdict.status}
-        details["shapes"].append(place | summary | verdict.record() | _speed(facts, input_set))
-        if facts.timings:
-            details["samples"] += [place | sample for sample in facts.timings[input_set].samples()]
-    if facts.first.loss_scales:
-        details["steps"] = _steps(facts.first, next(iter(facts.verdicts.values())).findings)
-    return details
+        summary = {"point": input_set.label, "status": verdict.status} | verdict.record()
+        details["shapes"].append(place | summary | _speed_columns(trial, input_set))
+        if trial.timings:
+            details["samples"] += [place | sample for sample in trial.timings[input_set].samples()]
+    if judgement.first.steps:
+        details["steps"] = _steps(judgement.first, judgement.checks[0].verdict)
+    shown = _residual_check(trial)
+    residuals = shown.residuals if isinstance(shown.residuals, list) else []
+    return details | {"residuals": [{"shape": shown.input_set.shape} | r for r in residuals]}
 
 
-def _steps(observed: Observation, findings: list[Finding]) -> list[Record]:
-    def worst(prefix: str) -> float | None:
-        judged = (f for f in findings if f.status != "ill_conditioned")
-        return max((f.error for f in judged if f.name.startswith(prefix)), default=None)
+def _steps(observed: Observation, verdict: Verdict) -> list[Record]:
+    findings, tensors = {finding.name: finding for finding in verdict.findings}, observed.tensors
 
-    by_name, tensors = {finding.name: finding for finding in findings}, observed.tensors
+    def worst(names: Sequence[str]) -> float | None:
+        judged = (findings[name] for name in names if findings[name].status != "ill_conditioned")
+        return max((finding.error for finding in judged), default=None)
+
     return [
         {
-            "step": step,
-            "loss": float(tensors[loss_name(step)]),
-            "reference_loss": float(by_name[loss_name(step)].expected.values),
-            "loss_error": by_name[loss_name(step)].error,
-            "grad_error": worst(f"step {step} grad "),
-            "update_error": worst(f"step {step} update "),
-            "loss_scale": scale,
+            "step": number,
+            "loss": float(tensors[step.loss]),
+            "reference_loss": float(findings[step.loss].expected.values),
+            "loss_error": findings[step.loss].error,
+            "grad_error": worst(step.grads),
+            "update_error": worst(step.updates),
+            "loss_scale": step.loss_scale,
         }
-        for step, scale in enumerate([*observed.loss_scales, None], start=1)
+        for number, step in enumerate(observed.steps, start=1)
     ]
+
+
+def _all_checks(trial: Finished) -> tuple[Check, ...]:
+    return *trial.judgement.checks, trial.inspection.recheck
+
+
+def _residual_check(trial: Finished) -> Check:
+    return next(check for check in reversed(_all_checks(trial)) if check.residuals is not None)
+
+
+def _combined(checks: Sequence[Check]) -> Verdict:
+    return Verdict([finding for check in checks for finding in check.verdict.findings])
+
+
+def _sentences(notes: Sequence[str]) -> str:
+    return " ".join(filter(None, notes))
 
 
 def _listing(counts: Mapping[str, int], most: int | None = None) -> str:

@@ -1,265 +1,251 @@
-"""One trial, from the reference to its row."""
+"""The stages of one trial. `_run_trial` lists them in order."""
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import torch
 
-from toolkit.backends.contract import Backend, Compiled, Evidence, Unsupported
+from toolkit.backends.contract import Backend, Compiled
 from toolkit.base.errors import summarise
-from toolkit.base.precisions import FP32, FP64, Precision
-from toolkit.base.rows import Outcome, Record
+from toolkit.base.precisions import Precision
+from toolkit.base.rows import Outcome
 from toolkit.cases.frozen import FrozenCase, InputSet
-from toolkit.judge.accuracy import Verdict
 from toolkit.judge.modes import Forward, Observation
 from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.residuals import residual_records
 from toolkit.precision.arithmetic import tf32_in_force
 from toolkit.timing.device_time import device_time
-from toolkit.timing.first_call import watch_first_call
+from toolkit.timing.first_call import measure_call
 from toolkit.timing.paired import Timing, time_pair
 from toolkit.timing.roofline import roofline
-from toolkit.trial import row as report
-from toolkit.trial.eager_run import EagerRun, measure_eagerly, trace_eagerly, with_results
-from toolkit.trial.health import is_out_of_memory, is_sound
+from toolkit.timing.threads import thread_count
+from toolkit.trial.case_cache import CaseCache
+from toolkit.trial.eager_run import EagerRun
+from toolkit.trial.failures import describe_failure
+from toolkit.trial.records import (
+    Build,
+    BuiltOnly,
+    Check,
+    Finished,
+    Inspection,
+    Judgement,
+    Missing,
+    Preparation,
+    Profile,
+)
+from toolkit.trial.reference import run_reference
+from toolkit.trial.row import make_outcome
 
-_REMEDIES = {
-    "reference": "The float64 reference run failed ({}): check that the model runs in float64.",
-    "floor": "The model fails under float64 rounding noise ({}): loosen its exact checks.",
-    "compile": "Compiling failed ({}): try another backend or other options.",
-}
-_FAILED_TO_RUN = "Running it failed ({}): try another backend or precision."
-_OUT_OF_MEMORY = "It ran out of memory ({}): shrink the case."
-# The other shapes of a range show how a backend scales, for which a wider interval will do.
+T = TypeVar("T")
+
+# The other shapes of a range only show how a backend scales, so a wider interval is enough.
 _SHARE_FOR_OTHER_SHAPES = 0.05
+_INTERRUPTED = Missing("roofline or device time", "the worker hung or died")
 
 
 class CaseRunner:
-    """Runs the trials of one subject, which share its reference, floors and baseline."""
+    """Runs the trials of one case, which share its reference, floors and baseline."""
 
     def __init__(self, frozen: FrozenCase, device: torch.device) -> None:
-        self.frozen, self.settings = frozen, frozen.settings
-        self.device = device
-        self._oracles = {flag: Oracle(frozen, self.device, flag) for flag in (False, True)}
-        self._eager: dict[Precision, EagerRun] = {}
-        self._failed: set[Precision] = set()
-        self._fatal: set[Precision] = set()
-        self.timed_input_sets: set[InputSet] = set()
+        self.frozen, self.device = frozen, device
+        self.cache = CaseCache(frozen, device)
 
     def run(
         self,
         backend: Backend,
         precision: Precision,
-        announce: Callable[[str], None] = lambda _: None,
+        announce: Callable[[str], None] = lambda stage: None,
         timed: bool = True,
+        provisional: Callable[[Outcome], None] = lambda outcome: None,
     ) -> Outcome:
-        """The outcome, whatever is raised. `announce` hears of each stage as it starts."""
-        trial = _Trial(self, backend, precision, announce)
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self.settings.threads)
-        try:
-            trial.run(timed)
-        except (Exception, SystemExit) as error:
-            trial.fail(error)
-        finally:
-            torch.set_num_threads(threads)
-        return trial.outcome
+        """Run one trial. An exception in any stage becomes the outcome.
 
-    def oracle(self, precision: Precision) -> Oracle:
-        return self._oracles[precision == FP64]
-
-    def eager(self, precision: Precision, with_errors: bool = True) -> EagerRun:
-        oracle, run = self.oracle(precision), self._eager.get(precision)
-        try:
-            if precision not in self._failed:
-                run = run or trace_eagerly(self.frozen, precision, self.device)
-                if with_errors and run.errors is None:
-                    run = measure_eagerly(run, oracle, precision)
-        except Exception as error:  # The eager trial's own row reports that.
-            if not is_sound(self.device) or is_out_of_memory(error):
-                raise
-            self._failed.add(precision)
-        return self.keep_eager(precision, run or EagerRun(precision))
-
-    def keep_eager(self, precision: Precision, run: EagerRun) -> EagerRun:
-        self._eager[precision] = run
-        return run
+        `announce` gets the name of each stage as it starts. `provisional` gets the outcome to
+        keep if this process hangs or dies afterwards, when only optional measurements are left.
+        """
+        with thread_count(self.frozen.settings.threads):
+            return _run_trial(_Trial(self.cache, backend, precision, announce), timed, provisional)
 
     def forgo_eager(self, precision: Precision) -> None:
-        """Do without the eager run, for a precision in which it hangs or crashes."""
-        self._fatal.add(precision)
-        self._failed.add(precision)
-
-    @functools.cached_property
-    def baseline(self) -> Forward | None:
-        """Eager fp32, or None for a model that cannot run so."""
-        if FP32 in self._fatal:
-            return None
-        routine = routine_for(PreparedModel(self.frozen, FP32, self.device))
-        try:
-            routine.observe(self.frozen.input_sets[0])
-        except Exception as error:
-            if not is_sound(self.device) or is_out_of_memory(error):
-                raise
-            return None
-        return routine
+        """Skip the shared eager run in a precision where it hangs or crashes."""
+        self.cache.forgo_eager(precision)
 
 
+@dataclass
 class _Trial:
-    eager: EagerRun
+    """What to run, and the stage that it has reached."""
 
-    def __init__(
-        self,
-        runner: CaseRunner,
-        backend: Backend,
-        precision: Precision,
-        announce: Callable[[str], None],
-    ) -> None:
-        self.runner, self.backend, self.precision = runner, backend, precision
-        self.oracle, self.input_sets = runner.oracle(precision), runner.frozen.input_sets
-        self.outcome = Outcome({"tf32": tf32_in_force(precision, runner.device)})
-        self.row = self.outcome.row
-        self._announce, self._stage = announce, "setup"
-        self._is_eager = backend.name == "eager" and not backend.options
-        self._residuals: list[Record] = []
-        self._all_ok = True
+    case: CaseCache
+    backend: Backend
+    precision: Precision
+    announce: Callable[[str], None]
+    stage: str = field(default="setup", init=False)
 
-    def run(self, timed: bool) -> None:
-        self._prepare()
-        prepared = PreparedModel(self.runner.frozen, self.precision, self.runner.device)
-        compiled, seconds = self._compile(prepared)
-        if compiled.run is None:
-            evidence = compiled.inspect(lambda: None)
-            self.row |= report.evidence_record(evidence, seconds)
-            self.row |= {
-                "status": "built",
-                "message": evidence.note,
-                "kernels": "",
-                "emulated": None,
-            }
-            return
-        routine = routine_for(prepared, compiled)
-        first = self._first_call(routine)
-        verdicts = {self.input_sets[0]: self._judge(first, self.input_sets[0])}
-        for input_set in self.input_sets[1:]:
-            verdicts[input_set] = self._check(routine, input_set)
-        if self._is_eager:
-            errors = {(p.label, f.name): f.error for p, v in verdicts.items() for f in v.findings}
-            run = with_results(self.eager, first, errors)
-            self.eager = self.runner.keep_eager(self.precision, run)
-        stale = self._is_stale(routine)
-        timings = self._time(routine) if timed else {}
-        # A compiler can give up, or a buffer go bad, long after the first call.
-        again = self._check(routine, self.input_sets[0])
-        evidence = self._inspect(compiled, routine)
-        facts = report.Facts(first, verdicts, again, stale, timings, evidence, self.eager)
-        self.row |= report.evidence_record(evidence, seconds)
-        report.fill(self.outcome, facts, self.precision)
-        self.outcome.details["residuals"] = self._residuals
-        self._check_tolerance(first)
+    def enter(self, stage: str) -> None:
+        self.stage = stage
+        self.announce(stage)
+
+    @property
+    def oracle(self) -> Oracle:
+        return self.case.oracle(self.precision)
+
+    @property
+    def given(self) -> InputSet:
+        return self.case.frozen.input_sets[0]
+
+
+def _run_trial(trial: _Trial, timed: bool, provisional: Callable[[Outcome], None]) -> Outcome:
+    known = _start(trial)
+    try:
+        known = replace(known, eager=_prepare(trial))
+        known = replace(known, weak_check=_find_floor(trial, known.eager))
+        build = _compile(trial)
+        if build.routine is None:
+            return make_outcome(known, BuiltOnly(build, build.compiled.inspect(lambda: None)))
+        judgement = _judge(trial, build.routine, known.eager)
+        timings = _time(trial, build.routine) if timed else {}
+        inspection = _inspect(trial, build.compiled, build.routine, judgement)
+        finished = Finished(build, judgement, timings, inspection)
         if timed:
-            self._add_ceilings(routine)
-        if evidence.own_allocator and self.runner.device.type == "cuda":
-            self.row["peak_memory_mb"] = None
+            provisional(make_outcome(known, replace(finished, profile=_INTERRUPTED)))
+            profile = _profile(trial, build.routine, known.eager, timings[trial.given])
+            finished = replace(finished, profile=profile)
+        return make_outcome(known, finished)
+    except (Exception, SystemExit) as error:
+        return make_outcome(known, describe_failure(error, trial.stage))
 
-    def fail(self, error: BaseException) -> None:
-        if is_out_of_memory(error):
-            status, message = "crash", _OUT_OF_MEMORY.format(summarise(error.__cause__ or error))
-        elif isinstance(error, Unsupported):
-            status, message = "unsupported", str(error)
-        elif isinstance(error, NotImplementedError) and self._stage in ("compile", "run"):
-            status, message = "unsupported", _FAILED_TO_RUN.format(summarise(error))
-        else:
-            remedy = _REMEDIES.get(self._stage, _FAILED_TO_RUN)
-            status, message = "error", remedy.format(summarise(error))
-        known = {key: self.row.get(key) for key in ("tf32", "weak_check", "flops", "bytes")}
-        self.outcome = Outcome(known | {"status": status, "stage": self._stage, "message": message})
 
-    def _enter(self, stage: str) -> None:
-        self._stage = stage
-        self._announce(stage)
+def _start(trial: _Trial) -> Preparation:
+    precision, device = trial.precision, trial.case.device
+    tf32 = tf32_in_force(precision, device)
+    return Preparation(precision, device.type == "cuda", tf32, EagerRun(precision))
 
-    def _prepare(self) -> None:
-        self._enter("reference")
-        for input_set in self.input_sets:
-            self.oracle.expected(input_set)
-        self._enter("eager")
-        self.eager = self.runner.eager(self.precision, with_errors=not self._is_eager)
-        self.row |= {"flops": self.eager.flops, "bytes": self.eager.bytes}
-        self._enter("floor")
-        self.row["weak_check"] = self.oracle.is_weak(self.eager.judged_as)
 
-    def _compile(self, prepared: PreparedModel) -> tuple[Compiled, float]:
-        self._enter("compile")
-        program = prepared.program()
-        with torch.set_grad_enabled(program.needs_grad), prepared.arithmetic():
-            start = time.perf_counter()
-            compiled = self.backend.compile(program)
-            seconds = time.perf_counter() - start
-        if not isinstance(compiled, Compiled):
-            raise TypeError(f"compile() must return Compiled(function), not {type(compiled)}")
-        return compiled, seconds
+def _prepare(trial: _Trial) -> EagerRun:
+    """Run the case in float64, and then eagerly in the trial's precision."""
+    trial.enter("reference")
+    run_reference(trial.oracle)
+    trial.enter("eager")
+    # A trial of plain eager finds eager's errors itself, in `_judge`.
+    return trial.case.eager(trial.precision, with_errors=not trial.backend.is_baseline)
 
-    def _first_call(self, routine: Forward) -> Observation:
-        self._enter("run")
-        watch = functools.partial(watch_first_call, self.runner.device, self.row)
-        return routine.observe(self.input_sets[0], watch)
 
-    def _check(self, routine: Forward, input_set: InputSet) -> Verdict:
-        self._enter("run")
-        return self._judge(routine.observe(input_set), input_set)
+def _find_floor(trial: _Trial, eager: EagerRun) -> bool:
+    """Simulate the precision's rounding. Return whether a wrong answer would pass the floor."""
+    trial.enter("floor")
+    return trial.oracle.is_weak(eager.judged_as)
 
-    def _judge(self, observed: Observation, input_set: InputSet) -> Verdict:
-        self._enter("floor")
-        verdict = self.oracle.judge(observed, input_set, self.eager.judged_as)
-        # The picture of the error is of the given inputs, or else of the first run that fails.
-        if self._all_ok and (verdict.status != "ok" or not self._residuals):
-            records = residual_records(verdict, observed)
-            self._residuals = [{"shape": input_set.shape} | record for record in records]
-        self._all_ok &= verdict.status == "ok"
-        return verdict
 
-    def _is_stale(self, routine: Forward) -> bool:
-        self._enter("run")
-        return self.oracle.is_stale(routine, self.eager.judged_as)
+def _compile(trial: _Trial) -> Build:
+    trial.enter("compile")
+    prepared = PreparedModel(trial.case.frozen, trial.precision, trial.case.device)
+    program = prepared.program()
+    with torch.set_grad_enabled(program.needs_grad), prepared.arithmetic():
+        start = time.perf_counter()
+        compiled = trial.backend.compile(program)
+        seconds = time.perf_counter() - start
+    if not isinstance(compiled, Compiled):
+        raise TypeError(f"compile() must return Compiled(function), not {type(compiled)}")
+    routine = None if compiled.run is None else routine_for(prepared, compiled)
+    return Build(compiled, seconds, routine)
 
-    def _time(self, routine: Forward) -> dict[InputSet, Timing]:
-        self._enter("timing")
-        runner, timings = self.runner, {}
-        for index, input_set in enumerate(self.input_sets):
-            paired = runner.baseline.work(input_set) if runner.baseline else None
-            timings[input_set] = time_pair(
-                paired,
-                routine.work(input_set),
-                runner.device,
-                runner.settings.timing_budget * (_SHARE_FOR_OTHER_SHAPES if index else 1),
-                fewest_pairs=1 if index else 3,
-                warm=runner.device.type == "cpu"
-                and (input_set in runner.timed_input_sets or not index),
-            )
-            runner.timed_input_sets.add(input_set)
-        return timings
 
-    def _inspect(self, compiled: Compiled, routine: Forward) -> Evidence:
-        self._enter("inspect")
-        work = routine.work(self.input_sets[0], once=True)
+def _judge(trial: _Trial, routine: Forward, eager: EagerRun) -> Judgement:
+    """Compare the result on each input set with the reference."""
+    case, given = trial.case, trial.given
+    trial.enter("run")
+    first, cost = measure_call(case.device, functools.partial(routine.observe, given))
+    checks = [_compare(trial, first, given, eager, earlier=())]
+    for input_set in case.frozen.input_sets[1:]:
+        checks.append(_run_and_compare(trial, routine, input_set, eager, checks))
+    if trial.backend.is_baseline:
+        errors = {(c.input_set.label, f.name): f.error for c in checks for f in c.verdict.findings}
+        eager = case.keep_eager(trial.precision, eager.with_results(first, errors))
+    trial.enter("run")
+    stale = trial.oracle.is_stale(routine, eager.judged_as)
+    return Judgement(first, cost, tuple(checks), eager, stale, trial.oracle.within_tolerance(first))
+
+
+def _time(trial: _Trial, routine: Forward) -> Mapping[InputSet, Timing]:
+    """Time each input set in turns with eager fp32."""
+    trial.enter("timing")
+    case, timings = trial.case, {}
+    for input_set in case.frozen.input_sets:
+        is_given = input_set is trial.given
+        timings[input_set] = time_pair(
+            case.baseline.work(input_set) if case.baseline else None,
+            routine.work(input_set),
+            case.device,
+            case.frozen.settings.timing_budget * (1 if is_given else _SHARE_FOR_OTHER_SHAPES),
+            fewest_pairs=3 if is_given else 1,
+            warm=case.device.type == "cpu" and (is_given or input_set in case.timed_input_sets),
+        )
+        case.timed_input_sets.add(input_set)
+    return timings
+
+
+def _inspect(
+    trial: _Trial, compiled: Compiled, routine: Forward, judgement: Judgement
+) -> Inspection:
+    """Check the result once more, and ask the backend what really ran.
+
+    A compiler can give up, or a buffer can go bad, long after the first call.
+    """
+    recheck = _run_and_compare(trial, routine, trial.given, judgement.eager, judgement.checks)
+    trial.enter("inspect")
+    try:
+        work = routine.work(trial.given, once=True)
         with work.block():
-            return compiled.inspect(work.next_call())
+            return Inspection(recheck, compiled.inspect(work.next_call()))
+    except (Exception, SystemExit) as error:
+        return Inspection(recheck, describe_failure(error, trial.stage))
 
-    def _check_tolerance(self, first: Observation) -> None:
-        settings = self.runner.settings
-        if settings.rtol is not None or settings.atol is not None:
-            expected = self.oracle.expected(self.input_sets[0]).values()
-            self.row["within_tolerance"] = all(
-                wanted.within(actual, settings.rtol or 0.0, settings.atol or 0.0)
-                for wanted, actual in zip(expected, first.tensors.values(), strict=False)
-            )
 
-    def _add_ceilings(self, routine: Forward) -> None:
-        device, eager, latency = self.runner.device, self.eager, self.row["latency_ms"]
-        if eager.flops is not None and eager.bytes is not None:
-            self.row |= roofline(eager.flops, eager.bytes, latency, self.precision, device)
-        if device.type == "cuda":
-            self.row |= device_time(routine.work(self.input_sets[0]), device, latency)
+def _profile(trial: _Trial, routine: Forward, eager: EagerRun, timing: Timing) -> Profile:
+    """Measure the machine's ceilings and, on a GPU, the kernels' own time."""
+    device, latency = trial.case.device, timing.latency_ms
+    ceilings = kernels = None
+    if eager.flops is not None and eager.bytes is not None:
+        probe = functools.partial(roofline, eager.flops, eager.bytes, latency, trial.precision)
+        ceilings = _optional("roofline", lambda: probe(device))
+    if device.type == "cuda":
+        kernels = _optional(
+            "device time", lambda: device_time(routine.work(trial.given), device, latency)
+        )
+    return Profile(ceilings, kernels)
+
+
+def _run_and_compare(
+    trial: _Trial, routine: Forward, input_set: InputSet, eager: EagerRun, earlier: Sequence[Check]
+) -> Check:
+    trial.enter("run")
+    return _compare(trial, routine.observe(input_set), input_set, eager, earlier)
+
+
+def _compare(
+    trial: _Trial,
+    observed: Observation,
+    input_set: InputSet,
+    eager: EagerRun,
+    earlier: Sequence[Check],
+) -> Check:
+    trial.enter("floor")
+    verdict = trial.oracle.judge(observed, input_set, eager.judged_as)
+    # The residuals show the first call that fails, or else the first call.
+    all_ok = all(check.verdict.status == "ok" for check in earlier)
+    residuals = None
+    if all_ok and (verdict.status != "ok" or not any(check.residuals for check in earlier)):
+        residuals = _optional("residuals", lambda: residual_records(verdict, observed))
+    return Check(input_set, verdict, residuals)
+
+
+def _optional(name: str, measure: Callable[[], T]) -> T | Missing:
+    """Take a measurement that the verdict does not depend on."""
+    try:
+        return measure()
+    except (Exception, SystemExit) as error:
+        return Missing(name, summarise(error))

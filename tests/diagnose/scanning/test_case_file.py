@@ -72,7 +72,7 @@ def test_the_script_computes_what_a_trial_does(mode, precision, tmp_path):
     (case,) = tk.grid("conv_norm_pool", shape=(2, 2, 6, 5))
     wanted = observed(case, precision, mode)
     outcome = Outcome({"status": "error", "message": ""})
-    outcome.details["steps"] = [{"loss_scale": scale} for scale in wanted.loss_scales]
+    outcome.details["steps"] = [{"loss_scale": step.loss_scale} for step in wanted.steps]
     main = runpy.run_path(str(written(tmp_path, case, "eager", precision, mode, outcome)))["main"]
     main.__globals__["check"] = lambda names, _, actual, limits: dict(
         zip(names, actual, strict=True)

@@ -1,0 +1,62 @@
+"""The runs that all trials of a case share. Each is made once, when a trial first needs it."""
+
+import functools
+
+import torch
+
+from toolkit.base.precisions import FP32, FP64, Precision
+from toolkit.cases.frozen import FrozenCase, InputSet
+from toolkit.judge.modes import Forward
+from toolkit.judge.oracle import Oracle, routine_for
+from toolkit.judge.prepared import PreparedModel
+from toolkit.trial.eager_run import EagerRun, measure_eagerly, trace_eagerly
+from toolkit.trial.health import is_machine_fault
+
+
+class CaseCache:
+    def __init__(self, frozen: FrozenCase, device: torch.device) -> None:
+        self.frozen, self.device = frozen, device
+        self.timed_input_sets: set[InputSet] = set()
+        """Those on which the baseline is already warm."""
+        self._oracles = {for_fp64: Oracle(frozen, device, for_fp64) for for_fp64 in (False, True)}
+        self._eager: dict[Precision, EagerRun] = {}
+        self._eager_raises: set[Precision] = set()
+        self._eager_kills: set[Precision] = set()
+
+    def oracle(self, precision: Precision) -> Oracle:
+        return self._oracles[precision == FP64]
+
+    def eager(self, precision: Precision, with_errors: bool) -> EagerRun:
+        """Return the eager run, or as much of it as works in this precision."""
+        run = self._eager.get(precision)
+        try:
+            if precision not in self._eager_raises | self._eager_kills:
+                run = run or trace_eagerly(self.frozen, precision, self.device)
+                if with_errors and run.errors is None:
+                    run = measure_eagerly(run, self.oracle(precision), precision)
+        except Exception as error:  # The eager trial's own row reports it.
+            if is_machine_fault(error, self.device):
+                raise
+            self._eager_raises.add(precision)
+        return self.keep_eager(precision, run or EagerRun(precision))
+
+    def keep_eager(self, precision: Precision, run: EagerRun) -> EagerRun:
+        self._eager[precision] = run
+        return run
+
+    def forgo_eager(self, precision: Precision) -> None:
+        self._eager_kills.add(precision)
+
+    @functools.cached_property
+    def baseline(self) -> Forward | None:
+        """Eager fp32, or None if the model cannot run that way."""
+        if FP32 in self._eager_kills:
+            return None
+        routine = routine_for(PreparedModel(self.frozen, FP32, self.device))
+        try:
+            routine.observe(self.frozen.input_sets[0])
+        except Exception as error:
+            if is_machine_fault(error, self.device):
+                raise
+            return None
+        return routine

@@ -1,0 +1,60 @@
+"""Turns an exception into a status, a message with the remedy, and a traceback."""
+
+import traceback
+
+from rich.text import Text
+
+from toolkit.backends.contract import Unsupported
+from toolkit.base.errors import is_disk_full, summarise
+from toolkit.trial.health import is_out_of_memory
+from toolkit.trial.records import Failure
+from toolkit.trial.reference import ModelError
+
+_BY_STAGE = {
+    "reference": "The float64 reference run failed ({}): check that the model runs in float64.",
+    "floor": "The model fails under float64 rounding noise ({}): loosen its exact checks.",
+    "compile": "Compiling failed ({}): try another backend or other options.",
+    "inspect": "Inspecting what ran failed ({}): try another backend or other options.",
+}
+_FAILED_TO_RUN = "Running it failed ({}): try another backend or precision."
+_BAD_INPUTS = "The model fails on its inputs ({}){}: check their shapes, dtypes and values."
+_OUT_OF_MEMORY = "It ran out of memory ({}): shrink the case."
+_DISK_FULL = (
+    "The disk is full ({}): free some space, or move OPGAUGE_HOME and TMPDIR to another disk."
+)
+# Frames and messages are cut first, so that each exception of a chain keeps a share of the total.
+_MOST_FRAMES, _LONGEST_ENTRY, _LONGEST_TRACEBACK = 20, 2_000, 16_000
+
+
+def describe_failure(error: BaseException, stage: str) -> Failure:
+    template, place = _BY_STAGE.get(stage, _FAILED_TO_RUN), ""
+    if isinstance(error, ModelError):
+        template, place = _BAD_INPUTS, error.place
+        error = error.error
+    details = format_traceback(error)
+    if is_disk_full(error):
+        message = _DISK_FULL.format(summarise(error.__cause__ or error))
+        return Failure("error", stage, message, details, retry=True)
+    if is_out_of_memory(error):
+        status, message = "crash", _OUT_OF_MEMORY.format(summarise(error.__cause__ or error))
+    elif isinstance(error, Unsupported):
+        status, message = "unsupported", str(error)
+    elif isinstance(error, NotImplementedError) and stage in ("compile", "run"):
+        status, message = "unsupported", _FAILED_TO_RUN.format(summarise(error))
+    else:
+        status, message = "error", template.format(summarise(error), place)
+    return Failure(status, stage, message, details)
+
+
+def format_traceback(error: BaseException) -> str:
+    """Format the error and its causes as Python does, without colours and in bounded length."""
+    entries = traceback.format_exception(error, limit=-_MOST_FRAMES)
+    text = "\n".join(_clip(Text.from_ansi(e).plain.rstrip(), _LONGEST_ENTRY) for e in entries)
+    # A file name can hold bytes that are not UTF-8, which no store can save.
+    return _clip(text.encode(errors="backslashreplace").decode(), _LONGEST_TRACEBACK)
+
+
+def _clip(text: str, longest: int) -> str:
+    gap = "\n[...]\n"
+    half = (longest - len(gap)) // 2
+    return text if len(text) <= longest else text[:half] + gap + text[-half:]
