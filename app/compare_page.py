@@ -9,13 +9,14 @@ import sidebar
 import streamlit as st
 
 from toolkit import plots
+from toolkit.analysis import old_keys
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.comparison_wording import summary
 from toolkit.analysis.groups import SWEEP_TOOLS
 
 _TRIALS_ON_A_PAGE = 30
 
-view = sidebar.view()
+view = sidebar.view(*old_keys.COLUMNS)
 results = view.results
 # The two runs are this page's own filter.
 rows = results.rows[results.matching(view.filters | {"run_id": []})]
@@ -40,7 +41,7 @@ with right:
     wanted = next((run for run in view.filters["run_id"] if run in runs), None)
     new_run = address.one(st.selectbox, "New run", "new", runs, wanted, **style)
 new = rows[rows["run_id"] == new_run]
-alike = set(rows.loc[rows["trial_key"].isin(new["trial_key"]), "run_id"].unique())
+alike = old_keys.runs_sharing_a_trial(rows, new)
 place = runs.index(new_run)
 others = sorted([*runs[place + 1 :], *runs[:place]], key=lambda run: run not in sweeps)
 with left:

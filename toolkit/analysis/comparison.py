@@ -48,7 +48,13 @@ COMPARISON = {
     **_sides("run_id"),
     **{name: TRIALS[name] for name in _PLACE},
     "title": Column("text", "the case's name, with whatever tells it from its namesakes"),
+    **_sides("versions"),
+    "by_description": Column("bool", "the rows were paired by description, not by their keys"),
 }
+_BY_DESCRIPTION = (
+    "Paired by name, shapes and settings, since an earlier opgauge stored one side under another "
+    "kind of key: check that both sides ran the same model."
+)
 
 
 def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
@@ -60,6 +66,9 @@ def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
     Each side is a DataFrame, or the path of a store or an export. Trials join on `trial_key`. Of
     repeated trials the newest counts; `repeats=5` pools the speed-ups of the newest five, which
     decides smaller changes on a noisy machine.
+
+    The keys of `Case` objects changed in store format 3. An older row of one joins a newer row by
+    its name, shapes and settings instead, and the pair is marked `by_description`.
     """
     require_count("repeats", repeats)
     found = pairs(old, new, repeats)
@@ -84,7 +93,7 @@ def _facts(pair: Pair) -> Record:
     record = {name: newest[name] for name in (*_IDENTITY, *_PLACE)}
     for side, runs in (("old", pair.old), ("new", pair.new)):
         if runs:
-            names = ("status", "error", "machine", "run_id")
+            names = ("status", "error", "machine", "run_id", "versions")
             record |= {f"{name}_{side}": runs[-1][name] for name in names}
             record |= {f"{n}_{side}": speeds.typical(runs, n) for n in ("speedup", "latency_ms")}
     return record
@@ -119,7 +128,8 @@ def _verdicts(pair: Pair, scatter: float) -> Record:
         "baseline_ratio": math.exp(baseline),
         "baseline_moved": moved,
         "versions": "; ".join(f"{name} {before} -> {after}" for name, (before, after) in versions),
-        "note": " ".join(filter(None, [*notes, speed.note])),
+        "note": " ".join(filter(None, [*notes, speed.note, _BY_DESCRIPTION * pair.by_description])),
+        "by_description": pair.by_description,
     }
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from toolkit.analysis.groups import complete
+from toolkit.analysis.old_keys import current_keys
 from toolkit.analysis.wording import Row, json_value
 from toolkit.base.errors import UsageError
 from toolkit.store import database, load
@@ -21,9 +22,9 @@ Runs = list[Row]
 
 # A key leaves out where the trial ran. Rows of one place pair first, then the nearest that remain.
 _LIKENESSES: tuple[Callable[[Row], Hashable], ...] = (
-    lambda row: (row["trial_key"], row["device"], row["machine"]),
-    lambda row: (row["trial_key"], row["device"].partition(":")[0]),
-    lambda row: row["trial_key"],
+    lambda row: (row["join_key"], row["device"], row["machine"]),
+    lambda row: (row["join_key"], row["device"].partition(":")[0]),
+    lambda row: row["join_key"],
 )
 
 
@@ -39,15 +40,26 @@ class Pair:
         return self.old[-1]["machine"] == self.new[-1]["machine"]
 
     @property
+    def by_description(self) -> bool:
+        return self.old[-1]["trial_key"] != self.new[-1]["trial_key"]
+
+    @property
     def changed_versions(self) -> dict[str, tuple[str, str]]:
-        old, new = _versions(self.old[-1]), _versions(self.new[-1])
-        both = {name: (old.get(name, "none"), new.get(name, "none")) for name in old | new}
-        return {name: pair for name, pair in both.items() if pair[0] != pair[1]}
+        return changed_versions(self.old[-1]["versions"], self.new[-1]["versions"])
+
+
+def changed_versions(old_json: str, new_json: str) -> dict[str, tuple[str, str]]:
+    """Return the old and the new version of each library that changed."""
+    old, new = json_value(old_json, dict), json_value(new_json, dict)
+    both = {name: (str(old.get(name, "none")), str(new.get(name, "none"))) for name in old | new}
+    return {name: pair for name, pair in both.items() if pair[0] != pair[1]}
 
 
 def pairs(old: Results, new: Results, repeats: int) -> list[Pair]:
     """In the order of `new`, then the trials that only `old` has."""
-    before, after = _trials(_rows("old", old)), _trials(_rows("new", new))
+    old_rows, new_rows = _rows("old", old), _rows("new", new)
+    keys = current_keys([*old_rows, *new_rows])
+    before, after = _trials(old_rows, keys), _trials(new_rows, keys)
     partners: dict[int, Runs] = {}
     for likeness in _LIKENESSES:
         waiting: dict[Hashable, list[Runs]] = {}
@@ -73,7 +85,8 @@ def read(path: str | os.PathLike[str]) -> pd.DataFrame:
     return pd.concat([to_frame(bundle.select(list(TRIALS))) for bundle in bundles])
 
 
-def _rows(side: str, results: Results) -> pd.DataFrame:
+def _rows(side: str, results: Results) -> list[Row]:
+    """Return one side's rows, oldest first."""
     if isinstance(results, str | os.PathLike):
         results = read(results)
     elif not isinstance(results, pd.DataFrame):
@@ -86,14 +99,16 @@ def _rows(side: str, results: Results) -> pd.DataFrame:
         raise UsageError(f"The {side} results hold no trial: run a sweep into them first.")
     if (rows["trial_key"] == "").any():
         raise UsageError(f"Some {side} rows have no trial_key: keep it from sweep or load.")
-    return rows
+    return list(
+        rows.sort_values("created_at", kind="stable", na_position="first").to_dict("records")
+    )
 
 
-def _trials(rows: pd.DataFrame) -> list[Runs]:
+def _trials(rows: list[Row], keys: dict[str, str]) -> list[Runs]:
     """Ordered by their newest rows."""
     trials: dict[Hashable, Runs] = {}
-    by_age = rows.sort_values("created_at", kind="stable", na_position="first")
-    for row in by_age.to_dict("records"):
+    for stored in rows:
+        row = {**stored, "join_key": keys.get(stored["trial_key"], stored["trial_key"])}
         place = _LIKENESSES[0](row)
         trials[place] = [*trials.pop(place, []), row]
     return list(trials.values())
@@ -115,7 +130,3 @@ def _newest(runs: Runs, count: int) -> Runs:
     # A row that was imported twice is still one measurement.
     distinct = {row["run_id"] or id(row): row for row in timed or alike}
     return list(distinct.values())[-count:]
-
-
-def _versions(row: Row) -> dict[str, str]:
-    return {name: str(text) for name, text in json_value(row["versions"], dict).items()}

@@ -5,6 +5,7 @@ import math
 import pandas as pd
 
 from toolkit.analysis.comparison import compared
+from toolkit.analysis.comparison_pairs import changed_versions
 from toolkit.analysis.wording import Row, counted, tally
 from toolkit.base.texts import visible
 
@@ -25,9 +26,14 @@ def summary(changes: pd.DataFrame) -> list[str]:
     for name, column in (("Status", "status_change"), ("Accuracy", "accuracy"), ("Speed", "speed")):
         if verdicts := tally(filter(None, shared[column])):
             lines.append(f"{name}: {verdicts}.")
-    versions = dict.fromkeys(part for text in shared["versions"] for part in text.split("; "))
+    sides = shared[["versions_old", "versions_new"]].drop_duplicates().itertuples(index=False)
+    versions = dict.fromkeys(
+        f"{name} {before} -> {after}"
+        for old, new in sides
+        for name, (before, after) in changed_versions(old, new).items()
+    )
     if len(shared):
-        lines.append(f"Versions: {'; '.join(filter(None, versions)) or 'the same'}.")
+        lines.append(f"Versions: {'; '.join(versions) or 'the same'}.")
     places = shared[["machine_old", "machine_new"]].drop_duplicates().itertuples(index=False)
     lines += [f"Machine: {old} -> {new}." for old, new in places if old != new]
     return [visible(line) for line in (*lines, *_doubts(shared))]
@@ -68,6 +74,10 @@ def baseline_text(row: Row) -> str:
 
 def _doubts(shared: pd.DataFrame) -> list[str]:
     lines = []
+    if count := int(shared["by_description"].sum()):
+        lines.append(
+            f"Paired by description, as their keys cannot be compared: {counted(count, 'trial')}."
+        )
     if len(moved := shared.loc[shared["baseline_moved"], "baseline_ratio"] - 1):
         span = " to ".join(dict.fromkeys(f"{end:+.0%}" for end in (moved.min(), moved.max())))
         lines.append(

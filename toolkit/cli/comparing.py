@@ -64,14 +64,14 @@ def _results(name: str, store: str | None) -> "pd.DataFrame":
 
 
 def _previous(new: "pd.DataFrame", store: str | None) -> "pd.DataFrame":
+    from toolkit.analysis.old_keys import runs_sharing_a_trial
     from toolkit.store import load
 
     rows = load(store)
     earlier = rows[~rows["run_id"].isin(new["run_id"])]
     earlier = earlier[earlier["created_at"] <= new["created_at"].max()]
-    sharing = earlier.loc[earlier["trial_key"].isin(new["trial_key"]), "run_id"]
     return _last_run(
-        earlier[earlier["run_id"].isin(sharing)],
+        earlier[earlier["run_id"].isin(runs_sharing_a_trial(earlier, new))],
         "No earlier run of the store shares a trial with the new one: repeat the sweep, or name "
         "OLD and NEW.",
     )

@@ -19,7 +19,9 @@ _WIDEST_COLUMN = 30
 
 def show_comparison(changes: pd.DataFrame, layout: Format) -> None:
     if layout is Format.json:
-        text = json_text(changes.to_dict("records"), nested=["options"])
+        text = json_text(
+            changes.to_dict("records"), nested=["options", "versions_old", "versions_new"]
+        )
     elif layout is Format.csv:
         text = csv_bytes(changes).decode()
     else:

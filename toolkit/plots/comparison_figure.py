@@ -13,11 +13,17 @@ from toolkit.plots.scales import Scale, error_scale, speedup_scale
 
 MOST_LINES = 60
 _LINE_PX = 24
+# A comparison that an earlier release saved lacks the other columns.
+_NEEDED = COMPARISON.keys() - {"versions_old", "versions_new", "by_description"}
 _LOOKS = {
     "worse or slower": {"symbol": "diamond", "size": 11, "color": FAILED},
     "better or faster": {"symbol": "square", "size": 9, "color": GOOD},
     "same": {"symbol": "circle", "size": 8, "color": NEUTRAL},
     "undecided": {"symbol": "circle-open", "size": 9, "color": NEUTRAL},
+}
+_LOOK_OF_VERDICT = {
+    **dict.fromkeys(("worse", "slower"), "worse or slower"),
+    **dict.fromkeys(("better", "faster"), "better or faster"),
 }
 _BASELINE = {"symbol": "line-ns-open", "size": 13, "color": SLOWER, "line": {"width": 2}}
 
@@ -29,7 +35,7 @@ def comparison(df: pd.DataFrame) -> go.Figure:
 
     A status that changed is in the line's label. Trials that were not compared are counted below.
     """
-    if not isinstance(df, pd.DataFrame) or not set(COMPARISON) <= set(df):
+    if not isinstance(df, pd.DataFrame) or not set(df) >= _NEEDED:
         raise UsageError("comparison needs what compare returns: pass compare(old, new).")
     shared = df[compared(df)]
     rows: list[Row] = list(shared.to_dict("records"))
@@ -61,7 +67,7 @@ def _interest(row: Row) -> tuple[bool, bool]:
 
 
 def _look(verdict: str) -> str:
-    return next(name for name in _LOOKS if verdict in name.split())
+    return _LOOK_OF_VERDICT.get(verdict, verdict)
 
 
 def _speed_traces(rows: list[Row]) -> list[Trace]:
