@@ -51,6 +51,13 @@ def test_the_declared_dependencies_are_those_that_are_imported():
     assert required - used - {"onnxscript"} == set()  # torch.onnx needs it, and does not say so.
 
 
+def test_no_install_hint_depends_on_how_opgauge_was_installed():
+    """opgauge is on no index, and an installed wheel has no checkout beside it."""
+    files = [*ROOT.glob("toolkit/**/*.py"), *ROOT.glob("app/**/*.py")]
+    hint = re.compile(r"""pip install (-\S+ )*\\?["']?(opgauge|\.)""")
+    assert [file.name for file in files if hint.search(file.read_text("utf-8"))] == []
+
+
 def test_every_dependency_has_a_tested_version():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     assert modules(PROJECT["dependencies"]) <= modules(line for line in lines if "==" in line)

@@ -2,6 +2,7 @@ import ast
 import json
 import shlex
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.analysis.rows import frame, row
 from toolkit.analysis.commands import deploy_line, repeat_command
 from toolkit.analysis.groups import complete
 from toolkit.analysis.wording import records
+from toolkit.backends.registry import find_backend
 from toolkit.cli import main
 
 MODEL = """
@@ -103,6 +105,18 @@ def test_the_deploy_line_runs_the_model_in_that_precision_over_its_range():
     exec(line, names)
     assert torch.equal(names["model"](x).float(), wanted.float())
     assert "max=(8, 4)" in line
+
+
+@pytest.mark.parametrize(
+    "options", [{"opset": 21, "reload": False}, {"engine_dir": "C:/engines", "opset": 21}]
+)
+def test_the_deploy_line_passes_the_backends_options(options):
+    def inference(model, backend, precision, **more):
+        return find_backend(backend, **more)
+
+    names = {"tk": SimpleNamespace(inference=inference), "model": None}
+    exec(deploy_line(one(backend="tensorrt", options=options)), names)
+    assert names["model"].options == options
 
 
 def test_a_repaired_row_deploys_the_repaired_model_and_not_the_one_that_overflows(tmp_path):

@@ -10,6 +10,7 @@ import pandas as pd
 from toolkit.analysis.wording import Row, backend_label, json_value
 from toolkit.base.settings import DEFAULTS
 from toolkit.base.specs import exact_spec
+from toolkit.base.texts import visible
 
 _NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
 _RANGE_ENDS = ("min", "opt", "max")
@@ -51,7 +52,12 @@ def deploy_line(row: Row) -> str:
     """The Python that runs a model as the trial did; empty unless it is an `ok` forward trial."""
     if row["status"] != "ok" or row["mode"] != "forward":
         return ""
-    arguments = [f"backend={_quoted(backend_label(row))}", f"precision={_quoted(row['precision'])}"]
+    options = json_value(row["options"], dict)
+    # A value with a colon does not fit in `name:key=value`, so it becomes a keyword argument.
+    keywords = {key: value for key, value in options.items() if ":" in str(value)}
+    spec = exact_spec(row["backend"], {k: v for k, v in options.items() if k not in keywords})
+    arguments = [f"backend={_quoted(spec)}", f"precision={_quoted(row['precision'])}"]
+    arguments += [f"{visible(key)}={value!r}" for key, value in keywords.items()]
     ranges = json_value(row["params"], dict).get("dynamic")
     if ranges and isinstance(ranges, dict):
         spans = (f"{_quoted(name)}: {_shape_range(span)}" for name, span in ranges.items())

@@ -119,7 +119,7 @@ def _ray() -> Entry:
     try:
         return ("ray", "ready", f"ray {metadata.version('ray')}. Use it with sweep --ray ADDRESS.")
     except metadata.PackageNotFoundError:
-        return ("ray", "optional", 'For sweep --ray ADDRESS: pip install "opgauge[ray]".')
+        return ("ray", "optional", "For sweep --ray ADDRESS: pip install ray.")
 
 
 def _files() -> list[Entry]:

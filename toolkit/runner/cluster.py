@@ -189,7 +189,7 @@ def _import_ray() -> Any:
     try:
         return importlib.import_module("ray")
     except ImportError as error:
-        raise UsageError('Ray is not installed: pip install ".[ray]" in the checkout.') from error
+        raise UsageError("Ray is not installed: pip install ray.") from error
 
 
 def _connect(ray: Any, address: str) -> None:
