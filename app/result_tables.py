@@ -40,7 +40,7 @@ def fastest(source: Source, selection: Selection, budget: float | None, first: i
     cells = [
         {"case": answer.title}
         | ({"choice": wording.choice_label(row), **_numbers(row)} if row else {"choice": "none"})
-        | {"caveats": "; ".join(answer.caveats), "deploy": deploy_line(row) if row else ""}
+        | {"caveats": answer.caveats_text, "deploy": deploy_line(row) if row else ""}
         for answer in found
         for row in [answer.row]
     ]
@@ -158,7 +158,7 @@ def _answer_record(answer: Answer) -> Cells:
     return {
         "title": answer.title,
         "choice": wording.choice_label(row) if row else "",
-        "caveats": "; ".join(answer.caveats),
+        "caveats": answer.caveats_text,
         "deploy": deploy_line(row) if row else "",
         **{name: row[name] if row else "" for name in KEY},
     }
@@ -167,7 +167,7 @@ def _answer_record(answer: Answer) -> Cells:
 def _numbers(row: Row) -> Cells:
     """Numbers, so that a click on a header sorts them rightly, cut to their justified digits."""
     return {
-        "speed-up": float(wording.speedup_text(row).removesuffix("x") or math.nan),
+        "speed-up": wording.rounded_speedup(row),
         "95% interval": wording.interval_text(row),
         "error": row["error"],
         "latency (ms)": float(wording.latency_text(row) or math.nan),

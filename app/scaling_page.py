@@ -15,6 +15,7 @@ from toolkit import plots
 from toolkit.analysis.parameters import Series, swept, with_trial_faults
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.selection import KEY
+from toolkit.analysis.wording import json_value
 from toolkit.base.texts import visible
 from toolkit.plots.points import labelled
 from toolkit.plots.scaling_figure import COLUMNS, series_figure
@@ -71,7 +72,8 @@ if shown == "parameters":
     charts.show(series_figure(labelled(own), found, x, COLUMNS), "parameters")
     st.caption("A line joins cases that differ in this parameter alone. Shapes are placed by size.")
 elif shown == "shapes":
-    dynamic = cases[cases["params"].str.contains('"dynamic":', regex=False)]
+    ranged = [text for text in cases["params"].unique() if "dynamic" in json_value(text, dict)]
+    dynamic = cases[cases["params"].isin(ranged)]
     if not (groups := paged(dynamic["group"].tolist(), _PANEL_ROWS)):
         nothing("None of these cases has a range of shapes.", "opgauge sweep conv3d/dynamic")
     own = selection.of(groups)

@@ -34,7 +34,7 @@ def error_budget() -> float | None:
 
 
 def decision(answer: Answer) -> None:
-    row, caveats = answer.row, "; ".join(answer.caveats)
+    row, caveats = answer.row, answer.caveats_text
     if not row:
         st.text(f"{answer.title}\nNo choice qualifies: {caveats}.")
         st.caption("Raise the budget, remove a filter, or open a failed trial to see why.")

@@ -14,7 +14,7 @@ import trial_picker
 
 from toolkit import plots
 from toolkit.analysis.verdict import verdict
-from toolkit.base.texts import visible
+from toolkit.base.texts import visible_lines
 
 view = sidebar.view()
 row = trial_picker.pick(view)
@@ -35,7 +35,10 @@ with st.container(border=True):
     with st.container(key="verdict"):
         st.text(verdict(row))
     if row["message"]:
-        st.text("\n".join(map(visible, row["message"].splitlines())))
+        st.text(visible_lines(row["message"]))
+    if row["traceback"]:
+        with st.expander("Traceback"):
+            st.code(visible_lines(row["traceback"]), language=None, wrap_lines=True)
     trial_facts.numbers(row)
 trial_facts.commands(row)
 

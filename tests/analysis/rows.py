@@ -12,6 +12,14 @@ from toolkit.base.rows import Outcome
 from toolkit.store import database
 
 ROOT = Path(__file__).parents[2]
+TRACEBACK = """\
+Traceback (most recent call last):
+  File "C:\\new\\model.py", line 3, in <module>
+    y = a;=b, "c"
+ValueError: </pre><img src=x> **b** \x1b[2J
+=1+1
+"""
+SHOWN_TRACEBACK = TRACEBACK.replace("\x1b", "\\x1b").rstrip()
 
 
 def row(backend="eager", precision="fp32", speedup=1.0, error=1e-7, minute=0, **changes):

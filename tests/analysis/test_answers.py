@@ -31,14 +31,14 @@ def answered(*rows, budget=None):
     ],
 )
 def test_an_answer_carries_exactly_the_doubts_that_apply(rows, caveats):
-    assert [answer.caveats for answer in answered(*rows)] == [caveats]
+    assert [list(map(str, answer.caveats)) for answer in answered(*rows)] == [caveats]
 
 
 def test_a_case_without_an_answer_says_why():
     rows = refused("a"), refused("b"), row("c", emulated=True), row("d", error=0.1)
     (answer,) = answered(*rows, budget=1e-3)
     assert answer.row is None
-    assert answer.caveats == ["2 unsupported, 1 emulated, 1 over the error budget"]
+    assert answer.caveats_text == "2 unsupported, 1 emulated, 1 over the error budget"
 
 
 def test_titles_add_only_what_tells_cases_apart():

@@ -8,7 +8,7 @@ import streamlit as st
 from streamlit.testing.v1 import AppTest
 
 import toolkit as tk
-from tests.analysis.rows import ROOT, python, refused, row, write_store
+from tests.analysis.rows import ROOT, SHOWN_TRACEBACK, TRACEBACK, python, refused, row, write_store
 from toolkit.store.exchange import export_file
 from toolkit.store.recorded import recorded_files
 
@@ -229,6 +229,20 @@ def test_compare_takes_the_newest_run_and_the_last_one_like_it(store):
     page = opened("compare")
     assert page.error[0].value == "1 trial compared: 1 regression."
     assert list(page.dataframe[0].value["status"]) == ["ok -> crash"]
+
+
+def test_compare_pairs_a_case_object_with_its_row_of_an_older_format(store):
+    older = row(case_key="old", family="custom", format_version=None)
+    write_store(store, older, row(family="custom", minute=2, status="crash"))
+    page = opened("compare")
+    assert page.error[0].value == "1 trial compared: 1 regression."
+    assert "Paired by description" in texts(page)
+
+
+def test_a_trial_shows_its_traceback_folded_and_as_text(store):
+    write_store(store, refused("a", status="error", traceback=TRACEBACK))
+    (folded,) = [part for part in opened("trial").expander if part.label == "Traceback"]
+    assert folded.code[0].value == SHOWN_TRACEBACK
 
 
 def test_every_view_takes_hostile_names_and_shows_them_as_text(store):

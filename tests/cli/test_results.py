@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.analysis.rows import python, refused, row, write_store
+from tests.analysis.rows import SHOWN_TRACEBACK, TRACEBACK, python, refused, row, write_store
 from toolkit.store.schema import DETAILS, TRIALS
 
 
@@ -160,3 +160,11 @@ assert "torch" not in sys.modules
     done = python("-c", script, store, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0, done.stderr
     assert r"gr\xf6\xdfe" in done.stdout
+
+
+def test_tracebacks_stay_out_of_the_table_until_asked_for(results):
+    table = results([row(), refused("a", status="error", traceback=TRACEBACK)])
+    assert "ValueError" not in table
+    assert "`opgauge results --tracebacks` prints 1 traceback." in table
+    assert results([], "--tracebacks") == f"conv (normal), a fp32, run run0\n{SHOWN_TRACEBACK}\n"
+    assert json.loads(results([], "--format", "json"))[1]["traceback"] == TRACEBACK

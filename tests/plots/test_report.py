@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from tests.analysis.rows import frame, refused, row
+from tests.analysis.rows import SHOWN_TRACEBACK, TRACEBACK, frame, refused, row
 from tests.app.browser import chromium
 from toolkit.plots import report
 from toolkit.plots.report import html_report
@@ -97,6 +97,13 @@ def hostile():
     names = dict.fromkeys(("case", "machine", "message", "distribution"), HOSTILE)
     names |= {"versions": json.dumps({HOSTILE: HOSTILE}), "compile_s": 1.0, "baseline_ms": 1.0}
     return frame(row(HOSTILE, speedup=2, **names), refused("a", HOSTILE, "error", **names), row())
+
+
+def test_a_traceback_is_shown_once_and_as_text():
+    rows = [refused(name, status="error", traceback=TRACEBACK) for name in "ab"]
+    page = Page(html_report(frame(*rows)))
+    assert page.text.count(f"conv, a fp32; conv, b fp32\n{SHOWN_TRACEBACK}") == 1
+    assert "img" not in dict(page.tags)
 
 
 def test_names_stay_text_and_nothing_is_linked():

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import toolkit as tk
-from tests.analysis.rows import refused, row, write_store
+from tests.analysis.rows import TRACEBACK, refused, row, write_store
 from toolkit.cli import main
 from toolkit.store import tables
 from toolkit.store.escaping import escape, unescape
@@ -59,7 +59,13 @@ def store(tmp_path):
         tmp_path / "runs.db",
         row(details=details, seed=2**62 + 1, created_at=TIME, params={"a": "b;=c\\"}),
         row("a", error=math.inf, excess=-math.inf, status="nonfinite", run_id="012345678901"),
-        row("b", speedup=0.1 + 0.2, trial_key="12345678901234567e89", details={"steps": [{}]}),
+        row(
+            "b",
+            traceback=TRACEBACK,
+            speedup=0.1 + 0.2,
+            trial_key="12345678901234567e89",
+            details={"steps": [{}]},
+        ),
         *(refused("c", case=text, message=text, minute=1) for text in AWKWARD),
     )
 
@@ -298,3 +304,9 @@ def test_the_commands_move_one_run_and_say_what_they_did(store, tmp_path, capfd,
     assert "last.CSV: 0 new rows, 9 already there.\nAdded 9 rows" in err
     assert tk.load("new.db").equals(tk.load(store, run_id="run1"))
     assert "Test CPU" in Path("last.html").read_text()
+
+
+def test_a_traceback_that_another_program_wrote_over_several_lines_imports(store, tmp_path):
+    tk.load(store)[2:4].assign(seed=0).to_csv(file := tmp_path / "rows.csv", index=False)
+    import_files(tmp_path / "new.db", [file])
+    assert tk.load(tmp_path / "new.db")["traceback"].tolist() == [TRACEBACK.strip(), ""]

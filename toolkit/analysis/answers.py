@@ -7,13 +7,30 @@ import pandas as pd
 from toolkit.analysis.groups import titles
 from toolkit.analysis.ranking import ranked
 from toolkit.analysis.wording import Row, choice_label, marks, records, tally
+from toolkit.base.precisions import FP32
 
-BASELINE = "eager fp32"
+BASELINE_BACKEND = "eager"
+BASELINE = f"{BASELINE_BACKEND} {FP32.name}"
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """A reason to doubt a recommendation."""
+
+    brief: str
+    """A word or two, for a chart."""
+    detail: str = ""
+    """What follows them where there is room."""
+
+    def __str__(self) -> str:
+        return self.brief + self.detail
+
+
 _CAVEATS = {
-    "weak": "weak check: a wrong answer would have passed too",
-    "inconclusive": "inconclusive timing",
-    "mutates": "changes its inputs",
-    "launch-bound": "launch-bound",
+    "weak": Caveat("weak check", ": a wrong answer would have passed too"),
+    "inconclusive": Caveat("inconclusive timing"),
+    "mutates": Caveat("changes its inputs"),
+    "launch-bound": Caveat("launch-bound"),
 }
 
 
@@ -22,8 +39,12 @@ class Answer:
     title: str
     row: Row | None
     """What `best` gives for the case, if anything."""
-    caveats: list[str]
-    """Without a row, why there is none."""
+    caveats: list[Caveat]
+    """If there is no row, these say why."""
+
+    @property
+    def caveats_text(self) -> str:
+        return "; ".join(map(str, self.caveats))
 
 
 def answers(rows: pd.DataFrame, budget: float | None = None) -> list[Answer]:
@@ -38,15 +59,15 @@ def answers(rows: pd.DataFrame, budget: float | None = None) -> list[Answer]:
     return [
         Answer(title, ranks[group][0], _ties(ranks[group]) + _doubts(ranks[group]))
         if group in ranks
-        else Answer(title, None, [tally(excuses[group])])
+        else Answer(title, None, [Caveat(tally(excuses[group]))])
         for group, title in titles(rows).items()
     ]
 
 
-def _ties(ranking: list[Row]) -> list[str]:
+def _ties(ranking: list[Row]) -> list[Caveat]:
     winner, *others = ranking
     if pd.isna(winner["speedup"]):
-        return ["no speed-up to rank by, so ranked by latency"]
+        return [Caveat("no speed-up to rank by, so ranked by latency")]
     # Eager fp32 is 1 by definition. Its own row shows only how noisy the machine was.
     low, high = winner["speedup_low"], winner["speedup_high"]
     if is_baseline(winner):
@@ -55,22 +76,23 @@ def _ties(ranking: list[Row]) -> list[str]:
     runner_up = next((row for row in others if not is_baseline(row)), None)
     if runner_up and runner_up["speedup_high"] >= low:
         rivals.append(choice_label(runner_up))
-    found = [f"tied with {' and '.join(rivals)}"] if rivals else []
-    return [*found, f"slower than {BASELINE}"] if high < 1 else found
+    found = [Caveat("tied", f" with {' and '.join(rivals)}")] if rivals else []
+    return [*found, Caveat(f"slower than {BASELINE}")] if high < 1 else found
 
 
-def _doubts(ranking: list[Row]) -> list[str]:
+def _doubts(ranking: list[Row]) -> list[Caveat]:
     winner = ranking[0]
     found = [_CAVEATS[mark] for mark in marks(winner) if mark in _CAVEATS]
     if not winner["within_tolerance"]:
         within = next((choice_label(row) for row in ranking if row["within_tolerance"]), None)
         other = f"{within} is the fastest to meet it" if within else "no ok choice meets it"
-        found.append(f"misses your tolerance ({other})")
+        found.append(Caveat("misses your tolerance", f" ({other})"))
     return found
 
 
 def is_baseline(row: Row) -> bool:
-    return choice_label(row) == BASELINE
+    plain = row["backend"] == BASELINE_BACKEND and row["options"] in ("", "{}")
+    return plain and row["precision"] == FP32.name
 
 
 def _excuses(rows: pd.DataFrame, budget: float | None) -> dict[int, list[str]]:

@@ -19,7 +19,7 @@ COLUMNS = (
     *("backend", "options", "precision", "mode"),
     *("status", "message", "error", "excess", "latency_ms"),
     *("speedup", "speedup_low", "speedup_high", "inconclusive", "launch_bound"),
-    *("emulated", "weak_check", "mutates_inputs", "within_tolerance"),
+    *("emulated", "weak_check", "mutates_inputs", "within_tolerance", "repaired"),
 )
 """What it takes to filter, rank and describe trials."""
 

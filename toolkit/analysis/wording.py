@@ -110,6 +110,11 @@ def speedup_text(row: Row) -> str:
     return f"{row['speedup']:.{_decimals(row)}f}x" if 0 < row["speedup"] < math.inf else ""
 
 
+def rounded_speedup(row: Row) -> float:
+    """Return the number that `speedup_text` shows, or NaN."""
+    return round(row["speedup"], _decimals(row)) if 0 < row["speedup"] < math.inf else math.nan
+
+
 def interval_text(row: Row) -> str:
     """Rounded outwards, so that it never looks tighter than it is."""
     low, high = row["speedup_low"], row["speedup_high"]

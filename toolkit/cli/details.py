@@ -7,6 +7,7 @@ import pandas as pd
 
 from toolkit.analysis import wording
 from toolkit.analysis.wording import Row
+from toolkit.base.texts import visible, visible_lines
 from toolkit.cli.page import Columns, Page
 from toolkit.store.schema import DETAILS
 
@@ -35,11 +36,25 @@ def details_report(df: pd.DataFrame, table: str) -> str:
             if trial:
                 page.line()
             trial = (row["run_id"], row["trial_key"])
-            case = f"{row['case']} ({row['distribution']})"
-            page.line(f"{case}, {wording.choice_label(row)}, run {row['run_id']}", "bold")
+            page.line(_heading(row), "bold")
             page.row(header, columns, "dim")
         page.row(line, columns)
     return page.text()
+
+
+def tracebacks_report(df: pd.DataFrame) -> str:
+    """Return each traceback under its trial's name, unwrapped so that its paths can be followed."""
+    blocks = [
+        f"{visible(_heading(row))}\n{visible_lines(row['traceback'])}\n"
+        for row in df[df["traceback"] != ""].to_dict("records")
+    ]
+    return "\n".join(blocks) or "These results have no traceback.\n"
+
+
+def _heading(row: Row) -> str:
+    return (
+        f"{row['case']} ({row['distribution']}), {wording.choice_label(row)}, run {row['run_id']}"
+    )
 
 
 def _cells(record: Row, names: list[str]) -> tuple[str, ...]:

@@ -37,6 +37,8 @@ def trials_report(df: pd.DataFrame) -> str:
     footnotes = {message: f"[{number}]" for number, message in enumerate(messages, start=1)}
     _add_trials(page, records, titles(rows), footnotes)
     _add_notes(page, records, footnotes)
+    if count := int((rows["traceback"] != "").sum()):
+        page.line(f"`opgauge results --tracebacks` prints {counted(count, 'traceback')}.", "dim")
     _add_answers(page, answers(rows))
     return page.text()
 
@@ -99,12 +101,12 @@ def _add_answers(page: Page, found: list[Answer]) -> None:
     for answer, row in zip(found, cells, strict=True):
         page.row(row, columns, "" if answer.row else "red")
         if answer.row and answer.caveats:
-            page.hanging("    ", "; ".join(answer.caveats), "yellow")
+            page.hanging("    ", answer.caveats_text, "yellow")
 
 
 def _answer_cells(answer: Answer) -> tuple[str, ...]:
     if not (row := answer.row):
-        return (answer.title, "none", "", "; ".join(answer.caveats))
+        return (answer.title, "none", "", answer.caveats_text)
     speed = wording.speedup_text(row) or f"{wording.latency_text(row)} ms"
     error = wording.error_text(row["error"])
     return (answer.title, wording.choice_label(row), speed, error and f"error {error}")

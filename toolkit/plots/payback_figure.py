@@ -5,6 +5,7 @@ import math
 import pandas as pd
 import plotly.graph_objects as go
 
+from toolkit.analysis.answers import BASELINE_BACKEND
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.wording import Row, records
 from toolkit.plots import encoding
@@ -25,7 +26,7 @@ def payback(df: pd.DataFrame) -> go.Figure:
     interval includes 1 are undecided: both have a column of their own.
     """
     rows = described(df, ["status", "speedup", "baseline_ms", "compile_s"])
-    never_ran = rows["compile_s"].isna() & (rows["backend"] != "eager")
+    never_ran = rows["compile_s"].isna() & (rows["backend"] != BASELINE_BACKEND)
     compiled = rows[(rows["compile_s"] > 0) | never_ran]
     judged = break_even(compiled)
     reasons = list(compiled["status"].drop(judged.index).replace("ok", "untimed"))

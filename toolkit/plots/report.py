@@ -14,12 +14,13 @@ from toolkit.analysis.payback import break_even
 from toolkit.analysis.wording import Row, counted, records
 from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.plots import matrix, payback, roofline, scaling, tradeoff
-from toolkit.plots.report_markup import chart, document, element, folded, table, text
+from toolkit.plots.points import by
+from toolkit.plots.report_markup import chart, document, element, folded, preformatted, table, text
 
 BUDGETS = (1e-2, 1e-3, 1e-5)
 # A browser takes seconds to lay out more rows than this.
 MOST_ROWS = 5000
-_MOST_PARAMETERS = 4
+_MOST_PARAMETERS, _MOST_TRACEBACKS = 4, 100
 _METHOD = (
     "Error is the relative L2 distance from the same case in float64. A speed-up is against eager "
     "fp32, timed in turns with it, and comes with its 95% interval. Only ok trials that computed "
@@ -63,6 +64,7 @@ def _section(rows: pd.DataFrame) -> Iterator[str]:
     failed, passed = rows["status"].isin(FAILURES), rows["status"] == "ok"
     yield text("h3", "Failed trials")
     yield from _problems(rows[failed]) if failed.any() else [text("p", "None failed.")]
+    yield from _tracebacks(rows[rows["traceback"] != ""])
     if len(others := rows[~failed & ~passed]):
         summary = f"Other trials that are not ok: {wording.tally(others['status'])}"
         yield folded(summary, *_problems(others))
@@ -107,7 +109,7 @@ def _answers(rows: pd.DataFrame) -> list[dict[str, str]]:
                 "error budget": "any" if budget is None else f"{budget:.0e}",
                 "choice": wording.choice_label(row) if row else "none",
             }
-            found.append(cells | _numbers(row) | {"caveats": "; ".join(answer.caveats)})
+            found.append(cells | _numbers(row) | {"caveats": answer.caveats_text})
     return found
 
 
@@ -117,6 +119,20 @@ def _problems(rows: pd.DataFrame) -> list[str]:
         for row in records(rows.sort_values("group", kind="stable")[-MOST_ROWS:])
     ]
     return _listing(cells, len(rows))
+
+
+def _tracebacks(rows: pd.DataFrame) -> Iterator[str]:
+    """Fold the tracebacks away. One that several trials share is shown once."""
+    shared = list(by(records(rows), "traceback").items())
+    parts = [
+        text("p", "; ".join(f"{row[TITLE]}, {wording.choice_label(row)}" for row in own))
+        + preformatted(traceback)
+        for traceback, own in shared[-_MOST_TRACEBACKS:]
+    ]
+    if len(shared) > len(parts):
+        parts.append(text("p", f"These are the last {len(parts)} of {len(shared)}.", "note"))
+    if parts:
+        yield folded("Tracebacks", *parts)
 
 
 def _trial(row: Row) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The report's HTML. Text enters only through `text` and `chart`, which escape it."""
+"""Builds the HTML of the report. Text enters only through functions that escape it."""
 
 import base64
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from toolkit.base.texts import visible
+from toolkit.base.texts import visible, visible_lines
 
 _NUMBERS = ("speed-up", "95% interval", "latency (ms)", "error", "error budget")
 _UNBROKEN = ("choice", "status", "term")
@@ -28,6 +28,7 @@ td {border-top: 1px solid var(--rule); overflow-wrap: break-word; max-width: 40v
 td:empty:first-child {border: none}
 .number {text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums}
 .unbroken {white-space: nowrap; max-width: none}
+pre {overflow-x: auto; font-size: 12px}
 details {margin: 1.2em 0}
 summary {cursor: pointer; font-weight: 600}
 """
@@ -79,6 +80,10 @@ def element(tag: str, *markup: str, **attributes: str) -> str:
 
 def text(tag: str, content: str, style: str = "", href: str = "") -> str:
     return element(tag, html.escape(visible(content)), href=href, **{"class": style})
+
+
+def preformatted(content: str) -> str:
+    return element("pre", html.escape(visible_lines(content)))
 
 
 def folded(summary: str, *markup: str) -> str:

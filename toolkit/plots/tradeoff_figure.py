@@ -94,7 +94,7 @@ def _verdict(pick: Answer, budget: float | None) -> str:
     if not pick.row:
         return "no ok choice" + ("" if budget is None else " within the budget")
     words = [wording.choice_label(pick.row), wording.speedup_text(pick.row)]
-    doubts = [caveat.split(":")[0].split(" with ")[0].split(" (")[0] for caveat in pick.caveats]
+    doubts = [caveat.brief for caveat in pick.caveats]
     return "fastest: " + ", ".join(filter(None, [*words, *doubts]))
 
 
