@@ -1,4 +1,4 @@
-"""The URL, which holds all that the pages show: any view can be bookmarked, shared or reloaded."""
+"""Keeps the pages' state in the URL, so that any view can be bookmarked, shared or reloaded."""
 
 import math
 import re
@@ -29,7 +29,7 @@ def script(path: str) -> Path:
 
 
 def shared() -> dict[str, list[str]]:
-    """The parameters that follow the user from page to page."""
+    """Return the parameters that follow the user from page to page."""
     given = set(st.query_params)
     return {name: st.query_params.get_all(name) for name in _SHARED if name in given}
 
@@ -53,7 +53,7 @@ def _of_trial(run_id: str, trial_key: str) -> dict[str, list[str]]:
     return shared() | source | {"trial": [trial_key], "of": [run_id]}
 
 
-def one(
+def select_one(
     widget: Callable[..., Any],
     label: str,
     name: str,
@@ -62,22 +62,22 @@ def one(
     resets: Sequence[str] = (),
     **style: Any,
 ) -> str:
-    """A widget for one of `options`, kept in the parameter `name`. A change drops `resets`."""
+    """Show a widget for one of `options`, kept in the parameter `name`. A change drops `resets`."""
     value = st.query_params.get(name)
-    follow(name, value if value in options else default or options[0])
+    sync_widget(name, value if value in options else default or options[0])
     return str(widget(label, options, key=name, on_change=_write, args=(name, *resets), **style))
 
 
-def several(label: str, name: str, options: Sequence[str], **style: Any) -> list[str]:
-    """Any of `options`. A value that only the URL has stays: dropping it would widen a filter."""
+def select_many(label: str, name: str, options: Sequence[str], **style: Any) -> list[str]:
+    """Show a multiselect. A value that only the URL has stays, or the filter would widen."""
     values = list(dict.fromkeys(filter(None, st.query_params.get_all(name))))
-    follow(name, values)
+    sync_widget(name, values)
     offered = list(dict.fromkeys([*options, *values]))
     return st.multiselect(label, offered, key=name, on_change=_write, args=(name, "page"), **style)
 
 
 def page_of(count: int, size: int) -> slice:
-    """Which of `count` things to show, with a pager if they take several pages."""
+    """Return which of `count` things to show, and draw a pager if they take several pages."""
     pages, text = math.ceil(count / size), st.query_params.get("page", "")
     if pages <= 1:
         return slice(0, size)
@@ -99,7 +99,7 @@ def drop(*names: str) -> None:
 
 # Streamlit's own `bind` would put a run's label in the URL instead of its id, and silently drop
 # values that the store no longer has.
-def follow(name: str, value: Any) -> None:
+def sync_widget(name: str, value: Any) -> None:
     """Make a widget show what the URL says."""
     # Setting it on every run would undo a click made meanwhile. Each page has its own widget.
     state, page = st.session_state, st.session_state.get(SHOWN_PAGE)
@@ -113,6 +113,6 @@ def _write(name: str, *resets: str) -> None:
 
 
 def _replace(changes: dict[str, list[Any]]) -> None:
-    """All at once, so that one press of the browser's Back button undoes it."""
+    """Change the parameters all at once, so that one press of the Back button undoes it."""
     values = {name: st.query_params.get_all(name) for name in st.query_params} | changes
     st.query_params.from_dict({name: own for name, own in values.items() if own})

@@ -1,4 +1,4 @@
-"""Figures on a page."""
+"""Shows Plotly figures on a page."""
 
 import address
 import plotly.graph_objects as go
@@ -13,7 +13,7 @@ _TEMPLATE = {"layout": {"hovermode": "closest"}}
 
 
 def unchecked(spec: Spec) -> go.Figure:
-    """Checking every property takes as long as working the figure out, so the tests do that."""
+    """Build a figure without validation, which would double its cost. The tests validate it."""
     return go.Figure(spec["data"], spec["layout"] | {"template": _TEMPLATE}, _validate=False)
 
 
@@ -22,7 +22,7 @@ def blank() -> go.Figure:
 
 
 def show(figure: go.Figure, key: str) -> None:
-    """A click on a mark that stands for a trial opens that trial."""
+    """Show the figure. A click on a trial's mark opens that trial."""
     figure.layout.template = _TEMPLATE
     # Streamlit hands Plotly a copy of each new figure, which it would take for new data.
     figure.layout.datarevision = 1

@@ -1,4 +1,4 @@
-"""Compare: two runs, trial by trial, as before and after an upgrade."""
+"""The Compare page shows what changed between two runs, trial by trial."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ if rows.empty:
     view.nothing_matches()
 present = set(rows["run_id"].unique())
 sweeps = set(rows.loc[rows["tool"].isin(SWEEP_TOOLS), "run_id"].unique())
-# Sweeps first, as a run of explain repeats a single trial and does not time it.
+# Sweeps come first, as a run of explain repeats a single trial and does not time it.
 runs = sorted((run for run in results.runs if run in present), key=lambda run: run not in sweeps)
 runs = runs[: sidebar.MOST_OPTIONS]
 if len(runs) < 2:
@@ -39,14 +39,14 @@ left, right = st.columns(2)
 style: dict[str, Any] = {"resets": ["page"], "format_func": results.runs.get}
 with right:
     wanted = next((run for run in view.filters["run_id"] if run in runs), None)
-    new_run = address.one(st.selectbox, "New run", "new", runs, wanted, **style)
+    new_run = address.select_one(st.selectbox, "New run", "new", runs, wanted, **style)
 new = rows[rows["run_id"] == new_run]
 alike = old_keys.runs_sharing_a_trial(rows, new)
 place = runs.index(new_run)
 others = sorted([*runs[place + 1 :], *runs[:place]], key=lambda run: run not in sweeps)
 with left:
     nearest = next((run for run in others if run in alike), None)
-    old_run = address.one(st.selectbox, "Old run", "old", others, nearest, **style)
+    old_run = address.select_one(st.selectbox, "Old run", "old", others, nearest, **style)
 if old_run not in alike:
     st.info("These runs share no trial. Pick two sweeps of the same cases, or repeat one.")
     address.link("run", "Start a sweep")

@@ -1,4 +1,4 @@
-"""The trials that are not ok, beside the chart that has no place for most of them."""
+"""Lists the trials that are not ok beside the chart, which cannot draw most of them."""
 
 import html
 
@@ -17,7 +17,7 @@ _MOST_LISTED, _LONGEST_TEXT = 60, 200
 
 
 def show(selection: Selection, groups: list[int], height: int) -> None:
-    """Those of the charted `groups`, and the failures of all other cases."""
+    """List those of the charted `groups`, and the failures of all other cases."""
     rows = selection.not_ok()
     here, failed = rows["group"].isin(groups), rows["status"].isin(FAILURES)
     order = [*rows.index[here & failed], *rows.index[~here & failed][:_MOST_LISTED]]
@@ -38,7 +38,7 @@ def show(selection: Selection, groups: list[int], height: int) -> None:
 
 
 def _entry(rows: list[Row]) -> str:
-    """Trials that share a status and a message."""
+    """Return the HTML for trials that share a status and a message."""
     status, message = rows[0]["status"], rows[0]["message"]
     cases = (
         f"<div>{_text(title)}: {', '.join(map(_link, own))}</div>"

@@ -1,4 +1,4 @@
-"""What every page has around it: the menu, the style and the name of the store.
+"""Draws what surrounds every page: the menu, the style and the name of the store.
 
 Names and messages come from users' models, so they go only to elements that read no Markdown.
 """

@@ -1,4 +1,4 @@
-"""Matrix: every case against every backend and precision."""
+"""The Matrix page shows every case against every backend and precision."""
 
 import functools
 
@@ -21,7 +21,7 @@ _CAPTIONS = {
 view = sidebar.view()
 selection = view.select()
 with st.container(horizontal=True, vertical_alignment="center"):
-    value = address.one(
+    value = address.select_one(
         st.segmented_control,
         "Show",
         "value",

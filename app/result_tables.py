@@ -1,4 +1,4 @@
-"""The dashboard's tables, with the digits that the command line prints, and their downloads."""
+"""Shows the tables of the dashboard and their downloads, with the command line's digits."""
 
 import functools
 import math
@@ -11,17 +11,17 @@ import streamlit as st
 from source import Source
 
 from toolkit.analysis import wording
-from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.commands import deploy_line
 from toolkit.analysis.comparison_wording import accuracy_text, speed_text, status_text
 from toolkit.analysis.groups import TITLE, complete
+from toolkit.analysis.recommendations import Recommendation, recommend
 from toolkit.analysis.selection import KEY, Selection
 from toolkit.analysis.wording import Row, counted, records
 from toolkit.base.rows import STATUSES
 from toolkit.base.texts import visible
 from toolkit.store import exchange
 
-MOST_ROWS, MOST_ANSWERS = 1000, 100
+MOST_ROWS, MOST_RECOMMENDATIONS = 1000, 100
 _ROW_PX, _HEADER_PX = 30, 37
 _CHARACTER_PX, _PADDING_PX, _WIDEST_PX = 7, 20, 400
 _FORMATS = {"latency (ms)": "%g", "speed-up": "%gx", "error": "%.1e"}
@@ -29,22 +29,22 @@ Cells = dict[str, Any]
 
 
 def fastest(source: Source, selection: Selection, budget: float | None, first: int) -> None:
-    """The answers for the cases from the `first` on, and for all of them as a download."""
+    """Show the fastest choices from the case `first` on. The download has those of all cases."""
 
     def of_all_cases() -> pd.DataFrame:
-        rows = pd.DataFrame(_answer_record(a) for a in answers(selection.rows, budget))
+        rows = pd.DataFrame(_recommendation_record(a) for a in recommend(selection.rows, budget))
         return rows.merge(source.read(), how="left", on=KEY)
 
-    start = first - first % MOST_ANSWERS
-    found = answers(selection.of(selection.groups[start : start + MOST_ANSWERS]), budget)
+    start = first - first % MOST_RECOMMENDATIONS
+    found = recommend(selection.of(selection.groups[start : start + MOST_RECOMMENDATIONS]), budget)
     cells = [
-        {"case": answer.title}
+        {"case": pick.title}
         | ({"choice": wording.choice_label(row), **_numbers(row)} if row else {"choice": "none"})
-        | {"caveats": answer.caveats_text, "deploy": deploy_line(row) if row else ""}
-        for answer in found
-        for row in [answer.row]
+        | {"caveats": pick.caveats_text, "deploy": deploy_line(row) if row else ""}
+        for pick in found
+        for row in [pick.row]
     ]
-    table(cells, [answer.row for answer in found], "fastest")
+    table(cells, [pick.row for pick in found], "fastest")
     part = f"Cases {start + 1} to {start + len(found)} of {len(selection.cases)}."
     downloads("fastest", of_all_cases, part if len(found) < len(selection.cases) else "")
 
@@ -63,7 +63,7 @@ def trials(source: Source, selection: Selection, rows: pd.DataFrame, name: str) 
 
 
 def shapes(details: pd.DataFrame) -> None:
-    """Records of a dynamic range."""
+    """Show the records of a dynamic range."""
     rows = records(complete(details).join(details[["shape", "point"]].reset_index(drop=True)))
     cells = [{n: row[n] for n in ("shape", "point", "status")} | _numbers(row) for row in rows]
     table(cells, [], "shapes")
@@ -89,7 +89,7 @@ def glossary() -> None:
 def table(
     cells: list[Cells], rows: Sequence[Row | None], key: str, most_rows: float = 14.5
 ) -> None:
-    """A line for each of `cells`. A click on one opens the trial at its place in `rows`."""
+    """Show a line for each of `cells`. A click on one opens the trial at its index in `rows`."""
     frame = pd.DataFrame(
         {name: visible(value) if type(value) is str else value for name, value in line.items()}
         for line in cells
@@ -120,7 +120,7 @@ def table(
 
 
 def heading(title: str, name: str, rows: Callable[[], pd.DataFrame]) -> None:
-    """A section's title, with its downloads at the other end of the line."""
+    """Show a section's title, with its downloads at the other end of the line."""
     with st.container(horizontal=True, vertical_alignment="center"):
         st.markdown(f"##### {title}", width="stretch")
         with st.container(width="content"):
@@ -128,7 +128,7 @@ def heading(title: str, name: str, rows: Callable[[], pd.DataFrame]) -> None:
 
 
 def downloads(name: str, rows: Callable[[], pd.DataFrame], note: str = "") -> None:
-    """The files are made when a button is pressed."""
+    """Show the download buttons. A file is made only when its button is pressed."""
     formats = {
         "CSV": (exchange.csv_bytes, "text/csv"),
         "Parquet": (exchange.parquet_bytes, "application/vnd.apache.parquet"),
@@ -153,19 +153,19 @@ def _written(write: Callable[[pd.DataFrame], bytes], rows: Callable[[], pd.DataF
     return write(rows())
 
 
-def _answer_record(answer: Answer) -> Cells:
-    row = answer.row
+def _recommendation_record(pick: Recommendation) -> Cells:
+    row = pick.row
     return {
-        "title": answer.title,
+        "title": pick.title,
         "choice": wording.choice_label(row) if row else "",
-        "caveats": answer.caveats_text,
+        "caveats": pick.caveats_text,
         "deploy": deploy_line(row) if row else "",
         **{name: row[name] if row else "" for name in KEY},
     }
 
 
 def _numbers(row: Row) -> Cells:
-    """Numbers, so that a click on a header sorts them rightly, cut to their justified digits."""
+    """Round the numbers to their justified digits. They stay numbers, so that they sort."""
     return {
         "speed-up": wording.rounded_speedup(row),
         "95% interval": wording.interval_text(row),

@@ -1,4 +1,4 @@
-"""A form control for each parameter of a family or option of a backend, chosen by its type."""
+"""Draws a form control for each parameter of a family or option of a backend, by its type."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from toolkit.jobs.offer import Parameter
 Texts = dict[str, list[str]]
 
 
-def kept(key: str) -> dict[str, Any]:
-    """Arguments that make a control keep its value while the user looks at another page."""
+def persistent(key: str) -> dict[str, Any]:
+    """Return the arguments that make a control keep its value while another page is shown."""
     return {"key": f"form-{key}", "persist_state": "session"}
 
 
 def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns: int) -> Texts:
-    """What is entered for each parameter: one value, or with `several` any number of them."""
+    """Draw the controls, and return each one's texts: one, or with `several` any number."""
     texts = {}
     for start in range(0, len(parameters), columns):
         line = zip(st.columns(columns), parameters[start : start + columns], strict=False)
@@ -29,7 +29,7 @@ def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns
 
 
 def _one(key: str, parameter: Parameter) -> list[str]:
-    name, default, keep = parameter.name, parameter.default, kept(key)
+    name, default, keep = parameter.name, parameter.default, persistent(key)
     value: Any
     if parameter.kinds == ("bool",):
         value = st.segmented_control(
@@ -64,9 +64,9 @@ def _one(key: str, parameter: Parameter) -> list[str]:
 
 def _several(key: str, parameter: Parameter) -> list[str]:
     # A grid starts from the one case that the user has been editing.
-    single = st.session_state.get(kept(key)["key"])
+    single = st.session_state.get(persistent(key)["key"])
     first = exact_text(parameter.default) if single in (None, "") else str(single)
-    keep, takes = kept(f"{key}-several"), describe_kinds(parameter.kinds)
+    keep, takes = persistent(f"{key}-several"), describe_kinds(parameter.kinds)
     if parameter.kinds == ("bool",):
         return st.segmented_control(
             parameter.name, ["false", "true"], selection_mode="multi", default=[first], **keep

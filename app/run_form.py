@@ -1,4 +1,4 @@
-"""The Run page's form: what to run, and how."""
+"""Draws the Run page's form, which chooses the cases, backends, precisions and settings."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import streamlit as st
-from run_controls import controls, kept
+from run_controls import controls, persistent
 from run_status import complain
 
 from toolkit.analysis.wording import counted
@@ -76,7 +76,7 @@ def show(known: Offer, local: bool) -> Form:
 def _cases(form: Form, known: Offer, local: bool) -> None:
     names = list(known.families)
     chosen = st.pills(
-        "Families", names, selection_mode="multi", default=names[:1], **kept("families")
+        "Families", names, selection_mode="multi", default=names[:1], **persistent("families")
     )
     for name in chosen:
         with st.container(border=True, key=f"family-{name}"), form.checking():
@@ -88,7 +88,7 @@ def _cases(form: Form, known: Offer, local: bool) -> None:
         selection_mode="multi",
         format_func=lambda suite: f"{suite} ({counted(sizes[suite], 'case')})",
         help="Named cases of every family. Those of `large` are sized to fill a GPU.",
-        **kept("suites"),
+        **persistent("suites"),
     )
     if not local:
         st.caption("A case file is code, so it can be named only on a dashboard at localhost.")
@@ -96,7 +96,7 @@ def _cases(form: Form, known: Offer, local: bool) -> None:
         "Case file",
         placeholder="/path/to/my_model.py",
         help="A Python file with `Model` and `get_inputs()`. Its code runs when the sweep starts.",
-        **kept("file"),
+        **persistent("file"),
     ).strip():
         with form.checking():
             form.targets.append(case_file(path))
@@ -111,11 +111,11 @@ def _family(name: str, family: Family) -> list[str]:
             default=_ONE,
             required=True,
             label_visibility="collapsed",
-            **kept(f"{name}.way"),
+            **persistent(f"{name}.way"),
         )
     if way == _NAMED:
         labels = list(dict.fromkeys(label for suite in family.suites.values() for label in suite))
-        picked = st.multiselect("cases", labels, list(family.suites["core"]), **kept(name))
+        picked = st.multiselect("cases", labels, list(family.suites["core"]), **persistent(name))
         return [f"{name}/{label}" for label in picked]
     if way == _GRID:
         st.caption("Give a parameter several values. Every combination is a case.")
@@ -130,10 +130,10 @@ def _family(name: str, family: Family) -> list[str]:
 def _choices(form: Form, known: Offer, local: bool) -> None:
     usual = place = next(iter(known.devices))
     if len(known.devices) > 1:
-        place = st.selectbox("Device", list(known.devices), **kept("device"))
+        place = st.selectbox("Device", list(known.devices), **persistent("device"))
     device = known.devices[place]
     mode = st.segmented_control(
-        "Mode", MODES, default=MODES[0], required=True, help=_MODES, **kept("mode")
+        "Mode", MODES, default=MODES[0], required=True, help=_MODES, **persistent("mode")
     )
     form.settings |= {} if place == usual else {"device": place}
     form.settings |= {} if mode == MODES[0] else {"mode": mode}
@@ -150,14 +150,16 @@ def _choices(form: Form, known: Offer, local: bool) -> None:
         selection_mode="multi",
         default=device.default_precisions[mode],
         help="\n".join(f"- `{p.name}`: {p.description}" for p in PRECISIONS.values()),
-        **kept(f"precisions-{place}-{mode == 'train'}"),
+        **persistent(f"precisions-{place}-{mode == 'train'}"),
     )
     names = [name for name in _SETTINGS if mode == "train" or name not in _TRAINING]
     for pair in zip(names[::2], names[1::2], strict=True):
         for column, name in zip(st.columns(2), pair, strict=True):
             label, least, step = _SETTINGS[name]
             default, shown = known.settings[name], "%g" if isinstance(step, float) else "%d"
-            value = column.number_input(label, least, None, default, step, shown, **kept(name))
+            value = column.number_input(
+                label, least, None, default, step, shown, **persistent(name)
+            )
             form.settings |= {} if value == default else {name: value}
 
 
@@ -173,7 +175,7 @@ def _backend(
         if reason:
             chosen = st.checkbox(name, False, disabled=True, key=f"{key}-off", width="stretch")
         else:
-            chosen = st.checkbox(name, ticked, width="stretch", **kept(key))
+            chosen = st.checkbox(name, ticked, width="stretch", **persistent(key))
         if chosen and options:
             with st.popover("Options", type="tertiary"):
                 st.caption("Several values run as several backends.")

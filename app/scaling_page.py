@@ -1,4 +1,4 @@
-"""Scaling: parameters and dynamic shapes, the roofline, payback, and drift in training."""
+"""The Scaling page shows parameters, dynamic shapes, the roofline, payback and training drift."""
 
 import functools
 from collections.abc import Callable
@@ -30,15 +30,15 @@ _VIEWS = {
 _PANEL_ROWS, _LISTED_CASES, _MOST_SEARCHED = 3, 40, 2000
 
 
-def nothing(advice: str, command: str, language: str = "bash") -> NoReturn:
+def stop_with_advice(advice: str, command: str, language: str = "bash") -> NoReturn:
     st.info(f"{advice} Remove a filter, or sweep some:")
     st.code(command, language=language)
     address.link("run", "Start a sweep")
     st.stop()
 
 
-def reach(series: Series) -> tuple[bool, int]:
-    """Many sizes say more about scaling than a few, or than names."""
+def series_rank(series: Series) -> tuple[bool, int]:
+    """Rank a series: many sizes say more about scaling than a few sizes, or than names."""
     return all(value.size for value in series.values.values()), len(series.values)
 
 
@@ -53,7 +53,9 @@ rows, cases = selection.rows, selection.cases
 bar = st.container(horizontal=True, vertical_alignment="bottom")
 with bar:
     style = {"format_func": _VIEWS.get, "required": True, "label_visibility": "collapsed"}
-    shown = address.one(st.segmented_control, "Show", "view", [*_VIEWS], None, ["page"], **style)
+    shown = address.select_one(
+        st.segmented_control, "Show", "view", [*_VIEWS], None, ["page"], **style
+    )
 download: Callable[[], pd.DataFrame] = functools.partial(view.source.in_full, rows)
 
 if shown == "parameters":
@@ -61,10 +63,12 @@ if shown == "parameters":
         st.caption(f"Among the first {_MOST_SEARCHED} cases. Filter to reach the others.")
     if not (parameters := swept(cases.head(_MOST_SEARCHED))):
         example = 'tk.sweep(tk.grid("softmax_linear", hidden=[64, 256, 1024], batch=256))'
-        nothing("No two of these cases differ in one parameter alone.", example, "python")
-    names = sorted(parameters, key=lambda name: max(map(reach, parameters[name])), reverse=True)
+        stop_with_advice("No two of these cases differ in one parameter alone.", example, "python")
+    names = sorted(
+        parameters, key=lambda name: max(map(series_rank, parameters[name])), reverse=True
+    )
     with bar:
-        x = address.one(
+        x = address.select_one(
             st.selectbox, "Against", "x", names, None, ["page"], format_func=visible, width=170
         )
     found = [parameters[x][n] for n in paged(list(range(len(parameters[x]))), _PANEL_ROWS)]
@@ -75,7 +79,9 @@ elif shown == "shapes":
     ranged = [text for text in cases["params"].unique() if "dynamic" in json_value(text, dict)]
     dynamic = cases[cases["params"].isin(ranged)]
     if not (groups := paged(dynamic["group"].tolist(), _PANEL_ROWS)):
-        nothing("None of these cases has a range of shapes.", "opgauge sweep conv3d/dynamic")
+        stop_with_advice(
+            "None of these cases has a range of shapes.", "opgauge sweep conv3d/dynamic"
+        )
     own = selection.of(groups)
     charts.show(plots.scaling(with_trial_faults(view.source.details("shapes", own), own)), "shapes")
     st.caption("One compiled model, judged and timed at points across its range of shapes.")
@@ -83,18 +89,22 @@ elif shown == "shapes":
 elif shown == "roofline":
     measured = (rows["status"] == "ok") & (rows["flops"] > 0) & (rows["peak_gflops"] > 0)
     if not (groups := paged(sorted(set(rows.loc[measured, "group"])), _LISTED_CASES)):
-        nothing("None of these trials has a time and a FLOP count.", "opgauge sweep quick")
+        stop_with_advice("None of these trials has a time and a FLOP count.", "opgauge sweep quick")
     charts.show(plots.roofline(selection.of(groups)), "roofline")
     st.caption("Under the slope a case is limited by memory, under the flat roof by arithmetic.")
 elif shown == "payback":
     if not (groups := paged(sorted(set(break_even(rows)["group"])), _LISTED_CASES)):
-        nothing("None of these trials was compiled and timed.", "opgauge sweep quick -b inductor")
+        stop_with_advice(
+            "None of these trials was compiled and timed.", "opgauge sweep quick -b inductor"
+        )
     charts.show(plots.payback(selection.of(groups)), "payback")
     st.caption("The compile time, over the time that one call saves against eager fp32.")
     download = lambda: break_even(view.source.in_full(rows))  # noqa: E731
 else:
     if not (groups := paged(cases.loc[cases["mode"] == "train", "group"].tolist(), _PANEL_ROWS)):
-        nothing("None of these cases was trained.", "opgauge sweep conv_norm_pool --mode train")
+        stop_with_advice(
+            "None of these cases was trained.", "opgauge sweep conv_norm_pool --mode train"
+        )
     charts.show(plots.drift(view.source.details("steps", selection.of(groups))), "drift")
     st.caption("Each training step against the same step in float64.")
     download = functools.partial(view.source.details, "steps", rows[[*KEY, "machine"]])

@@ -1,4 +1,4 @@
-"""What every result page begins with: the source, the filters, and what they leave."""
+"""Draws the sidebar of every result page, and selects rows by its source and filters."""
 
 from dataclasses import dataclass
 from typing import NoReturn
@@ -28,10 +28,10 @@ class View:
     source: Source
     results: Results
     filters: dict[str, list[str]]
-    """By column."""
+    """The wanted values of each column."""
 
     def select(self) -> Selection:
-        """The filtered trials, under a line that sums them up. If there are none, the page ends."""
+        """Return the filtered trials and show their summary. If there are none, end the page."""
         selection = self.results.select(self.filters)
         rows = selection.rows
         if rows.empty:
@@ -68,7 +68,7 @@ def view(*more_columns: str) -> View:
     except UsageError as error:
         is_empty, problem = False, str(error)
     with st.sidebar:
-        chosen = address.one(
+        chosen = address.select_one(
             st.segmented_control,
             "Results",
             "source",
@@ -101,7 +101,7 @@ def _filters(results: Results) -> dict[str, list[str]]:
             options = results.rows.loc[results.matching(filters), "case"].unique().tolist()
         if name in address.FILTERS or len(options) > 1 or name in st.query_params:
             labels = results.runs if name == "run" else {}
-            filters[column] = address.several(
+            filters[column] = address.select_many(
                 name.capitalize(),
                 name,
                 options[:MOST_OPTIONS] if name == "run" else options[-MOST_OPTIONS:],

@@ -1,4 +1,4 @@
-"""Where the results come from: the user's store, or the runs recorded with opgauge."""
+"""Loads and caches the results: those of the user's store, or the runs recorded with opgauge."""
 
 import argparse
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from toolkit.store.recorded import recorded_files
 
 
 def store_path() -> Path:
-    """The store named with `--store`, or else the user's own. It need not exist yet."""
+    """Return the store named with `--store`, or else the default one. It need not exist yet."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--store")
     return database.store_path(parser.parse_known_args()[0].store)
@@ -27,7 +27,7 @@ class Source:
     is_recorded: bool = False
 
     def results(self, *more_columns: str) -> Results:
-        """Shared by all visitors until a file changes, so no one may alter its rows."""
+        """Return the cached results. All visitors share them, so never alter their rows."""
         return _results(self.files, self.is_recorded, self._revisions(), more_columns)
 
     def read(
@@ -39,12 +39,12 @@ class Source:
         return frames[0] if len(frames) == 1 else pd.concat(frames, ignore_index=True)
 
     def details(self, table: str, rows: pd.DataFrame) -> pd.DataFrame:
-        """The detail records of these trials, which also get the columns that they lack."""
+        """Return the detail records of these trials, with the trials' other columns added."""
         records = _table(self.files, self._revisions(), table)
         return rows.drop(columns=records.columns.difference(KEY), errors="ignore").merge(records)
 
     def in_full(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The same trials with every column."""
+        """Return the same trials with every column."""
         return rows[KEY].drop_duplicates().merge(self.read())
 
     def changes(self, old_run: str, new_run: str, filters: dict[str, list[str]]) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Work that the first chart needs, begun before the first visitor asks for it."""
+"""Starts the work that the first chart needs before the first visitor asks for it."""
 
 import contextlib
 import gc

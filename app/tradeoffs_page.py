@@ -1,4 +1,4 @@
-"""Trade-offs: error against speed-up, and the fastest choice within an error budget."""
+"""The Trade-offs page shows error against speed-up, and the fastest choice within a budget."""
 
 import contextlib
 import math
@@ -11,8 +11,8 @@ import sidebar
 import streamlit as st
 
 from toolkit.analysis import wording
-from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.commands import deploy_line
+from toolkit.analysis.recommendations import Recommendation, recommend
 from toolkit.plots.points import labelled, tradeoff_points
 from toolkit.plots.tradeoff_figure import tradeoff_spec
 
@@ -22,27 +22,29 @@ _SHORTEST_LIST_PX = 420
 
 
 def error_budget() -> float | None:
-    """Besides the slider's own stops, the URL may give any budget."""
+    """Draw the budget's slider. The URL may give any budget, not only the slider's stops."""
     stops, given = {float(text): text for text in _BUDGETS}, st.query_params.get("budget", "")
     with contextlib.suppress(ValueError):
         if 0 <= float(given) < math.inf and given.isascii():
             stops[float(given)] = given
     options = [*(stops[value] for value in sorted(stops)), "none"]
     hint = "The most relative L2 error against float64 that the fastest choice may have."
-    text = address.one(st.select_slider, "Error budget", "budget", options, "none", help=hint)
+    text = address.select_one(
+        st.select_slider, "Error budget", "budget", options, "none", help=hint
+    )
     return None if text == "none" else float(text)
 
 
-def decision(answer: Answer) -> None:
-    row, caveats = answer.row, answer.caveats_text
+def decision(pick: Recommendation) -> None:
+    row, caveats = pick.row, pick.caveats_text
     if not row:
-        st.text(f"{answer.title}\nNo choice qualifies: {caveats}.")
+        st.text(f"{pick.title}\nNo choice qualifies: {caveats}.")
         st.caption("Raise the budget, remove a filter, or open a failed trial to see why.")
         return
     interval = wording.interval_text(row)
     speed = wording.speedup_text(row) + (interval and f" ({interval})")
     facts = [speed, f"error {wording.error_text(row['error'])}", caveats]
-    st.text(f"{answer.title}\n{wording.choice_label(row)}, {', '.join(filter(None, facts))}")
+    st.text(f"{pick.title}\n{wording.choice_label(row)}, {', '.join(filter(None, facts))}")
     if line := deploy_line(row):
         st.code(line, wrap_lines=True)
     else:
@@ -53,14 +55,14 @@ view = sidebar.view()
 selection = view.select()
 with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
     budget = error_budget()
-    size = address.one(
+    size = address.select_one(
         st.segmented_control, "Cases on a page", "cases", _SIZES, "4", ["page"], required=True
     )
     page = address.page_of(len(selection.cases), int(size))
 groups = selection.groups[page]
 rows = selection.of(groups)
 
-found = answers(rows, budget)
+found = recommend(rows, budget)
 figure = charts.unchecked(tradeoff_spec(tradeoff_points(labelled(rows), len(rows)), found, budget))
 chart, aside = st.columns([3, 1])
 with chart:
@@ -74,9 +76,9 @@ st.caption(
 
 st.markdown("##### Deploy the fastest choice" + " within the budget" * (budget is not None))
 for start in range(0, len(found), 2):
-    for column, answer in zip(st.columns(2), found[start : start + 2], strict=False):
+    for column, pick in zip(st.columns(2), found[start : start + 2], strict=False):
         with column.container(border=True, height="stretch", gap="xsmall"):
-            decision(answer)
+            decision(pick)
 
 names = ["Fastest choices", "Not ok", "All trials"]
 fastest, not_ok, everything = st.tabs(names, key="tables", on_change="rerun")

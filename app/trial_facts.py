@@ -1,4 +1,4 @@
-"""The parts of the Trial page that are words and numbers."""
+"""Draws the parts of the Trial page that are words and numbers."""
 
 import math
 from typing import Any
@@ -80,7 +80,7 @@ def commands(row: Row) -> None:
 
 
 def blame(view: View, row: Row) -> None:
-    """The newest explanation of this case and choice, or how to get one."""
+    """Show the newest explanation of this case and choice, or how to get one."""
     records = _explanation(view.source, row)
     if records is None and view.source.is_recorded:
         records = _explanation(source.own(), row)
@@ -121,7 +121,7 @@ def kernels(row: Row) -> None:
         st.caption("No kernel was recorded.")
     _facts({name: row[name] for name in _COMPILING}, "compiling")
     st.markdown("##### The case")
-    # As text, since these are settings, and rounding one would describe another case.
+    # Parameters are shown as text, since a rounded one would describe another case.
     params = json_value(row["params"], dict)
     _facts({name: str(value) for name, value in params.items() if value is not None}, "params")
 

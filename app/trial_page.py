@@ -1,4 +1,4 @@
-"""Trial: one row's verdict, and all the evidence for it."""
+"""The Trial page shows one row's verdict, and all the evidence for it."""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ details = functools.partial(view.source.read, run_id=row["run_id"], trial_key=ro
 
 
 def section(title: str, table: str, draw: Callable[[pd.DataFrame], go.Figure]) -> bool:
-    """Whether the trial has such records."""
+    """Draw a table's figure, and return whether the trial has such records."""
     if (records := details(table)).empty:
         return False
     result_tables.heading(title, table, records.copy)

@@ -1,4 +1,4 @@
-"""Which trial the Trial page shows."""
+"""Chooses the trial that the Trial page shows."""
 
 import address
 import pandas as pd
@@ -13,7 +13,7 @@ from toolkit.base.texts import visible
 
 
 def pick(view: View) -> Row:
-    """The whole row that the URL names, whatever the filters; by default the first failure."""
+    """Return the whole row that the URL names, whatever the filters, or else a default one."""
     rows, keep = view.results.rows, view.results.matching(view.filters)
     key, run = st.query_params.get("trial"), st.query_params.get("of")
     named = rows[(rows["trial_key"] == key) & ((rows["run_id"] == run) | (run is None))]
@@ -24,7 +24,7 @@ def pick(view: View) -> Row:
     if named.empty and key:
         chosen = None
     elif named.empty:
-        chosen = _telling(view.results.select(view.filters).rows)
+        chosen = _default_trial(view.results.select(view.filters).rows)
     else:
         chosen = newest(named).index[-1]
         keep[chosen] = True
@@ -35,8 +35,8 @@ def pick(view: View) -> Row:
     return records(complete(view.source.read(**where)))[-1]
 
 
-def _telling(rows: pd.DataFrame) -> int:
-    """The first failure, or else the first case's fastest trial."""
+def _default_trial(rows: pd.DataFrame) -> int:
+    """Return the index of the first failure, or else of the first case's fastest trial."""
     order = rows.assign(passed=~rows["status"].isin(FAILURES), slowness=-rows["speedup"])
     keys = ["passed", "group", "slowness"]
     return int(order[keys].sort_values(keys).index[0])
@@ -58,10 +58,10 @@ def _controls(rows: pd.DataFrame, chosen: int | None) -> None:
 
     def go_to_case() -> None:
         trials = rows[rows["case"] == st.session_state["picked_case"]]
-        go(_telling(newest(trials)))
+        go(_default_trial(newest(trials)))
 
-    address.follow("picked_case", case)
-    address.follow("picked_trial", chosen)
+    address.sync_widget("picked_case", case)
+    address.sync_widget("picked_trial", chosen)
     left, right = st.columns([2, 3])
     left.selectbox(
         "Case",

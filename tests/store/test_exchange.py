@@ -71,7 +71,7 @@ def store(tmp_path):
 
 
 def test_parquet_holds_every_row_and_detail_record_exactly(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "TRIALS_PER_BUNDLE", 2)
+    monkeypatch.setattr(tables, "TRIALS_PER_BATCH", 2)
     file = tmp_path / "all.parquet"
     assert export_file(store, file) == 12
     assert_same(file, store)

@@ -1,4 +1,4 @@
-"""Questions about results, as functions of a DataFrame. Nothing here imports torch."""
+"""Ranks, groups and compares results, given as DataFrames. Nothing here imports torch."""
 
 from toolkit.analysis.ranking import best, frontier
 

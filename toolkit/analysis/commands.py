@@ -1,4 +1,4 @@
-"""What to type to repeat a trial, and to deploy its choice."""
+"""Writes the command that repeats a trial, and the line of Python that deploys its choice."""
 
 import json
 import re
@@ -18,8 +18,8 @@ _REPAIRED = re.compile(r" \(repaired\)( #\d+)?$")
 
 
 def target(row: Row) -> str:
-    """What names the row's case on the command line; empty if nothing does."""
-    # Rows that name their tool name their target too, if they have one.
+    """Return the text that names the row's case on the command line, or an empty string."""
+    # Format 1 recorded neither the tool nor the target, so its targets are rebuilt below.
     if row["target"] or row["tool"] or row["family"] in ("", "custom"):
         return str(row["target"])
     params, distribution = json_value(row["params"], dict), row["distribution"]
@@ -27,13 +27,13 @@ def target(row: Row) -> str:
         name = str(params.get("file", ""))
         return name and name + f"@{distribution}" * (distribution != "given")
     own = {key: value for key, value in params.items() if key not in _NOT_PARAMETERS}
-    if distribution == "small-activations":  # Only a stress has it; no family takes it.
+    if distribution == "small-activations":  # This is a stress variant, not a parameter.
         return f"{exact_spec(row['family'], own)}@{distribution}"
     return exact_spec(row["family"], own | {"distribution": distribution})
 
 
 def repeat_command(row: Row) -> str:
-    """The shell command that gives the row's `trial_key` again; empty without a `target`."""
+    """Return the shell command that repeats the trial. It is empty without a `target`."""
     if not (named := target(row)):
         return ""
     params, settings = json_value(row["params"], dict), json_value(row["settings"], dict)
@@ -49,7 +49,7 @@ def repeat_command(row: Row) -> str:
 
 
 def deploy_line(row: Row) -> str:
-    """The Python that runs a model as the trial did; empty unless it is an `ok` forward trial."""
+    """Return the Python that runs a model as an `ok` forward trial did, or an empty string."""
     if row["status"] != "ok" or row["mode"] != "forward":
         return ""
     options = json_value(row["options"], dict)

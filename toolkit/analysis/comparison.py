@@ -1,4 +1,4 @@
-"""Two sets of results, trial by trial, as before and after an upgrade."""
+"""Compares two sets of results trial by trial, such as before and after an upgrade."""
 
 import math
 from typing import Any
@@ -16,8 +16,8 @@ from toolkit.store.schema import TRIALS, Column
 
 # Another order of summation alone moves a rounding error by up to about this factor.
 ERROR_FACTOR = 2.0
-# How much of an answer a status is. Refusals rank 1 and the other failures 0.
-_USE = {"ok": 3, "built": 2, "ill_conditioned": 2, "fallback": 2}
+# A more useful outcome ranks higher. Refusals rank 1, and the other failures 0.
+_STATUS_RANKS = {"ok": 3, "built": 2, "ill_conditioned": 2, "fallback": 2}
 _REFUSALS = ("unsupported", "unavailable")
 _IDENTITY = ("case", "backend", "options", "precision", "mode")
 _PLACE = ("distribution", "threads", "device", "trial_key")
@@ -58,7 +58,7 @@ _BY_DESCRIPTION = (
 
 
 def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
-    """What changed from `old` to `new`: one row for each trial that either has.
+    """Return what changed from `old` to `new`, with one row for each trial that either has.
 
         changes = compare("before.db", "after.db")
         changes[changes["regression"]][["case", "backend", "status_change", "accuracy", "speed"]]
@@ -83,7 +83,7 @@ def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
 
 
 def compared(changes: pd.DataFrame) -> "pd.Series[bool]":
-    """Which rows of a comparison hold evidence: both sides have the trial, and one tried it."""
+    """Mark the rows of a comparison whose trial is on both sides, and was tried on at least one."""
     untried = changes["status_old"].isin(_REFUSALS) & changes["status_new"].isin(_REFUSALS)
     return ~(untried | changes["status_change"].isin(["added", "missing"]))
 
@@ -136,11 +136,11 @@ def _verdicts(pair: Pair, scatter: float) -> Record:
 def _status_change(old: str, new: str) -> str:
     if old == new:
         return "same"
-    before, after = (_USE.get(status, int(status in _REFUSALS)) for status in (old, new))
+    before, after = (_STATUS_RANKS.get(status, int(status in _REFUSALS)) for status in (old, new))
     if after < before or (new in FAILURES and old not in FAILURES):
         return "worse"
     # A failure that is now refused, or no longer installed, was not fixed.
-    return "better" if after > before and new in _USE else "changed"
+    return "better" if after > before and new in _STATUS_RANKS else "changed"
 
 
 def _accuracy(old: Row, new: Row) -> str:
@@ -160,7 +160,7 @@ def _accuracy(old: Row, new: Row) -> str:
 
 
 def _floor(row: Row) -> float:
-    """The error that rounding explains. That of a failed row is beyond it already."""
+    """Return the error that rounding explains, or 0 for a failed row, which already exceeds it."""
     precision = PRECISIONS.get(row["precision"])
     rounding = precision.unit_roundoff if precision else 0.0
     if row["error"] == math.inf or row["status"] != "ok":

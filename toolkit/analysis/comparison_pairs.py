@@ -1,4 +1,4 @@
-"""Which rows of two sets of results are the same trial."""
+"""Pairs the rows of two sets of results that belong to the same trial."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from toolkit.analysis.wording import Row, json_value
 from toolkit.base.errors import UsageError
 from toolkit.store import database, load
 from toolkit.store.frames import to_frame
-from toolkit.store.intake import read_results
+from toolkit.store.result_files import read_results
 from toolkit.store.schema import TRIALS
 
 Results = pd.DataFrame | str | os.PathLike[str]
@@ -21,7 +21,7 @@ Runs = list[Row]
 """The rows of one trial in one place, oldest first."""
 
 # A key leaves out where the trial ran. Rows of one place pair first, then the nearest that remain.
-_LIKENESSES: tuple[Callable[[Row], Hashable], ...] = (
+_MATCH_KEYS: tuple[Callable[[Row], Hashable], ...] = (
     lambda row: (row["join_key"], row["device"], row["machine"]),
     lambda row: (row["join_key"], row["device"].partition(":")[0]),
     lambda row: row["join_key"],
@@ -56,17 +56,17 @@ def changed_versions(old_json: str, new_json: str) -> dict[str, tuple[str, str]]
 
 
 def pairs(old: Results, new: Results, repeats: int) -> list[Pair]:
-    """In the order of `new`, then the trials that only `old` has."""
+    """Return the pairs in the order of `new`, followed by the trials that only `old` has."""
     old_rows, new_rows = _rows("old", old), _rows("new", new)
     keys = current_keys([*old_rows, *new_rows])
     before, after = _trials(old_rows, keys), _trials(new_rows, keys)
     partners: dict[int, Runs] = {}
-    for likeness in _LIKENESSES:
+    for match_key in _MATCH_KEYS:
         waiting: dict[Hashable, list[Runs]] = {}
         for runs in before:
-            waiting.setdefault(likeness(runs[-1]), []).append(runs)
+            waiting.setdefault(match_key(runs[-1]), []).append(runs)
         for index, runs in reversed(list(enumerate(after))):
-            if index not in partners and (candidates := waiting.get(likeness(runs[-1]))):
+            if index not in partners and (candidates := waiting.get(match_key(runs[-1]))):
                 partners[index] = candidates.pop()
         before = [runs for group in waiting.values() for runs in group]
     found = [(partners.get(index, []), runs) for index, runs in enumerate(after)]
@@ -75,14 +75,14 @@ def pairs(old: Results, new: Results, repeats: int) -> list[Pair]:
 
 
 def read(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """The trials of a store, or of an export in any format."""
+    """Read the trials of a store, or of an export in any format."""
     if (file := database.store_path(path)).suffix.lower() not in (".csv", ".json"):
         return load(file)
     try:
-        bundles = read_results(file).bundles
+        batches = read_results(file).batches
     except OSError as error:
         raise UsageError(f"Cannot read {file} ({error.strerror}): check the path.") from error
-    return pd.concat([to_frame(bundle.select(list(TRIALS))) for bundle in bundles])
+    return pd.concat([to_frame(batch.select(list(TRIALS))) for batch in batches])
 
 
 def _rows(side: str, results: Results) -> list[Row]:
@@ -105,23 +105,23 @@ def _rows(side: str, results: Results) -> list[Row]:
 
 
 def _trials(rows: list[Row], keys: dict[str, str]) -> list[Runs]:
-    """Ordered by their newest rows."""
+    """Group the rows by trial and place. The groups are in the order of their newest rows."""
     trials: dict[Hashable, Runs] = {}
     for stored in rows:
         row = {**stored, "join_key": keys.get(stored["trial_key"], stored["trial_key"])}
-        place = _LIKENESSES[0](row)
+        place = _MATCH_KEYS[0](row)
         trials[place] = [*trials.pop(place, []), row]
     return list(trials.values())
 
 
 def _not_in(old: Runs, new: Runs) -> Runs:
-    """A store that began as a copy of the old one holds its rows too, which are no new evidence."""
+    """Drop the new rows that `old` has too, as when one store began as a copy of the other."""
     shared = {row["run_id"] for row in old} - {""}
     return [row for row in new if row["run_id"] not in shared] or new
 
 
 def _newest(runs: Runs, count: int) -> Runs:
-    """The newest row decides the status. Earlier ones count only as repeats of it."""
+    """Return the newest row, which decides the status, and up to `count - 1` repeats of it."""
     if not runs:
         return []
     alike = [row for row in runs if all(row[n] == runs[-1][n] for n in ("status", "versions"))]

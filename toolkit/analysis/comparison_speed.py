@@ -1,4 +1,4 @@
-"""Whether a trial's paired speed-up changed by more than it does between identical runs.
+"""Decides whether a trial's speed-up changed by more than it does between identical runs.
 
 A row's own interval covers one process for a few seconds. Another process lays its memory out
 differently and meets the machine in another state, so reruns scatter far more widely than that.
@@ -10,8 +10,8 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from toolkit.analysis.answers import is_baseline
 from toolkit.analysis.comparison_pairs import Pair, Runs
+from toolkit.analysis.recommendations import is_baseline
 
 # A gate looks at many trials at once, so each gets a 99.9% interval, where a row has a 95% one.
 _Z_GATE, _Z_ROW = 3.29, 1.96
@@ -22,7 +22,7 @@ RERUN_SPREAD = 0.015
 # baselines comes through in a speed-up, beyond the scatter that `RERUN_SPREAD` already allows for.
 SENSITIVITY = 0.7
 _CALM = 0.04
-# Yet pairing bounds the harm. With this spread a change must pass 1.45x, which identical runs
+# Paired timing limits that effect. With this spread a change must pass 1.45x, which identical runs
 # seldom do even on a virtual machine whose own speed varies twofold.
 WIDEST_SPREAD = 0.08
 # Where they do, the trial's own baseline moved too. With this share of that move as its spread, a
@@ -36,7 +36,7 @@ _GUESS_WEIGHT = 2
 SMALLEST_CHANGE = math.log(1.05)
 # `same` promises that a change of this size would have shown.
 RULED_OUT = math.log(1.15)
-# Under `RULED_OUT`, so that such a slowdown of the baseline itself is flagged.
+# This is under `RULED_OUT`, so that such a slowdown of the baseline itself is flagged.
 BASELINE_MOVE = math.log(1.10)
 _LEVEL_WITH_BASELINE = math.log(1.025)
 _BASELINE_LIBRARIES = {"torch", "cuda", "python"}
@@ -55,7 +55,7 @@ def baseline_change(pair: Pair) -> float:
 
 
 def unsteadiness(pairs: Iterable[Pair]) -> float:
-    """How unevenly the machine ran: the scatter of the baselines' changes about their median.
+    """Measure the machine's noise, as the scatter of the baselines' changes about their median.
 
     The upper quartile stands for it, so that a few baselines that really changed do not count.
     """
@@ -68,14 +68,14 @@ def unsteadiness(pairs: Iterable[Pair]) -> float:
     scatter = quartile * (1 + _FEW_BASELINES / len(changes)) if len(changes) > 1 else 0.0
     if len(changes) >= _MANY_BASELINES or math.isclose(quartile, 0, abs_tol=1e-9):
         return scatter
-    # So few tell little, but an uneven machine also shows in how far the slowest calls lag.
+    # A few baselines say little, but noise also shows in how far the slowest calls lag.
     sides = [runs for pair in timed for runs in (pair.old, pair.new)]
     lags = [_mean(_logs(s, "latency_p95_ms")) - _mean(_logs(s, "latency_ms")) for s in sides]
     return max(scatter, statistics.median([lag for lag in lags if lag >= 0] or [0.0]))
 
 
 def judge_speed(pair: Pair, scatter: float) -> Speed:
-    """`scatter` is the `unsteadiness` of the whole comparison."""
+    """Judge a pair's change in speed. `scatter` is the `unsteadiness` of the whole comparison."""
     change = _change(pair, "speedup")
     if math.isnan(change):
         timed = [not math.isnan(runs[-1]["latency_ms"]) for runs in (pair.old, pair.new)]
@@ -100,7 +100,7 @@ def judge_speed(pair: Pair, scatter: float) -> Speed:
 
 
 def typical(runs: Runs, column: str) -> float:
-    """The geometric mean, or NaN if a run has no value."""
+    """Return the geometric mean, or NaN if a run has no value."""
     return runs[0][column] if len(runs) == 1 else math.exp(_mean(_logs(runs, column)))
 
 
@@ -126,13 +126,13 @@ def _standard_error(pair: Pair, scatter: float) -> float:
 
 
 def _runs_the_baselines_kernels(pair: Pair) -> bool:
-    """A trial that was level with eager in eager's precision feels the machine just as it does."""
+    """Tell whether the trial was as fast as eager in fp32, so that noise affects both alike."""
     level = abs(_mean(_logs(pair.old, "speedup"))) < _LEVEL_WITH_BASELINE
     return level and pair.old[-1]["precision"] == "fp32"
 
 
 def _baseline_explains(pair: Pair, change: float) -> bool:
-    """Whether eager may be what changed, rather than the trial."""
+    """Tell whether eager may be what changed, rather than the trial."""
     if not abs(baseline_change(pair)) > BASELINE_MOVE:
         return False
     own = -_change(pair, "latency_ms")

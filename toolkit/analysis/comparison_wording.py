@@ -1,4 +1,4 @@
-"""How a comparison reads, the same in the terminal, the chart and the dashboard."""
+"""Words a comparison, in the same way for the terminal, the chart and the dashboard."""
 
 import math
 
@@ -11,7 +11,7 @@ from toolkit.base.texts import visible
 
 
 def summary(changes: pd.DataFrame) -> list[str]:
-    """The sentences to read before the rows."""
+    """Return the sentences that sum up the comparison. The first is its headline."""
     shared = changes[compared(changes)]
     left_out = changes.loc[~compared(changes), "status_change"]
     left_out = left_out.map({"added": "only in the new", "missing": "only in the old"})
@@ -47,7 +47,7 @@ def status_text(row: Row) -> str:
 
 
 def accuracy_text(row: Row) -> str:
-    """Such as `worse 30x`."""
+    """Return text such as `worse 30x`."""
     low, high = sorted((row["error_old"], row["error_new"]))
     if row["accuracy"] not in ("better", "worse") or not 0 < low < high < math.inf:
         return str(row["accuracy"])
@@ -56,7 +56,7 @@ def accuracy_text(row: Row) -> str:
 
 
 def speed_text(row: Row) -> str:
-    """Such as `slower 0.87x (0.80-0.94)`, with the interval rounded outwards."""
+    """Return text such as `slower 0.87x (0.80-0.94)`, with the interval rounded outwards."""
     ratio, low, high = (row[f"speed_ratio{end}"] for end in ("", "_low", "_high"))
     if math.isnan(ratio):
         return str(row["speed"])

@@ -1,4 +1,4 @@
-"""Which rows may be compared with each other, and what to call each such group."""
+"""Groups the rows that may be compared with each other, and gives each group a title."""
 
 import functools
 from collections import defaultdict
@@ -24,7 +24,7 @@ _CHOICE = ["backend", "options", "precision"]
 
 
 def complete(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
-    """A working copy, indexed by position, that has every column of a trial and no NA flag.
+    """Return a copy, indexed by position, that has every column of a trial and no NA flag.
 
     A user's frame may have lost columns, and its dtypes on the way through CSV or JSON.
     """
@@ -42,7 +42,7 @@ def complete(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
 
 
 def typed(df: pd.DataFrame) -> pd.DataFrame:
-    """Like `complete`, without adding columns."""
+    """Convert the columns as `complete` does, without adding any."""
     kinds = {name: column.kind for name, column in TRIALS.items()} | {TITLE: "text"}
     rows = df.reset_index(drop=True)
     columns = {name: _typed(rows[name], kinds[name]) for name in rows if name in kinds}
@@ -50,7 +50,7 @@ def typed(df: pd.DataFrame) -> pd.DataFrame:
 
 
 def current(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of `complete` rows, the newest of each trial, with its `group` numbered from 0.
+    """Keep the newest `complete` row of each trial, and number their groups from 0.
 
     The newest counts whatever its status: an old success does not outlive a new failure.
     """
@@ -58,7 +58,7 @@ def current(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def numbered(rows: pd.DataFrame) -> pd.DataFrame:
-    """The rows with a number for each `group` of comparable ones, and one for each `trial`."""
+    """Add the columns `group`, which comparable rows share, and `trial`, which repeats share."""
     keyless = rows["case_key"] == ""
     names = [rows[name].where(keyless) for name in _CASE_WITHOUT_KEY if name in rows]
     group = _numbers(
@@ -72,19 +72,19 @@ def numbered(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def newest(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of `numbered` rows, the one that counts for each trial."""
+    """Keep the one `numbered` row that counts for each trial."""
     by_age = rows[AGE].sort_values("created_at", kind="stable", na_position="first")
     untimed = ~by_age["tool"].isin(SWEEP_TOOLS) & by_age["latency_ms"].isna()
     if untimed.any():
-        # `explain` repeats a trial without timing it. That is news only if the verdict changed.
+        # `explain` repeats a trial without timing it. Its row counts only if the status changed.
         measured = by_age["status"].where(~untimed).groupby(by_age["trial"]).transform("last")
-        news = (by_age["status"] != measured) & ~by_age["trial"].duplicated(keep="last")
-        by_age = by_age[~untimed | news]
+        changed = (by_age["status"] != measured) & ~by_age["trial"].duplicated(keep="last")
+        by_age = by_age[~untimed | changed]
     return rows.loc[by_age.index[~by_age["trial"].duplicated(keep="last")].sort_values()]
 
 
 def titles(rows: pd.DataFrame) -> dict[int, str]:
-    """For each group of `current` rows, the case's name and whatever tells it from the others."""
+    """Return a title for each group of `current` rows: its case's name, made unique if needed."""
     if TITLE in rows:
         return dict(sorted(zip(rows["group"], rows[TITLE], strict=True)))
     cases = rows.drop_duplicates("group", keep="last").set_index("group").sort_index()
@@ -129,7 +129,7 @@ def _typed(values: pd.Series, kind: str) -> pd.Series:
     try:
         if kind != "bool":
             return values.astype("float64").astype("Int64" if kind == "int" else "float64")
-        # No tolerance was given, no tolerance was missed.
+        # A row without a tolerance has not missed one.
         return values.astype("boolean").fillna(values.name == "within_tolerance").astype(bool)
     except (TypeError, ValueError) as error:
         raise UsageError(

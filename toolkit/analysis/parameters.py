@@ -1,4 +1,4 @@
-"""Which cases differ in one parameter alone, so that a line through them means something."""
+"""Finds the cases that differ in one parameter alone, so that a chart may join them with a line."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from toolkit.base.texts import visible
 
 # A family's inputs and ranges follow from its parameters.
 _DERIVED = ("inputs", "dynamic")
-# It tells the versions of a case file apart, but is no axis to draw along.
+# The digest tells the versions of a case file apart, but it cannot be an axis.
 _DIGEST = "sha256"
 _COLUMNS = ("threads", "distribution", "seed")
 _OWN_MODELS = ("", "custom", "file")
@@ -39,7 +39,7 @@ class Series:
 
 
 def swept(rows: pd.DataFrame) -> dict[str, list[Series]]:
-    """Of `current` rows, each parameter that was swept, with the cases that differ in it alone."""
+    """Return each parameter that `current` rows vary, with the cases that differ only in it."""
     cases = records(rows.sort_values("created_at").drop_duplicates("group", keep="last"))
     kinds: dict[tuple[str, ...], list[tuple[int, dict[str, Value]]]] = defaultdict(list)
     for case in sorted(cases, key=lambda case: case["group"]):
@@ -69,14 +69,14 @@ def value_of(value: Any) -> Value:
 
 
 def shape_value(text: str) -> Value:
-    """The value of a detail record's `shape`, such as `4x10x16, 4x16`."""
+    """Return the value of a detail record's `shape`, such as `4x10x16, 4x16`."""
     shapes = re.findall(r"\d+(?:x\d+)*", text)
     size = sum(math.prod(map(int, shape.split("x"))) for shape in shapes)
     return Value(visible(text), size or None)
 
 
 def with_trial_faults(shapes: pd.DataFrame, trials: pd.DataFrame) -> pd.DataFrame:
-    """Records of shapes, each with its trial's status where no single shape accounts for that.
+    """Give the records of shapes their trial's status, where no single shape explains it.
 
     A stale output, a result that changed during timing and a fallback are found for a whole trial.
     """
@@ -87,7 +87,7 @@ def with_trial_faults(shapes: pd.DataFrame, trials: pd.DataFrame) -> pd.DataFram
 
 
 def _settings(case: Row) -> tuple[str, dict[str, Value]]:
-    """What the case is a variant of, and all that makes it this variant."""
+    """Return the name of the case's model or family, and the values that make it this variant."""
     params = json_value(case["params"], dict)
     columns = {name: None if pd.isna(case[name]) else case[name] for name in _COLUMNS}
     if case["family"] in _OWN_MODELS:
@@ -107,13 +107,13 @@ def _series(
     varied = [key for key in members[0][1] if len({own[key].label for _, own in members}) > 1]
     for parameter in [key for key in varied if key != _DIGEST]:
         others = [key for key in varied if key != parameter]
-        # Of cases that differ in nothing that is recorded, such as an edited model, the last.
+        # If cases differ in nothing that is recorded, as an edited model does, the last counts.
         lines: dict[tuple[str, ...], dict[Value, int]] = defaultdict(dict)
         for group, own in members:
             lines[tuple(own[key].label for key in others)][own[parameter]] = group
         lines = {rest: line for rest, line in lines.items() if len(line) > 1}
-        telling = [n for n in range(len(others)) if len({rest[n] for rest in lines}) > 1]
+        distinguishing = [n for n in range(len(others)) if len({rest[n] for rest in lines}) > 1]
         for rest, line in lines.items():
-            detail = ", ".join([*context, *(f"{others[n]}={rest[n]}" for n in telling)])
+            detail = ", ".join([*context, *(f"{others[n]}={rest[n]}" for n in distinguishing)])
             title = visible((name or "unnamed") + (detail and f" ({detail})"))
             yield parameter, Series(title, {group: value for value, group in line.items()})

@@ -1,4 +1,4 @@
-"""After how many calls compiling has paid for itself."""
+"""Works out after how many calls compiling has paid for itself."""
 
 import math
 
@@ -7,9 +7,9 @@ import pandas as pd
 
 
 def break_even(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of `current` rows the compiled, timed and `ok` ones, with `calls` and their `outlook`.
+    """Keep the compiled, timed and `ok` rows of `current` ones, and add `calls` and `outlook`.
 
-    That is the compile time over what one call saves against eager fp32. `calls_low` and
+    `calls` is the compile time over what one call saves against eager fp32. `calls_low` and
     `calls_high` follow from the speed-up's interval. The outlook is `pays`, `never` if the trial
     is slower, or `undecided` if the interval includes 1; only `pays` has finite calls.
     """

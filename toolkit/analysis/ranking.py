@@ -1,4 +1,4 @@
-"""The fastest rows of each case, and those that trade speed for accuracy."""
+"""Finds the fastest rows of each case, and those that trade speed for accuracy."""
 
 import math
 
@@ -14,7 +14,7 @@ METRICS = ("error", "max_error", "max_abs_error", "excess", "error_vs_eager")
 def best(
     df: pd.DataFrame, budget: float | None = None, metric: str = "error", emulated: bool = False
 ) -> pd.DataFrame:
-    """The fastest `ok` row of each case whose `metric` is at most `budget`.
+    """Return the fastest `ok` row of each case whose `metric` is at most `budget`.
 
         best(df, budget=1e-3)[["case", "backend", "precision", "speedup"]]
 
@@ -31,16 +31,16 @@ def best(
 
 
 def frontier(df: pd.DataFrame, metric: str = "error", emulated: bool = False) -> pd.DataFrame:
-    """The `ok` rows that no other row of their case beats in both speed and `metric`.
+    """Return the `ok` rows that no other row of their case beats in both speed and `metric`.
 
-    Case by case, fastest first. Rows take part and are ranked as in `best`.
+    They come case by case, fastest first. Rows take part and are ranked as in `best`.
     """
     rows = _candidates(df, metric, emulated, needs_metric=True)
     return df.iloc[unbeaten(rows, metric).index].copy()
 
 
 def ranked(rows: pd.DataFrame, metric: str = "error", emulated: bool = False) -> pd.DataFrame:
-    """Of `current` rows, those that may be recommended: group by group, fastest first."""
+    """Return the `current` rows that may be recommended, group by group and fastest first."""
     timed = rows["speedup"].notna() | rows["latency_ms"].notna()
     rows = rows[timed & (rows["status"] == "ok") & (emulated | ~rows["emulated"])]
     # Latencies of different trials were taken at different moments, so they decide only among
@@ -51,7 +51,7 @@ def ranked(rows: pd.DataFrame, metric: str = "error", emulated: bool = False) ->
 
 
 def unbeaten(rows: pd.DataFrame, metric: str = "error") -> pd.DataFrame:
-    """Of `ranked` rows, those more accurate than every faster one."""
+    """Return the `ranked` rows that are more accurate than every faster one."""
     rows = rows[rows[metric].notna()]
     lowest = rows.groupby("group")[metric].cummin()
     improves = rows[metric] < lowest.groupby(rows["group"]).shift().fillna(math.inf)

@@ -1,4 +1,4 @@
-"""A large table of trials, grouped once so that filtering it and taking a page of it are cheap."""
+"""Groups a large table of trials once, so that filtering and paging it are cheap."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -21,11 +21,11 @@ COLUMNS = (
     *("speedup", "speedup_low", "speedup_high", "inconclusive", "launch_bound"),
     *("emulated", "weak_check", "mutates_inputs", "within_tolerance", "repaired"),
 )
-"""What it takes to filter, rank and describe trials."""
+"""The columns that are needed to filter, rank and describe trials."""
 
 
 class Results:
-    """Rows that have at least `COLUMNS`. Cases are in the order in which they were first run."""
+    """Holds rows that have at least `COLUMNS`. Cases are in the order of their first runs."""
 
     def __init__(self, df: pd.DataFrame, newest_run_first: bool = False) -> None:
         rows = numbered(pd.DataFrame({name: _joined(own) for name, own in typed(df).items()}))
@@ -40,7 +40,7 @@ class Results:
         self._last: tuple[object, Selection] | None = None
 
     def values(self, column: str) -> list[str]:
-        """The column's distinct values as text, for a filter to offer."""
+        """Return the column's distinct values as text, for a filter to offer."""
         if column not in self._values:
             found = self.rows[column].dropna().unique().tolist()
             self._values[column] = [str(value) for value in found if value != ""]
@@ -48,7 +48,7 @@ class Results:
 
     @functools.cached_property
     def runs(self) -> dict[str, str]:
-        """A label for each run's id, newest first."""
+        """Map each run's id to a label, newest first."""
         runs = self.rows.groupby("run_id", sort=False).agg(
             began=("created_at", "min"),
             case=("case", "first"),
@@ -64,7 +64,7 @@ class Results:
         return labels
 
     def matching(self, filters: Mapping[str, Sequence[str]]) -> "pd.Series[bool]":
-        """Which rows have one of the wanted values in each column. No values means any."""
+        """Mark the rows that have a wanted value in each column. An empty list allows any."""
         keep = pd.Series(True, index=self.rows.index)
         for column, wanted in filters.items():
             if wanted:
@@ -73,7 +73,7 @@ class Results:
         return keep
 
     def select(self, filters: Mapping[str, Sequence[str]]) -> "Selection":
-        """The last selection is kept, as most clicks leave the filters as they are."""
+        """Apply the filters. The last result is cached, as most clicks leave them unchanged."""
         wanted = {column: list(values) for column, values in filters.items() if values}
         if (last := self._last) is None or last[0] != wanted:
             keep = self.matching(wanted)
@@ -90,7 +90,7 @@ class Selection:
 
     @functools.cached_property
     def cases(self) -> pd.DataFrame:
-        """One row of each group, in order."""
+        """Return one row of each group, in order."""
         return self.rows.drop_duplicates("group", keep="last").sort_values("group")
 
     @property
@@ -98,21 +98,21 @@ class Selection:
         return self.cases["group"].tolist()
 
     def of(self, groups: Sequence[int]) -> pd.DataFrame:
-        """The rows of these groups, `titled`."""
+        """Return the rows of these groups, with their titles."""
         return self.titled(self.rows[self.rows["group"].isin(groups)])
 
     def in_order(self) -> pd.DataFrame:
         return self.rows.sort_values("group", kind="stable")
 
     def not_ok(self) -> pd.DataFrame:
-        """Failures first, then what was refused or only built."""
+        """Return the failures first, then the trials that were refused or only built."""
         rows = self.rows.loc[self.rows["status"] != "ok", ["status", "group"]]
         # An engine that was only built says the least.
-        excuse = (~rows["status"].isin(FAILURES)).astype(int) + (rows["status"] == "built")
-        return self.rows.loc[rows.assign(excuse=excuse).sort_values(["excuse", "group"]).index]
+        rank = (~rows["status"].isin(FAILURES)).astype(int) + (rows["status"] == "built")
+        return self.rows.loc[rows.assign(rank=rank).sort_values(["rank", "group"]).index]
 
     def titled(self, rows: pd.DataFrame, sort: bool = True) -> pd.DataFrame:
-        """Some of the rows, with the titles that their cases have among all the selected ones."""
+        """Add to some of the rows the titles that their cases have in the whole selection."""
         # A title depends only on the case's namesakes, and on whether places differ.
         cases = self.cases
         own = cases.loc[cases["group"].isin(rows["group"]), "case"].unique()
@@ -122,12 +122,12 @@ class Selection:
 
 
 def _joined(values: pd.Series) -> pd.Series:
-    """Text comes in chunks, which Arrow would join again each time that rows are picked."""
+    """Join a text column's chunks once, or Arrow would do so each time that rows are picked."""
     if values.dtype != "str" or not isinstance(values.dtype, pd.StringDtype):
         return values
     return pa.table({"text": values}).combine_chunks()["text"].to_pandas().astype(values.dtype)
 
 
 def when(moment: pd.Timestamp) -> str:
-    """In local time."""
+    """Format the moment in local time."""
     return "undated" if pd.isna(moment) else f"{moment.to_pydatetime().astimezone():%b %d %H:%M:%S}"

@@ -1,9 +1,9 @@
-"""A trial's outcome in plain sentences."""
+"""Describes a trial's outcome in plain sentences."""
 
 import math
 
 from toolkit.analysis import wording
-from toolkit.analysis.answers import BASELINE, is_baseline
+from toolkit.analysis.recommendations import BASELINE, is_baseline
 from toolkit.analysis.wording import Row, error_text, excess_text
 from toolkit.base.texts import visible
 
@@ -30,7 +30,7 @@ _DOUBTS = {
 
 
 def verdict(row: Row) -> str:
-    """Whether it is right, whether it is faster, and what to doubt."""
+    """Say whether the trial is correct, whether it is faster, and what to doubt."""
     doubts = [_DOUBTS[mark].format(precision=row["precision"]) for mark in wording.marks(row)]
     speed = [_speed(row)] * (row["status"] == "ok")
     sentences = [f"{wording.choice_label(row)} {_accuracy(row)}.", *speed, *doubts]

@@ -1,4 +1,4 @@
-"""How a row reads, the same in the terminal, the charts and the dashboard."""
+"""Words a row's values, in the same way for the terminal, the charts and the dashboard."""
 
 import json
 import math
@@ -25,18 +25,18 @@ _OFF_TOLERANCE = "off-tolerance"
 MARKS = {mark: TRIALS[column].meaning for mark, column in _FLAGS.items()} | {
     _OFF_TOLERANCE: "an entry missed the sweep's rtol and atol"
 }
-"""What to know before trusting a row's numbers."""
+"""The meaning of each mark that qualifies a row's numbers."""
 
 
 def records(rows: pd.DataFrame) -> list[Row]:
-    """As `to_dict("records")`, which takes several times as long."""
+    """Return what `to_dict("records")` does, several times faster."""
     columns = [rows[name].tolist() for name in rows]
     names = list(rows.columns)
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def json_value(text: str, kind: type) -> Any:
-    """What a JSON column holds, or an empty `kind` if it holds something else."""
+    """Parse a JSON cell. Return an empty `kind` if it holds anything else."""
     try:
         value = json.loads(text)
     except (ValueError, TypeError):
@@ -52,7 +52,7 @@ def marks(row: Row) -> list[str]:
 
 
 def backend_label(row: Row) -> str:
-    """The backend with its options, as `-b` takes it."""
+    """Return the backend with its options, as `-b` takes it."""
     try:
         options = json.loads(row["options"] or "{}")
     except ValueError:
@@ -67,7 +67,7 @@ def choice_label(row: Row) -> str:
 
 
 def conditions(rows: pd.DataFrame) -> list[str]:
-    """Where the rows were measured: a line for each machine, device and thread count."""
+    """Return a line for each machine, device and thread count that the rows were measured on."""
     places = rows[["machine", "device", "threads"]].drop_duplicates().itertuples(index=False)
     return [
         visible(f"{machine}, {device}" + ("" if pd.isna(n) else f", {counted(n, 'thread')}"))
@@ -80,13 +80,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def tally(words: Iterable[str]) -> str:
-    """Such as `12 ok, 3 built`, commonest first."""
+    """Count the words, commonest first, as in `12 ok, 3 built`."""
     counts = Counter(words.tolist() if isinstance(words, pd.Series) else words).most_common()
     return ", ".join(f"{count} {visible(str(word))}" for word, count in counts)
 
 
 def error_text(error: float) -> str:
-    """Two digits: other inputs from the same distribution would change the third."""
+    """Show two digits, since other inputs from the same distribution would change the third."""
     return "" if math.isnan(error) else "0" if error == 0 else f"{error:.1e}"
 
 
@@ -97,7 +97,7 @@ def excess_text(excess: float) -> str:
 
 
 def latency_text(row: Row) -> str:
-    """Milliseconds, to three digits, or two where the timing was noisy."""
+    """Show milliseconds to three digits, or to two if the timing was noisy."""
     value = row["latency_ms"]
     if not 0 < value < math.inf:
         return ""
@@ -116,7 +116,7 @@ def rounded_speedup(row: Row) -> float:
 
 
 def interval_text(row: Row) -> str:
-    """Rounded outwards, so that it never looks tighter than it is."""
+    """Round the interval outwards, so that it never looks tighter than it is."""
     low, high = row["speedup_low"], row["speedup_high"]
     if not (0 < low <= high < math.inf and speedup_text(row)):
         return ""
@@ -127,7 +127,7 @@ def interval_text(row: Row) -> str:
 
 
 def _decimals(row: Row) -> int:
-    """Down to the first digit that the interval leaves in doubt: two or three digits in all."""
+    """Count the decimals down to the first doubtful digit, for two or three digits in all."""
     magnitude = math.floor(math.log10(row["speedup"]))
     width = row["speedup_high"] - row["speedup_low"]
     unknown = magnitude - 1 if row.get("inconclusive") is True else magnitude - 2

@@ -1,4 +1,4 @@
-"""A case file's text, and the digest that rows record of it. Never imports torch."""
+"""Reads a case file's text, and computes the digest that rows record. It never imports torch."""
 
 import hashlib
 import importlib.util
@@ -8,7 +8,7 @@ from toolkit.base.texts import read_text
 
 
 def read_source(path: Path) -> str:
-    """As Python reads it, or else as Windows saves it."""
+    """Decode the file as Python does, or else in the encodings that Windows editors use."""
     try:
         return importlib.util.decode_source(path.read_bytes())
     except (SyntaxError, UnicodeError):
@@ -20,5 +20,5 @@ def text_digest(code: str) -> str:
 
 
 def source_digest(path: Path) -> str:
-    """The `sha256` among the parameters of a case file's rows."""
+    """Return the `sha256` that a case file's rows have among their parameters."""
     return text_digest(read_source(path))

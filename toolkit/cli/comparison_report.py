@@ -1,4 +1,4 @@
-"""A comparison on standard output, and what a gate holds against it."""
+"""Prints a comparison, and decides whether it passes `--check`."""
 
 import sys
 
@@ -29,8 +29,8 @@ def show_comparison(changes: pd.DataFrame, layout: Format) -> None:
     write(sys.stdout, text)
 
 
-def objections(changes: pd.DataFrame, strict: bool) -> list[str]:
-    """Why the check fails; empty if it passes."""
+def check_failures(changes: pd.DataFrame, strict: bool) -> list[str]:
+    """Return the reasons why the check fails. There are none if it passes."""
     if not compared(changes).any():
         return ["no trial ran on both sides, so run the same sweep for each"]
     counts = {"regression": changes["regression"]}

@@ -1,4 +1,4 @@
-"""`opgauge app`."""
+"""The `opgauge app` command."""
 
 import importlib.util
 import os
@@ -48,7 +48,7 @@ def app(
 
 
 def find_script(root: Path) -> Path:
-    """The dashboard beside the package: `opgauge_app` from a wheel, `app` in a checkout."""
+    """Find the dashboard's script: in `opgauge_app` for a wheel, or in `app` for a checkout."""
     for folder in ("opgauge_app", "app"):
         if (script := root / folder / "streamlit_app.py").is_file():
             return script

@@ -1,4 +1,4 @@
-"""The tables of detail records, trial by trial."""
+"""Lays out detail records and tracebacks for the terminal, trial by trial."""
 
 import math
 from typing import Any

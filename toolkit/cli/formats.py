@@ -1,4 +1,4 @@
-"""Rows on standard output: for people, for programs and for spreadsheets."""
+"""Prints rows as a table, as JSON or as CSV."""
 
 import json
 import math
@@ -10,8 +10,8 @@ import pandas as pd
 
 from toolkit.cli.details import details_report
 from toolkit.cli.options import Format
-from toolkit.cli.report import trials_report
 from toolkit.cli.streams import write
+from toolkit.cli.trials_report import trials_report
 from toolkit.store.database import table_columns
 from toolkit.store.exchange import csv_bytes
 
@@ -28,14 +28,14 @@ def show(rows: pd.DataFrame, layout: Format, table: str = "trials") -> None:
 
 
 def json_text(rows: Iterable[dict[Any, Any]], nested: Sequence[str] = ()) -> str:
-    """A list with a row on each line. The `nested` columns hold JSON text, and become objects."""
+    """Write a JSON list with a row on each line. The `nested` columns become objects."""
     records = (row | {name: json.loads(row[name] or "null") for name in nested} for row in rows)
     lines = ",\n".join(json.dumps(_strict(record), allow_nan=False) for record in records)
     return f"[\n{lines}\n]\n" if lines else "[]\n"
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN, no infinity and no time."""
+    """Replace NaN, infinities and times, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     if isinstance(value, list):

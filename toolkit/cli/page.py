@@ -1,4 +1,4 @@
-"""Text laid out for a terminal or a log. Nothing in it is read as markup."""
+"""Lays out text for a terminal or a log. None of the text is read as markup."""
 
 import shutil
 import sys
@@ -27,7 +27,7 @@ class Page:
         self.hanging(Text(), text, style)
 
     def hanging(self, head: Text | str, text: str, style: str = "") -> None:
-        """The head, then the text wrapped to the right of it."""
+        """Add the head, and wrap the text to the right of it."""
         head = Text(visible(head)) if isinstance(head, str) else head
         indent = head.cell_len
         if text and self._width - indent < min(_NARROWEST_TAIL, cell_len(text)):
@@ -42,7 +42,7 @@ class Page:
     def row(
         self, cells: Sequence[str], columns: "Columns", style: str = "", tail: str = ""
     ) -> None:
-        """A table's row. The last cell wraps, in the style `tail`."""
+        """Add a table's row. The last cell wraps, and has the style `tail`."""
         line = " " * _INDENT
         for index, (cell, width) in enumerate(zip(cells, columns.widths, strict=False)):
             cell = visible(cell)
@@ -62,7 +62,7 @@ class Page:
 
 
 class Columns:
-    """Widths that suit all of a table's rows, and which columns align to the right."""
+    """Holds the widths that suit all of a table's rows, and which columns align right."""
 
     def __init__(
         self,

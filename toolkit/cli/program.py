@@ -1,4 +1,4 @@
-"""The subcommands put together, and the exit code of whatever ends one."""
+"""Registers the subcommands, and turns their errors into exit codes."""
 
 import sys
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ import typer
 import toolkit
 from toolkit.base.errors import UsageError
 from toolkit.cli import (
-    comparing,
+    compare,
     dashboard,
-    diagnosis,
-    exchanging,
+    doctor,
+    exchange,
     explaining,
-    reading,
     repairing,
+    results,
     scanning,
     sweeping,
 )
@@ -28,15 +28,15 @@ program = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 program.command()(sweeping.sweep)
-program.command()(reading.results)
+program.command()(results.results)
 program.command()(dashboard.app)
 program.command()(scanning.scan)
 program.command()(explaining.explain)
 program.command()(repairing.repair)
-program.command()(comparing.compare)
-program.command()(exchanging.export)
-program.command("import")(exchanging.import_)
-program.command()(diagnosis.doctor)
+program.command()(compare.compare)
+program.command()(exchange.export)
+program.command("import")(exchange.import_)
+program.command()(doctor.doctor)
 
 
 @program.callback(invoke_without_command=True)

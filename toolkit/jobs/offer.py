@@ -1,4 +1,4 @@
-"""What a form can offer on this machine: families, backends and their parameters."""
+"""Describes the families, backends and parameters that the Run form can offer on this machine."""
 
 import pickle
 import threading
@@ -16,7 +16,7 @@ class Parameter:
 
     name: str
     kinds: tuple[str, ...]
-    """What it takes, of bool, int, float, shape, text and none."""
+    """The kinds of value that it takes, from `specs.KINDS`."""
     default: Any
     examples: tuple[Any, ...] = ()
     closed: bool = False
@@ -55,7 +55,7 @@ class Device:
     backends: dict[str, BackendOffer]
     default_backends: dict[str, list[str]]
     default_precisions: dict[str, list[str]]
-    """Both by mode."""
+    """Both defaults are keyed by mode."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Offer:
     families: dict[str, Family]
     suites: tuple[str, ...]
     devices: dict[str, Device]
-    """The default one first."""
+    """The default device comes first."""
     settings: dict[str, Any]
     """The defaults of `sweep`."""
 
@@ -73,7 +73,7 @@ _known: list[Offer] = []
 
 
 def offer(again: bool = False) -> Offer:
-    """Asks a subprocess once, since finding out takes torch and every backend's library."""
+    """Ask a subprocess, once, since finding out imports torch and every backend's library."""
     with _lock:
         if again or not _known:
             job = Job("toolkit.jobs.survey")

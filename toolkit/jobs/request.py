@@ -1,4 +1,4 @@
-"""A sweep as a form describes it: its targets, its trial count and its command line."""
+"""Turns a form's entries into a sweep's targets, its count of cases and its command line."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ class Request:
     """Further arguments of `sweep`, where they differ from its defaults."""
 
     def command(self, store: Path) -> str:
-        """The same sweep, for a terminal."""
+        """Return the shell command that runs the same sweep."""
         words = ["opgauge", "sweep", *self.targets]
         for backend in self.backends or ():
             words += ["-b", backend]
@@ -38,14 +38,14 @@ class Request:
 def combinations(
     name: str, parameters: Sequence[Parameter], texts: Mapping[str, Sequence[str]]
 ) -> list[str]:
-    """A `name:key=value` for each combination of the texts. With none, a parameter is as usual."""
+    """Return a `name:key=value` for each combination. A parameter without texts is left out."""
     axes = []
     for parameter in parameters:
         try:
             values = dict.fromkeys(map(parameter.read, texts.get(parameter.name, ())))
         except UsageError as error:
             raise UsageError(f"{name}: {error}") from None
-        # The usual value is spelled out only beside others, to tell the names apart.
+        # A default is spelled out only beside other values, to tell the names apart.
         if list(values) not in ([], [parameter.default]):
             axes.append([f"{parameter.name}={exact_text(value)}" for value in values])
     if (count := math.prod(map(len, axes))) > MOST_COMBINATIONS:
@@ -57,7 +57,7 @@ def combinations(
 
 
 def case_file(text: str) -> str:
-    """The target for a typed path."""
+    """Check a path that the user typed, and return it as a target."""
     try:
         path = Path(text.strip()).expanduser().absolute()
         found = path.is_file()
@@ -71,7 +71,7 @@ def case_file(text: str) -> str:
 
 
 def count_cases(targets: Sequence[str], offer: Offer) -> int:
-    """As the sweep will count them: a case that is named in two ways runs once."""
+    """Count the cases as the sweep will: one that is named in two ways runs once."""
     return len({case for target in targets for case in _cases(target, offer)})
 
 

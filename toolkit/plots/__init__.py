@@ -1,4 +1,4 @@
-"""Plotly figures of results. Nothing here imports torch."""
+"""Draws results as Plotly figures. Nothing here imports torch."""
 
 from toolkit.plots.blame_figure import blame
 from toolkit.plots.comparison_figure import comparison

@@ -1,4 +1,4 @@
-"""Which modules cause a trial's error, beside the two measures that blame other modules."""
+"""Draws which modules cause a trial's error, beside their local and accumulated errors."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _MEASURES = {
 
 
 def blame(records: pd.DataFrame) -> go.Figure:
-    """A line for each of the worst modules, with its cause, local and accumulated error.
+    """Draw a line for each of the worst modules, with its cause, local and accumulated error.
 
         blame(explain(case))
         blame(load("runs.db", "blame"))

@@ -1,4 +1,4 @@
-"""What changed between two sets of results: a line for each trial."""
+"""Draws what changed between two sets of results, with a line for each trial."""
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -29,7 +29,7 @@ _BASELINE = {"symbol": "line-ns-open", "size": 13, "color": SLOWER, "line": {"wi
 
 
 def comparison(df: pd.DataFrame) -> go.Figure:
-    """The change in speed with its interval, and the old and new error. Regressions come first.
+    """Draw the change in speed with its interval, and both errors. Regressions come first.
 
         comparison(compare("before.db", "after.db"))
 
@@ -39,7 +39,7 @@ def comparison(df: pd.DataFrame) -> go.Figure:
         raise UsageError("comparison needs what compare returns: pass compare(old, new).")
     shared = df[compared(df)]
     rows: list[Row] = list(shared.to_dict("records"))
-    rows = sorted(rows, key=_interest)[:MOST_LINES]
+    rows = sorted(rows, key=_sort_key)[:MOST_LINES]
     hidden = {"not compared": len(df) - len(shared), "that changed least": len(shared) - len(rows)}
     reasons = ", ".join(f"{count} {reason}" for reason, count in hidden.items() if count)
     note = reasons and f"{len(df) - len(rows)} of {counted(len(df), 'trial')} not drawn: {reasons}."
@@ -61,7 +61,7 @@ def comparison(df: pd.DataFrame) -> go.Figure:
     return panels.framed(traces, layout, _LINE_PX * len(rows), 8, note, margin)
 
 
-def _interest(row: Row) -> tuple[bool, bool]:
+def _sort_key(row: Row) -> tuple[bool, bool]:
     verdicts = {row["status_change"], row["accuracy"], row["speed"]}
     return not row["regression"], verdicts <= {"", "same", "undecided"}
 

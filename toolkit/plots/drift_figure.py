@@ -1,4 +1,4 @@
-"""How training moves away from float64, step by step."""
+"""Draws how training moves away from float64, step by step."""
 
 import math
 
@@ -16,11 +16,11 @@ _MOST_STEP_TICKS = 8
 
 
 def drift(steps: pd.DataFrame) -> go.Figure:
-    """The error of the loss, the gradients and the weight updates at each training step.
+    """Draw the error of the loss, the gradients and the weight updates at each training step.
 
         drift(load("runs.db", "steps"))
 
-    A row of panels for each case, and a line for the newest run of each trial.
+    Each case has a row of panels, and the newest run of each trial has a line.
     """
     points = drift_points(steps)
     colours = encoding.colours(points.rows)

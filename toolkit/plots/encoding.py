@@ -1,4 +1,4 @@
-"""The look that all figures share: a colour for each backend, a shape for each precision."""
+"""Defines the look of all figures: a colour for each backend, a shape for each precision."""
 
 import html
 import math
@@ -17,7 +17,7 @@ Trace = dict[str, Any]
 
 # Okabe and Ito's palette, which stays distinct under colour blindness. The spare colours are
 # neither so dark nor so pale as to vanish in one of the themes.
-_USUAL = {
+_BACKEND_COLOURS = {
     "eager": "#0072B2",
     "inductor": "#E69F00",
     "onnxruntime": "#009E73",
@@ -49,13 +49,13 @@ def precision_order(name: str) -> tuple[int, str]:
 
 
 def colours(rows: Iterable[Row]) -> dict[str, str]:
-    """By label. A label keeps its colour from figure to figure, unless another has taken it."""
+    """Map labels to colours. Each keeps its colour in every figure, unless another has taken it."""
     found: dict[str, str] = {}
     for label in sorted({row["label"] for row in rows}):
         first = zlib.crc32(label.encode()) % len(_SPARE)
         spare = _SPARE[first:] + _SPARE[:first]
         free = (colour for colour in spare if colour not in found.values())
-        found[label] = _USUAL.get(label) or next(free, spare[0])
+        found[label] = _BACKEND_COLOURS.get(label) or next(free, spare[0])
     return found
 
 
@@ -66,13 +66,13 @@ def status_colour(status: str) -> str:
 
 
 def tint(colour: str, opacity: float) -> str:
-    """A see-through colour, on which the text of a light or a dark theme stays legible."""
+    """Return a translucent colour, on which the text of a light or a dark theme stays legible."""
     red, green, blue = bytes.fromhex(colour[1:])
     return f"rgba({red},{green},{blue},{opacity:.3g})"
 
 
 def markers(rows: list[Row], colour: str) -> Trace:
-    """The marks of `trusted` or doubtful rows, which a click can trace to their trials."""
+    """Return the markers for the rows: solid if trusted, hollow if doubtful, a cross if not ok."""
     shapes = [symbol(row["precision"]) + ("" if row["trusted"] else "-open") for row in rows]
     marker = {
         "symbol": [
@@ -87,7 +87,7 @@ def markers(rows: list[Row], colour: str) -> Trace:
 
 
 def hovers(rows: list[Row], *more: Callable[[Row], str]) -> Trace:
-    """What pointing at each row shows, and the `customdata` that names its trial."""
+    """Return each row's hover text, and the `customdata` that lets a click open its trial."""
     return {
         "hovertext": [_hover(row, [line(row) for line in more]) for row in rows],
         "hoverinfo": "text",
@@ -112,7 +112,7 @@ def _hover(row: Row, more: list[str]) -> str:
 
 
 def intervals(rows: list[Row], colour: str, name: str = "speedup") -> Trace:
-    """Error bars from the columns `name_low` and `name_high`."""
+    """Return error bars from the columns `name_low` and `name_high`."""
 
     def reach(end: str) -> list[float | None]:
         distances = (abs(row[f"{name}_{end}"] - row[name]) for row in rows)
@@ -123,7 +123,7 @@ def intervals(rows: list[Row], colour: str, name: str = "speedup") -> Trace:
 
 
 def legend(rows: list[Row]) -> list[Trace]:
-    """An entry for each backend and each precision, instead of one for every pair of them."""
+    """Return an entry for each backend and each precision, instead of one for every pair."""
     used = {row["precision"] for row in rows}
     precisions = sorted(used, key=precision_order)
     return [
@@ -139,7 +139,7 @@ def legend(rows: list[Row]) -> list[Trace]:
 
 
 def doubts(rows: list[Row]) -> list[Trace]:
-    """Entries for the hollow marks and the crosses, where there are any."""
+    """Return legend entries for the hollow marks and the crosses, if there are any."""
     keys = []
     if any(row["status"] == "ok" and not row["trusted"] for row in rows):
         hollow = {"symbol": "circle-open", "size": 9, "color": NEUTRAL}
@@ -150,12 +150,12 @@ def doubts(rows: list[Row]) -> list[Trace]:
 
 
 def key(name: str, mode: str = "markers", **style: Any) -> Trace:
-    """A legend entry that draws nothing."""
+    """Return a legend entry that draws nothing."""
     return {"x": [None], "y": [None], "name": plain(name, 40, lines=2), "mode": mode, **style}
 
 
 def plain(text: str, width: int | None = None, lines: int | None = None) -> str:
-    """Text that Plotly shows as it is, instead of reading HTML or TeX in it."""
+    """Escape and wrap text, so that Plotly reads no HTML or TeX in it."""
     text = visible(text)
     parts = textwrap.wrap(text, width) if width and len(text) > width else [text]
     if width and lines and len(parts) > lines:

@@ -1,4 +1,4 @@
-"""Every trial at a glance: cases down, backends and precisions across."""
+"""Draws every trial in one grid: cases down, backends and precisions across."""
 
 import math
 from typing import Any
@@ -31,7 +31,7 @@ Choice = tuple[str, str]
 
 
 def matrix(df: pd.DataFrame, value: str = "status") -> go.Figure:
-    """A heat map of each trial's `status`, `speedup` or `excess`, with the value in its cell.
+    """Draw a heat map of each trial's `status`, `speedup` or `excess`, with the value in its cell.
 
     A trial that is not `ok` shows its status whatever the value: a wrong answer has no speed-up
     worth reading. An asterisk marks an emulated, weakly checked or inconclusive one.
@@ -64,7 +64,7 @@ def matrix(df: pd.DataFrame, value: str = "status") -> go.Figure:
 
 
 def _blocks(rows: list[Row]) -> list[list[Row]]:
-    """The rows, in order, split between backends into blocks that are not too wide."""
+    """Split the rows between backends into blocks that are not too wide."""
     labels: list[list[str]] = [[]]
     columns = 0
     for label, own in sorted(by(rows, "label").items()):
@@ -130,7 +130,7 @@ def _cells(rows: list[Row], titles: list[str], choices: list[Choice], value: str
 
 
 def _look(row: Row, value: str) -> tuple[str, str]:
-    """A cell's text and colour."""
+    """Return a cell's text and colour."""
     status, number = str(row["status"]), row[value]
     if status != "ok":
         shows_excess = value == "excess" and status == "inaccurate" and not math.isnan(number)

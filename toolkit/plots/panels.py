@@ -1,4 +1,4 @@
-"""A grid of small charts under one legend. Each case gets its own, as no two are comparable."""
+"""Lays out small charts under one legend. Each case gets its own, as cases are not comparable."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ from toolkit.plots.scales import Scale
 Spec = dict[str, Any]
 """A figure's `data` and `layout`, which Plotly has not checked."""
 
-# In pixels. The gap holds one row's ticks and axis title; the next row's titles add to it.
+# These are pixels. The gap holds one row's ticks and axis title; the next row's titles add to it.
 _HEIGHTS = {1: 380, 2: 205}
 _SMALLEST_HEIGHT = 180
 _GAP, _BOTTOM, _LINE = 66, 48, 16
 _LEGEND = 34
-# Of the width. The wider gap holds the ticks and the name of a panel's own vertical axis.
+# These are shares of the width. The wider gap holds a panel's own vertical axis.
 _COLUMN_GAPS = {True: 0.035, False: 0.085}
 _CHARACTERS_ACROSS, _NAME_CHARACTERS, _CHARACTER_PX = 100, 48, 6
 FRAME = {"gridcolor": "rgba(127,134,145,0.18)", "showgrid": True, "zeroline": False}
@@ -60,7 +60,7 @@ def grid(
     share_y: bool = True,
     panel_height: int | None = None,
 ) -> Spec:
-    """The panels in rows of `columns`, with the note underneath.
+    """Lay out the panels in rows of `columns`, with the note underneath.
 
     With `share_y` the panels of a row have one scale. Without, a title may span its row.
     """
@@ -108,7 +108,7 @@ def _framed(
     left: int = 56,
     bottom: int = _BOTTOM,
 ) -> Spec:
-    """A figure with `height` pixels of charts, `top` for their titles, and the legend above."""
+    """Build a figure with `height` pixels of charts, `top` for their titles, and a legend above."""
     if note:
         text = plain(note, _CHARACTERS_ACROSS)
         notes = [*layout.get("annotations", []), text_at(text, 0, 0, "top", yshift=-bottom)]
@@ -158,19 +158,19 @@ def text_at(text: str, x: float, y: float, anchor: str, yshift: int = 0) -> dict
 
 
 def rule(position: float, axis: str = "x") -> Trace:
-    """A dashed line across a panel."""
+    """Return a dashed line across a panel."""
     line = {"color": NEUTRAL, "width": 1, "dash": "dash"}
     return {"type": "line", "layer": "below", "line": line, **_span(axis, position, position)}
 
 
 def band(start: float, end: float, fill: str, axis: str = "x") -> Trace:
-    """A shaded stretch of one axis."""
+    """Return a shaded stretch of one axis."""
     style = {"type": "rect", "layer": "below", "line": {"width": 0}, "fillcolor": fill}
     return style | _span(axis, start, end)
 
 
 def slower(scale: Scale, axis: str = "x") -> Trace:
-    """The speed-ups below 1, shaded so that a loss shows as readily as a win."""
+    """Shade the speed-ups below 1, so that a loss shows as readily as a win."""
     return band(scale.low, 1, tint(FAILED, 0.07), axis)
 
 
@@ -181,7 +181,7 @@ def _span(axis: str, start: float, end: float) -> Trace:
 
 
 def listed(names: list[str]) -> tuple[dict[str, Any], int]:
-    """A vertical axis with a line for each name from the top down, and the margin that it needs."""
+    """Return a vertical axis that lists the names from the top down, and the margin it needs."""
     axis = {
         "tickvals": list(range(len(names))),
         "ticktext": [plain(name, _NAME_CHARACTERS, lines=1) for name in names],

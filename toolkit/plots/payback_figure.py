@@ -1,12 +1,12 @@
-"""The number of calls after which compiling has paid for itself."""
+"""Draws the number of calls after which compiling has paid for itself."""
 
 import math
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from toolkit.analysis.answers import BASELINE_BACKEND
 from toolkit.analysis.payback import break_even
+from toolkit.analysis.recommendations import BASELINE_BACKEND
 from toolkit.analysis.wording import Row, records
 from toolkit.plots import encoding
 from toolkit.plots.encoding import FAILED, NEUTRAL, plain, tint
@@ -20,7 +20,7 @@ _NO_PAYBACK = {"undecided": 0, "never": 1}
 
 
 def payback(df: pd.DataFrame) -> go.Figure:
-    """For each compiled trial, the calls after which it has taken less time than eager fp32.
+    """Draw the calls after which each compiled trial has taken less time than eager fp32.
 
     Bars follow from the speed-up's 95% interval. Trials that are slower never pay, and those whose
     interval includes 1 are undecided: both have a column of their own.
@@ -42,7 +42,7 @@ def payback(df: pd.DataFrame) -> go.Figure:
     for (label, outlook), own in by(drawn, "label", "outlook").items():
         # Each choice has a lane of its own, or equal outlooks would hide each other.
         lanes = [(choices.index((label, r["precision"])) + 0.5) / len(choices) - 0.5 for r in own]
-        trace = encoding.markers(own, colours[label]) | encoding.hovers(own, _sum)
+        trace = encoding.markers(own, colours[label]) | encoding.hovers(own, _payback_text)
         trace |= {"y": [lines[row["title"]] for row in own], "name": plain(label)}
         if outlook == "pays":
             trace["y"] = [y + 0.5 * lane for y, lane in zip(trace["y"], lanes, strict=True)]
@@ -65,7 +65,7 @@ def payback(df: pd.DataFrame) -> go.Figure:
     return framed(traces, layout, _ROW_PX * len(lines), 48, left_out, left)
 
 
-def _sum(row: Row) -> str:
+def _payback_text(row: Row) -> str:
     cost = f"compiling took {row['compile_s']:.2g} s"
     if not math.isfinite(row["calls"]):
         return cost + (", and never pays" if row["outlook"] == "never" else ", and may never pay")

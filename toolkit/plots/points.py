@@ -1,4 +1,4 @@
-"""What the figures show, worked out apart from drawing it."""
+"""Computes the data that the figures show, apart from drawing it."""
 
 import math
 import operator
@@ -24,9 +24,9 @@ _DOUBTS = ["emulated", "weak_check", "inconclusive"]
 @dataclass(frozen=True)
 class Points:
     panels: dict[str, list[Row]]
-    """By title. A row has its `label`: the backend with its options."""
+    """The rows under each title. A row's `label` is its backend with the options."""
     note: str
-    """What is left out; empty if nothing is."""
+    """It says which rows are left out, if any."""
 
     @property
     def rows(self) -> list[Row]:
@@ -38,7 +38,7 @@ def described(df: pd.DataFrame, needed: Iterable[str] = ()) -> pd.DataFrame:
 
 
 def labelled(rows: pd.DataFrame) -> pd.DataFrame:
-    """`current` rows, each with its case's `title`, its `label` and whether it is `trusted`."""
+    """Add to `current` rows their case's `title`, their `label` and whether they are `trusted`."""
     choices = records(rows[["backend", "options"]])
     return rows.assign(
         title=rows["group"].map(titles(rows)),
@@ -48,13 +48,13 @@ def labelled(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def last_cases(rows: pd.DataFrame, most: int) -> tuple[pd.DataFrame, list[str]]:
-    """The rows of the last cases, and a reason for each of the other rows."""
+    """Return the rows of the last cases, and a reason for leaving out each other row."""
     kept = rows["group"].isin(sorted(set(rows["group"]))[-most:])
     return rows[kept], [f"of cases before the last {most}"] * int((~kept).sum())
 
 
 def by(rows: Iterable[Row], *columns: str) -> dict[Any, list[Row]]:
-    """The rows that share a value of one column, or a tuple of values of several."""
+    """Group the rows by the value of one column, or by a tuple of the values of several."""
     found: dict[Any, list[Row]] = {}
     value_of = operator.itemgetter(*columns)
     for row in rows:
@@ -63,7 +63,7 @@ def by(rows: Iterable[Row], *columns: str) -> dict[Any, list[Row]]:
 
 
 def tradeoff_points(rows: pd.DataFrame, total: int) -> Points:
-    """Of `described` rows those that have a place, fastest first, and if it is `on_frontier`."""
+    """Keep the `described` rows that can be drawn, fastest first, and add `on_frontier`."""
     drawable = rows["speedup"].between(0, math.inf, "neither")
     drawable &= rows["error"].between(0, math.inf, "left")
     reasons = list(rows.loc[~drawable, "status"].replace("ok", "without a speed-up or an error"))
@@ -76,7 +76,7 @@ def tradeoff_points(rows: pd.DataFrame, total: int) -> Points:
 
 
 def drift_points(steps: pd.DataFrame) -> Points:
-    """A row for each step of each trial's newest run, in order, with a number for its `trial`."""
+    """Return a row for each step of each trial's newest run, with a number for its `trial`."""
     if isinstance(steps, pd.DataFrame) and len(steps) and not {"step", *DRIFTS} <= set(steps):
         raise UsageError('drift needs the steps of a train sweep: pass load(store, "steps").')
     context = complete(steps)

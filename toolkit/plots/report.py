@@ -1,4 +1,4 @@
-"""One HTML file that holds the answers, the figures and the failures, and needs no network."""
+"""Writes the HTML report: one file with the fastest choices, the figures and the failures."""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ import pandas as pd
 
 import toolkit
 from toolkit.analysis import wording
-from toolkit.analysis.answers import answers
 from toolkit.analysis.groups import PLACE, TITLE, complete, current, titles
 from toolkit.analysis.parameters import swept
 from toolkit.analysis.payback import break_even
+from toolkit.analysis.recommendations import recommend
 from toolkit.analysis.wording import Row, counted, records
 from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.plots import matrix, payback, roofline, scaling, tradeoff
@@ -29,7 +29,7 @@ _METHOD = (
 
 
 def html_report(df: pd.DataFrame) -> str:
-    """A page for `df`, with a section of its own for each machine, device and thread count.
+    """Return a page that needs no network, with a section for each machine, device and threads.
 
     Path("report.html").write_text(html_report(load("runs.db")), encoding="utf-8")
     """
@@ -40,11 +40,11 @@ def html_report(df: pd.DataFrame) -> str:
         return document([*parts, text("p", "There are no trials. Try: opgauge sweep quick")])
     older = len(everything) - len(rows)
     replaced = f" Only the newest run of each counts, which leaves out {counted(older, 'row')}."
-    parts += [text("p", _census(rows) + replaced * bool(older)), text("p", _METHOD, "note")]
+    parts += [text("p", _counts(rows) + replaced * bool(older)), text("p", _METHOD, "note")]
     places = [own for _, own in rows.groupby(PLACE, dropna=False, sort=False)]
     if len(places) > 1:
         links = (
-            element("li", text("a", f"{_place(own)}: {_census(own)}", href=f"#place-{number}"))
+            element("li", text("a", f"{_place(own)}: {_counts(own)}", href=f"#place-{number}"))
             for number, own in enumerate(places)
         )
         parts.append(element("ul", *links))
@@ -60,7 +60,7 @@ def _section(rows: pd.DataFrame) -> Iterator[str]:
     yield text("h2", _place(rows))
     yield text("p", _provenance(rows), "note")
     yield text("h3", "Fastest choice")
-    yield from _listing(_answers(rows))
+    yield from _listing(_fastest_choices(rows))
     failed, passed = rows["status"].isin(FAILURES), rows["status"] == "ok"
     yield text("h3", "Failed trials")
     yield from _problems(rows[failed]) if failed.any() else [text("p", "None failed.")]
@@ -95,21 +95,21 @@ def _figures(rows: pd.DataFrame) -> Iterator[str]:
         yield chart(roofline(rows))
 
 
-def _answers(rows: pd.DataFrame) -> list[dict[str, str]]:
-    """For each case the fastest choice, then each other one that a tighter budget calls for."""
+def _fastest_choices(rows: pd.DataFrame) -> list[dict[str, str]]:
+    """List each case's fastest choice, then each other one that a tighter budget calls for."""
     found = []
     budgets = [None, *BUDGETS]
-    for choices in zip(*(answers(rows, budget) for budget in budgets), strict=True):
-        for index, (budget, answer) in enumerate(zip(budgets, choices, strict=True)):
-            row, before = answer.row, choices[index - 1].row
+    for choices in zip(*(recommend(rows, budget) for budget in budgets), strict=True):
+        for index, (budget, pick) in enumerate(zip(budgets, choices, strict=True)):
+            row, before = pick.row, choices[index - 1].row
             if index and (row and row["trial"]) == (before and before["trial"]):
                 continue
             cells = {
-                "case": "" if index else answer.title,
+                "case": "" if index else pick.title,
                 "error budget": "any" if budget is None else f"{budget:.0e}",
                 "choice": wording.choice_label(row) if row else "none",
             }
-            found.append(cells | _numbers(row) | {"caveats": answer.caveats_text})
+            found.append(cells | _numbers(row) | {"caveats": pick.caveats_text})
     return found
 
 
@@ -163,7 +163,7 @@ def _place(rows: pd.DataFrame) -> str:
     return wording.conditions(rows)[0].strip(", ") or "An unnamed machine"
 
 
-def _census(rows: pd.DataFrame) -> str:
+def _counts(rows: pd.DataFrame) -> str:
     cases, trials = counted(rows["group"].nunique(), "case"), counted(len(rows), "trial")
     return f"{cases}, {trials}: {wording.tally(rows['status'])}."
 

@@ -1,4 +1,4 @@
-"""How large one tensor's errors are, and where in it they lie."""
+"""Draws how large one tensor's errors are, and where in it they lie."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ Axes = tuple[list[Trace], dict[str, Any], dict[str, Any]]
 
 
 def residuals(df: pd.DataFrame) -> go.Figure:
-    """One trial's absolute errors: their histogram, and the largest along each axis and over two.
+    """Draw one trial's absolute errors: a histogram, and the largest along one and two axes.
 
         residuals(load("runs.db", "residuals", run_id=row.run_id, trial_key=row.trial_key))
 
@@ -137,7 +137,7 @@ def _heat(
     y: list[float],
     largest: float,
 ) -> list[Trace]:
-    """Cells between the edges `x` and `y`, and crosses on those that are not finite."""
+    """Draw cells between the edges `x` and `y`, with crosses on those that are not finite."""
     hovers = [
         [f"{p}: {'NaN or Inf' if v is None else error_text(v)}" for p, v in zip(*line, strict=True)]
         for line in zip(places, values, strict=True)

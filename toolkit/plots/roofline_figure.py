@@ -1,4 +1,4 @@
-"""How near each trial came to its machine's measured ceilings."""
+"""Draws how near each trial came to its machine's measured ceilings."""
 
 import math
 
@@ -21,7 +21,7 @@ _LOW_ROOF = _ROOF | {"line": {"color": NEUTRAL, "width": 1, "dash": "dot"}}
 
 
 def roofline(df: pd.DataFrame) -> go.Figure:
-    """Achieved GFLOP/s against FLOP per byte, a panel for each machine and precision.
+    """Draw achieved GFLOP/s against FLOP per byte, in a panel for each machine and precision.
 
     Bandwidth depends on which cache a case fits, so the roof has two slopes: the highest and the
     lowest bandwidth measured for these cases. Pointing at a mark gives its share of its own roof.

@@ -1,4 +1,4 @@
-"""Logarithmic axes: their ranges and ticks, and places for errors of zero and infinity."""
+"""Computes the ranges and ticks of logarithmic axes, and where to draw zero and infinity."""
 
 import math
 from collections.abc import Iterable
@@ -34,7 +34,7 @@ class Scale:
 
 
 def error_scale(errors: Iterable[float], infinite: str = "") -> Scale:
-    """An infinite error gets a tick only if `infinite` gives it a label."""
+    """Return a scale for errors. Infinity gets a tick only if `infinite` gives it a label."""
     errors = list(errors)
     values = [error for error in errors if 0 <= error < math.inf]
     powers = [math.log10(error) for error in values if error] or [-7, -3]
@@ -60,7 +60,7 @@ def speedup_scale(speedups: Iterable[float]) -> Scale:
 
 def log_scale(numbers: Iterable[float], unit: str = "") -> Scale:
     values = [number for number in numbers if 0 < number < math.inf] or [1]
-    # Never so narrow that a few percent would look like a large difference.
+    # On a narrower range, a few percent would look like a large difference.
     middle = math.sqrt(min(values)) * math.sqrt(max(values))
     values += [0.8 * middle, 1.25 * middle]
     margin = (max(values) / min(values)) ** 0.08
@@ -75,7 +75,7 @@ def log_scale(numbers: Iterable[float], unit: str = "") -> Scale:
 
 
 def short(number: float) -> str:
-    """Such as 0.02, 300 or 15k."""
+    """Abbreviate a number, as in 0.02, 300 or 15k."""
     for size, letter in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if number >= size:
             return f"{number / size:.3g}{letter}"

@@ -1,4 +1,4 @@
-"""Latency, speed-up and error against a swept parameter or a dynamic shape."""
+"""Draws latency, speed-up and error against a swept parameter or a dynamic shape."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _NAMES |= {name: name for name in METRICS} | {"error": "error against float64"}
 _NAMES |= {"compile_s": "compile time (s)", "peak_memory_mb": "peak memory (MiB)"}
 _NAMES |= {"device_ms": "kernel time (ms)"}
 _MOST_COLUMNS = 3
-# Of an axis's length: labels nearer to each other than this would overlap.
+# Labels would overlap if they were nearer than this share of an axis's length.
 _NEAREST_TICKS = 0.09
 
 
@@ -35,7 +35,7 @@ def scaling(
     x: str | None = None,
     y: str | Sequence[str] = COLUMNS,
 ) -> go.Figure:
-    """The columns `y` against the parameter `x`, a line for each backend and precision.
+    """Draw the columns `y` against the parameter `x`, with a line for each backend and precision.
 
         scaling(sweep(grid("softmax_linear", hidden=[64, 256, 1024])), "hidden", "speedup")
         scaling(load("runs.db", "shapes"))  # across each case's dynamic range
@@ -98,7 +98,7 @@ def series_figure(
 
 
 def _dynamic(shapes: pd.DataFrame, columns: list[str]) -> tuple[pd.DataFrame, list[Series]]:
-    """Each shape as a case of its own, and a series for each case that has several."""
+    """Treat each shape as a case of its own, and make a series of each case that has several."""
     named = shapes["case"].astype(str)
     # A record names neither its machine nor its mode, so its run has to stand for them.
     titles = named

@@ -1,4 +1,4 @@
-"""Error against speed-up."""
+"""Draws error against speed-up."""
 
 import math
 
@@ -6,8 +6,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from toolkit.analysis import wording
-from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.groups import TITLE
+from toolkit.analysis.recommendations import Recommendation, recommend
 from toolkit.analysis.wording import Row
 from toolkit.base.errors import require_number
 from toolkit.plots import encoding
@@ -26,7 +26,7 @@ _FRONTIER = {
 
 
 def tradeoff(df: pd.DataFrame, budget: float | None = None) -> go.Figure:
-    """Error against speed-up with its 95% interval, a panel for each case. Lower right is best.
+    """Draw error against speed-up and its 95% interval, case by case. Lower right is best.
 
     Colour is the backend and shape the precision. Only trusted rows are solid and can be on the
     ringed frontier: emulated, weakly checked and inconclusive ones are hollow, and those that are
@@ -41,17 +41,17 @@ def tradeoff(df: pd.DataFrame, budget: float | None = None) -> go.Figure:
     points = tradeoff_points(rows, len(df))
     # Among fewer cases a title could come out shorter, so these keep the ones that they have.
     drawn = rows.assign(**{TITLE: rows["title"]})[rows["title"].isin(points.panels)]
-    found = answers(drawn, budget)
+    found = recommend(drawn, budget)
     return go.Figure(tradeoff_spec(points, found, budget))
 
 
-def tradeoff_spec(points: Points, found: list[Answer], budget: float | None) -> Spec:
-    picks = {answer.title: answer for answer in found}
+def tradeoff_spec(points: Points, found: list[Recommendation], budget: float | None) -> Spec:
+    picks = {pick.title: pick for pick in found}
     colours, cases = encoding.colours(points.rows), list(points.panels.items())
     columns = min(_MOST_COLUMNS, math.ceil(math.sqrt(len(cases)))) or 1
     panels = []
     for start in range(0, len(cases), columns):
-        # A scale for each row of panels, or one wild error would flatten them all.
+        # Each row of panels has its own scale, or one huge error would flatten them all.
         line = cases[start : start + columns]
         values = [row["error"] for _, shown in line for row in shown]
         errors = error_scale(values if budget is None else [*values, budget])
@@ -60,7 +60,11 @@ def tradeoff_spec(points: Points, found: list[Answer], budget: float | None) -> 
 
 
 def _panel(
-    pick: Answer, rows: list[Row], errors: Scale, colours: dict[str, str], budget: float | None
+    pick: Recommendation,
+    rows: list[Row],
+    errors: Scale,
+    colours: dict[str, str],
+    budget: float | None,
 ) -> Panel:
     traces = []
     if frontier := [row for row in rows if row["on_frontier"]]:
@@ -90,7 +94,7 @@ def _panel(
     )
 
 
-def _verdict(pick: Answer, budget: float | None) -> str:
+def _verdict(pick: Recommendation, budget: float | None) -> str:
     if not pick.row:
         return "no ok choice" + ("" if budget is None else " within the budget")
     words = [wording.choice_label(pick.row), wording.speedup_text(pick.row)]

@@ -1,4 +1,4 @@
-"""One trial's detail records: the error of each tensor, and the timing samples."""
+"""Draws one trial's detail records: the error of each tensor, and the timing samples."""
 
 import math
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ _FLOOR = {"symbol": "line-ns", "size": 14, "line": {"color": NEUTRAL, "width": 2
 
 
 def of_one_trial(df: pd.DataFrame, table: str, needed: Iterable[str]) -> pd.DataFrame:
-    """The records of a detail table, which must be those of one trial."""
+    """Check that the records belong to one trial, and add the table's missing columns."""
     if not isinstance(df, pd.DataFrame) or (len(df) and not set(needed) <= set(df)):
         raise UsageError(f'This figure needs detail records: pass load(store, "{table}").')
     trials = len(df[df.columns.intersection(["run_id", "trial_key"])].drop_duplicates())
@@ -44,7 +44,7 @@ def of_one_trial(df: pd.DataFrame, table: str, needed: Iterable[str]) -> pd.Data
 
 
 def outputs(df: pd.DataFrame) -> go.Figure:
-    """The error of each output, gradient and update of one trial, beside its rounding floor.
+    """Draw the error of each output, gradient and update of one trial, beside its rounding floor.
 
     outputs(load("runs.db", "outputs", run_id=row.run_id, trial_key=row.trial_key))
     """
@@ -73,7 +73,7 @@ def outputs(df: pd.DataFrame) -> go.Figure:
         marker = {"color": status_colour(status), "size": 10, "symbol": symbols}
         traces.append(
             {"x": x, "y": [row["line"] for row in own], "mode": "markers", "marker": marker}
-            | {"name": plain(status), "hovertext": [*map(_finding, own)], "hoverinfo": "text"}
+            | {"name": plain(status), "hovertext": [*map(_hover, own)], "hoverinfo": "text"}
             | {"cliponaxis": False}
         )
     y_axis, left = listed(names)
@@ -83,14 +83,14 @@ def outputs(df: pd.DataFrame) -> go.Figure:
     return framed(traces, layout, _ROW_PX * max(2, len(rows)), 6, note, left)
 
 
-def _finding(row: Row) -> str:
+def _hover(row: Row) -> str:
     numbers = f"error {error_text(row['error'])}, floor {error_text(row['floor'])}"
     lines = [row["tensor"], row["status"], numbers, f"excess {excess_text(row['excess'])}"]
     return "<br>".join(plain(line, 60, lines=3) for line in lines)
 
 
 def samples(df: pd.DataFrame) -> go.Figure:
-    """One trial's timed blocks beside those of eager fp32, and the ratio of each pair.
+    """Draw one trial's timed blocks beside those of eager fp32, and the ratio of each pair.
 
     samples(load("runs.db", "samples", run_id=row.run_id, trial_key=row.trial_key))
     """

@@ -1,4 +1,4 @@
-"""Results on disk, and as DataFrames. Nothing here imports torch, and pandas only on demand."""
+"""Stores results, and loads them as DataFrames. It never imports torch, and pandas only on use."""
 
 from typing import TYPE_CHECKING, Any
 

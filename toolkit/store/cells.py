@@ -1,4 +1,4 @@
-"""Numbers, flags and times as spreadsheets write them. What is ambiguous is refused.
+"""Reads numbers, flags and times as spreadsheets write them, and refuses ambiguous ones.
 
 A reader takes a trimmed cell that is not empty, and raises `ValueError` with cause and remedy.
 """
@@ -39,7 +39,7 @@ _WHOLE_DATE = re.compile(
     r"\d{4}[./-]\d\d?[./-]\d\d?.*|(?=.*[A-Za-z]{3})(.*\d{4}.*|\d\d?-\w+-\d\d.*)"
 )
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
-# As days since that epoch: the years 2000 to 2100.
+# The years 2000 to 2100, in days since that epoch.
 _SERIAL_DAYS = (36526, 73051)
 # A spreadsheet shows a longer whole number in scientific notation, with only its first digits.
 _LONGEST_PLAIN_INTEGER = 11
@@ -47,7 +47,7 @@ _LONGEST_PLAIN_INTEGER = 11
 
 @dataclass(frozen=True)
 class Notation:
-    """What a file's clear cells show about those that could be read in two ways."""
+    """The conventions that a file's unambiguous cells show. They settle its ambiguous cells."""
 
     decimal_marks: frozenset[str]
     day_first: frozenset[bool]
@@ -85,7 +85,7 @@ class Notation:
         return int(value)
 
     def time(self, cell: str) -> datetime:
-        """A time without a zone is UTC, as it was written."""
+        """Read a time. One without a zone is taken as UTC, which is what an export writes."""
         if re.fullmatch(r"\d{5}([.,]\d+)?", cell):
             days = float(cell.replace(",", "."))
             if _SERIAL_DAYS[0] <= days <= _SERIAL_DAYS[1]:
@@ -135,7 +135,7 @@ def flag(cell: str) -> bool:
 
 
 def key(cell: str, column: str) -> str:
-    """Refuses a hexadecimal id that went through a spreadsheet as a number: digits are lost."""
+    """Refuse a hexadecimal id that a spreadsheet turned into a number, since it lost digits."""
     # Ids have 12 digits (runs) or 20. A number keeps 15, and no leading zeros.
     if column == "run_id":
         cut = 9 <= len(cell) < 12 or len(cell) > 15

@@ -1,4 +1,4 @@
-"""One transaction on a store, and what each way of failing means for its user."""
+"""Opens a transaction on a store, and turns each SQLite failure into an error with a remedy."""
 
 import contextlib
 import errno
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from toolkit.base.errors import UsageError
 
-# Long enough for another process to import a large file.
+# This is long enough for another process to import a large file.
 _PATIENCE_SECONDS = 300
 # SQLite cannot be interrupted while it waits for a lock, so it waits this long at a time.
 _ATTEMPT_SECONDS = 2
@@ -24,7 +24,7 @@ class NotAStore(UsageError):
 
 @contextlib.contextmanager
 def transaction(path: Path, *, write: bool, create: bool = False) -> Iterator[sqlite3.Connection]:
-    """A consistent view of the file. What is written commits at the end, or not at all.
+    """Open a consistent view of the file. Its writes all commit at the end, or none does.
 
     Never open a store in another way: closing any descriptor of a file drops all of this
     process's locks on it, those of other threads included.
@@ -46,14 +46,14 @@ def transaction(path: Path, *, write: bool, create: bool = False) -> Iterator[sq
         connection = sqlite3.connect(address, _ATTEMPT_SECONDS, uri=True, isolation_level=None)
         with contextlib.closing(connection):
             connection.execute("PRAGMA trusted_schema = OFF")
-            _in_turn(connection, "BEGIN IMMEDIATE" if write else "BEGIN", path)
-            _in_turn(connection, "PRAGMA schema_version", path)
+            _execute_when_unlocked(connection, "BEGIN IMMEDIATE" if write else "BEGIN", path)
+            _execute_when_unlocked(connection, "PRAGMA schema_version", path)
             yield connection
             if connection.in_transaction:
-                _in_turn(connection, "COMMIT", path)
+                _execute_when_unlocked(connection, "COMMIT", path)
     except (sqlite3.DatabaseError, OSError) as error:
-        raise _explained(error, path) from error
-    except UnicodeDecodeError as error:  # SQLite's own complaint quotes the spoiled bytes.
+        raise _usage_error(error, path) from error
+    except UnicodeDecodeError as error:  # SQLite's own message quotes the corrupt bytes.
         raise damaged(path, "the description of its tables is unreadable") from error
 
 
@@ -64,8 +64,8 @@ def damaged(path: Path, symptom: object) -> UsageError:
     )
 
 
-def _in_turn(connection: sqlite3.Connection, statement: str, path: Path) -> None:
-    start, told = time.monotonic(), False
+def _execute_when_unlocked(connection: sqlite3.Connection, statement: str, path: Path) -> None:
+    start, warned = time.monotonic(), False
     while True:
         try:
             connection.execute(statement).fetchall()
@@ -74,9 +74,9 @@ def _in_turn(connection: sqlite3.Connection, statement: str, path: Path) -> None
             waited = time.monotonic() - start
             if not _code(error).startswith("SQLITE_BUSY") or waited >= _PATIENCE_SECONDS:
                 raise
-        if waited >= _SILENT_SECONDS and not told:
+        if waited >= _SILENT_SECONDS and not warned:
             logging.getLogger(__name__).warning("Waiting for another program to unlock %s.", path)
-            told = True
+            warned = True
         time.sleep(0.01)
 
 
@@ -93,7 +93,7 @@ def _not_a_store(path: Path) -> NotAStore:
     )
 
 
-def _explained(error: Exception, path: Path) -> UsageError:
+def _usage_error(error: Exception, path: Path) -> UsageError:
     code = _code(error)
     if code == "SQLITE_NOTADB":
         return _not_a_store(path)
@@ -121,13 +121,13 @@ def _explained(error: Exception, path: Path) -> UsageError:
             f"with {path.name}-journal, to a folder that you can write to."
         )
     return UsageError(
-        _obstacle(path)
+        _permission_problem(path)
         or f"Cannot use the store {path} ({error}): check the file, or name another."
     )
 
 
-def _obstacle(path: Path) -> str:
-    """What the file system forbids, if anything."""
+def _permission_problem(path: Path) -> str:
+    """Describe what the file system forbids, or return an empty string."""
     # os.path.exists is false, where Path.exists raises, under a folder that may not be entered.
     present = next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110
     folder = path.parent if present == path else present

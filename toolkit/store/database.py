@@ -1,4 +1,4 @@
-"""The SQLite file: its format version, and writing its tables."""
+"""Creates and upgrades the SQLite file, checks its format version, and writes its rows."""
 
 import contextlib
 import functools
@@ -27,11 +27,11 @@ StorePath = str | os.PathLike[str] | None
 
 
 class AlreadyStored(UsageError):
-    """The run has a row of this trial."""
+    """The run already has a row of this trial."""
 
 
 def new_run_id() -> str:
-    """It starts with a letter, so that no spreadsheet takes it for a number."""
+    """Return an id that starts with a letter, so that no spreadsheet takes it for a number."""
     return secrets.choice("abcdf") + secrets.token_hex(6)[1:]
 
 
@@ -45,7 +45,7 @@ def store_path(store: StorePath) -> Path:
 def prepare(path: Path) -> None:
     """Create or upgrade the store, and fail now if it could not take a row later."""
     with writing(path) as connection:
-        # Writing the version again is the test; a store that is up to date stays as it is.
+        # Writing the version tests for write access. An up-to-date store is left unchanged.
         if _mark_version(connection) == FORMAT_VERSION:
             connection.rollback()
 
@@ -70,7 +70,7 @@ def append(path: Path, outcome: Outcome) -> None:
 
 
 def revision(path: Path) -> tuple[int, ...]:
-    """A cheap value that changes when rows are added, to key a cache with. It never raises."""
+    """Return a cheap value that changes when rows are added, for a cache key. It never raises."""
     try:
         status = path.stat()
     except OSError:
@@ -90,10 +90,10 @@ def table_columns(table: str) -> dict[str, Column]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[sqlite3.Connection]:
-    """A transaction on a sound store, which is first given this format's tables."""
+    """Open a transaction for writing, after checking the store and upgrading its tables."""
     with transaction(path, write=True, create=True) as connection:
         found = version(connection, path)
-        require_sound(connection, path)
+        require_intact(connection, path)
         if found < FORMAT_VERSION:
             _upgrade(connection)
         yield connection
@@ -102,7 +102,7 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def version(connection: sqlite3.Connection, path: Path) -> int:
-    """The format of a store that can be read, or 0 for an empty file. Others are refused."""
+    """Return the store's format, or 0 for an empty file. Refuse a file that cannot be read."""
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     (found,) = connection.execute("PRAGMA user_version").fetchone()
     if application != _APPLICATION_ID:
@@ -115,7 +115,7 @@ def version(connection: sqlite3.Connection, path: Path) -> int:
     return found
 
 
-def require_sound(connection: sqlite3.Connection, path: Path) -> None:
+def require_intact(connection: sqlite3.Connection, path: Path) -> None:
     if path.stat().st_size <= _LARGEST_CHECKED_BYTES:
         (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
         if verdict != "ok":
@@ -145,7 +145,7 @@ def derived_columns(connection: sqlite3.Connection) -> dict[str, str]:
 
 
 def insert_trial(connection: sqlite3.Connection, row: Record) -> int | None:
-    """Returns the id for its detail records."""
+    """Insert the row, and return the id that its detail records refer to."""
     return connection.execute(_insertion("trials", tuple(row)), list(row.values())).lastrowid
 
 
@@ -156,14 +156,14 @@ def insert(
 
 
 def _mark_version(connection: sqlite3.Connection) -> int:
-    """Returns the version that it replaces."""
+    """Write the current format version, and return the one that it replaces."""
     (found,) = connection.execute("PRAGMA user_version").fetchone()
     connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     return found
 
 
 def _upgrade(connection: sqlite3.Connection) -> None:
-    """Every format so far only adds tables and columns to the one before it."""
+    """Add the missing tables and columns. No format has removed or changed any."""
     if not stored_columns(connection, "trials"):
         connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         connection.execute(f"CREATE TABLE trials (id INTEGER PRIMARY KEY, {_declare(TRIALS)})")

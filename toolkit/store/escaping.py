@@ -1,4 +1,4 @@
-"""Text in a CSV cell, written so that no spreadsheet runs or alters it, and read back exactly.
+"""Escapes text for a CSV cell, so that no spreadsheet runs or alters it, and reads it back.
 
 A cell that needs protection gets a leading apostrophe, and backslash escapes behind it. Every other
 cell is the text itself, so most cells of most programs' files mean the same here.
@@ -9,7 +9,7 @@ import re
 from toolkit.base.texts import visible
 
 KEYS = ("run_id", "case_key", "trial_key", "resume_key")
-"""Hexadecimal columns, whose values now and then look like numbers."""
+"""These columns are hexadecimal, so some of their values look like numbers."""
 
 _SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _FORMULA = re.compile(rf"['\s]*{_SIGN}")

@@ -1,4 +1,4 @@
-"""Results as files to hand on, and such files merged into a store."""
+"""Exports results to files, and imports such files into a store."""
 
 import contextlib
 import io
@@ -18,8 +18,8 @@ import pyarrow as pa
 from toolkit.base.errors import UsageError
 from toolkit.store import database, frames, parquet
 from toolkit.store.escaping import escape
-from toolkit.store.intake import read_results
-from toolkit.store.merging import merge
+from toolkit.store.merge import merge
+from toolkit.store.result_files import read_results
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
 
@@ -33,16 +33,16 @@ class Imported:
 
 
 def csv_bytes(df: pd.DataFrame) -> bytes:
-    """Any table as UTF-8 CSV, with every digit and with no cell that a spreadsheet would run."""
+    """Write any table as UTF-8 CSV, with every digit and no cell that a spreadsheet would run."""
     safe = pd.DataFrame(
-        {index: _inert(df.iloc[:, index], str(name)) for index, name in enumerate(df.columns)}
+        {index: _escaped(df.iloc[:, index], str(name)) for index, name in enumerate(df.columns)}
     )
     header = [escape(str(name)) for name in df.columns]
     return safe.to_csv(index=False, header=header, lineterminator="\n").encode()
 
 
 def parquet_bytes(df: pd.DataFrame) -> bytes:
-    """Any table as Parquet. Whole rows of trials can be imported again."""
+    """Write any table as Parquet. If it holds whole rows of trials, it can be imported."""
     table = pa.Table.from_pandas(df, preserve_index=False).replace_schema_metadata()
     sink = io.BytesIO()
     parquet.write([table], sink, table.schema)
@@ -72,7 +72,7 @@ def export_file(
         if df.empty and file.exists():
             raise UsageError(f"There are no rows to replace {file} with: run a sweep first.")
         if suffix == ".parquet":
-            return parquet.write(frames.bundles(source, run_id) if source else [], sink)
+            return parquet.write(frames.batches(source, run_id) if source else [], sink)
         sink.write(writers[suffix](df))
     return len(df)
 
@@ -83,19 +83,19 @@ def import_files(
     """Add the rows of all the files that the store lacks. If one file is refused, none is added."""
     files = [database.store_path(path) for path in paths]
     try:
-        intakes = [read_results(file) for file in files]
+        contents = [read_results(file) for file in files]
     except OSError as error:
         raise UsageError(
             f"Cannot read {error.filename} ({error.strerror}): check the path."
         ) from error
     with database.writing(database.store_path(store)) as connection:
         return [
-            Imported(file, merge(connection, intake.bundles), intake.notes)
-            for file, intake in zip(files, intakes, strict=True)
+            Imported(file, merge(connection, content.batches), content.notes)
+            for file, content in zip(files, contents, strict=True)
         ]
 
 
-def _inert(column: "pd.Series[Any]", name: str) -> "pd.Series[Any]":
+def _escaped(column: "pd.Series[Any]", name: str) -> "pd.Series[Any]":
     column = column.reset_index(drop=True)
     if column.dtype.kind in "biuM" or (column.dtype.kind == "f" and -math.inf not in set(column)):
         return column
@@ -114,10 +114,10 @@ def _inert(column: "pd.Series[Any]", name: str) -> "pd.Series[Any]":
 
 @contextlib.contextmanager
 def _replacing(file: Path, source: Path) -> Iterator[BinaryIO]:
-    """A new file beside this one, which takes its place once it is complete."""
+    """Open a temporary file that replaces `file` once it is complete."""
     try:
         file = file.resolve()
-        _refuse_precious(file, source)
+        _require_replaceable(file, source)
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_name(f".opgauge-{secrets.token_hex(4)}.part")
         try:
@@ -137,7 +137,7 @@ def _replacing(file: Path, source: Path) -> Iterator[BinaryIO]:
         ) from error
 
 
-def _refuse_precious(file: Path, source: Path) -> None:
+def _require_replaceable(file: Path, source: Path) -> None:
     if not file.exists():
         return
     if not file.is_file():

@@ -1,4 +1,4 @@
-"""Stored records as flat, typed DataFrames."""
+"""Loads stored records as flat, typed DataFrames."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,7 +24,7 @@ def load(
     trial_key: str | None = None,
     columns: Iterable[str] | None = None,
 ) -> pd.DataFrame:
-    """Every trial in a store or a Parquet export, in the order written; by default your own store.
+    """Load the trials of a store or a Parquet export in the order written; by default your own.
 
     `table` picks detail records instead, such as `outputs` or `samples`. They join their trials on
     `run_id` and `trial_key`. Either of these narrows the result, and fewer `columns` load faster.
@@ -50,19 +50,19 @@ def load(
     return to_frame(parquet.read(path, table, names, where))
 
 
-def bundles(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
-    """The trials of a store or a Parquet export, with their details."""
+def batches(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
+    """Yield the trials of a store or a Parquet export in batches, with their details."""
     try:
-        yield from tables.bundles(path, run_id)
+        yield from tables.batches(path, run_id)
     except NotAStore:
         if not is_parquet(path):
             raise
-        for bundle in parquet.bundles(path):
-            yield bundle if run_id is None else bundle.filter(pc.field("run_id") == run_id)
+        for batch in parquet.batches(path):
+            yield batch if run_id is None else batch.filter(pc.field("run_id") == run_id)
 
 
 def find_run(store: database.StorePath, run: str | None) -> str | None:
-    """The id that `--run` names: `last` is the run that got the latest row."""
+    """Return the id that `--run` names. `last` is the run that has the latest row."""
     if run is None:
         return None
     recent = list(dict.fromkeys(load(store, columns=["run_id"])["run_id"][::-1]))
@@ -75,7 +75,7 @@ def find_run(store: database.StorePath, run: str | None) -> str | None:
 
 
 def existing(store: database.StorePath) -> Path | None:
-    """The store's path, or None for the user's own store before its first row."""
+    """Return the store's path, or None if it is the default store and does not exist yet."""
     path = database.store_path(store)
     try:
         path.stat()
@@ -91,7 +91,7 @@ def existing(store: database.StorePath) -> Path | None:
 
 
 def is_parquet(path: Path) -> bool:
-    """Ask this only of a file that is no store: opening a store would drop its locks."""
+    """Check the file's first bytes. Never pass a store: opening it would drop its locks."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

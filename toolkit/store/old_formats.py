@@ -1,4 +1,4 @@
-"""Values for the columns that a store or an export of an earlier format lacks.
+"""Supplies the columns that a store or an export of an earlier format lacks.
 
 Most such columns are simply empty. Those listed here can be derived from another column.
 """

@@ -1,4 +1,4 @@
-"""The Parquet export: a row for each trial, with its detail records as lists inside the row.
+"""Writes and reads Parquet exports. Each trial is a row, with its detail records as lists.
 
 Only Arrow's plain types are read, and the file's pandas metadata never is, so nothing in a file can
 name code to run.
@@ -18,15 +18,15 @@ from toolkit.base.errors import UsageError, summarise
 from toolkit.store.database import FORMAT_VERSION, require_known_format
 from toolkit.store.old_formats import DERIVED
 from toolkit.store.schema import DETAILS
-from toolkit.store.tables import BUNDLE, TRIALS_PER_BUNDLE, require_trial_columns
+from toolkit.store.tables import BATCH_SCHEMA, TRIALS_PER_BATCH, require_trial_columns
 
 MAGIC = b"PAR1"
 _VERSION_KEY = b"opgauge.format"
 _ZSTD_LEVEL = 12
 
 
-def write(tables: Iterable[pa.Table], sink: BinaryIO, schema: pa.Schema = BUNDLE) -> int:
-    """Returns the number of rows."""
+def write(tables: Iterable[pa.Table], sink: BinaryIO, schema: pa.Schema = BATCH_SCHEMA) -> int:
+    """Write the tables as one file, and return the number of rows."""
     count = 0
     with pq.ParquetWriter(
         sink,
@@ -49,24 +49,24 @@ def column_names(path: Path) -> list[str]:
         return [name for name in file.schema_arrow.names if not name.startswith("__index_level")]
 
 
-def bundles(path: Path, names: Sequence[str] = BUNDLE.names) -> Iterator[pa.Table]:
-    """These columns of the bundle in the file. Those that the file lacks are empty."""
+def batches(path: Path, names: Sequence[str] = BATCH_SCHEMA.names) -> Iterator[pa.Table]:
+    """Yield the file's rows in batches with these columns, filling in those that it lacks."""
     with _opened(path) as file:
         wanted = {*names, *(DERIVED[name].source for name in names if name in DERIVED)}
         present = [name for name in file.schema_arrow.names if name in wanted]
         # Some column must be read, to count the rows.
-        for batch in file.iter_batches(TRIALS_PER_BUNDLE, columns=present or ["run_id"]):
+        for batch in file.iter_batches(TRIALS_PER_BATCH, columns=present or ["run_id"]):
             yield conformed(pa.table(batch), names, path)
 
 
 def read(path: Path, table: str, names: Sequence[str], where: Mapping[str, str]) -> pa.Table:
-    """The same as `tables.read` gives for the store that was exported."""
+    """Return what `tables.read` would return for the store that was exported."""
     own = DETAILS.get(table, {})
     needed = dict.fromkeys(
         [*(table if n in own else n for n in names), *where, *[table] * bool(own)]
     )
-    empty = BUNDLE.empty_table().select(list(needed))
-    rows = pa.concat_tables([empty, *bundles(path, list(needed))])
+    empty = BATCH_SCHEMA.empty_table().select(list(needed))
+    rows = pa.concat_tables([empty, *batches(path, list(needed))])
     for name, value in where.items():
         rows = rows.filter(pc.equal(rows[name], value))
     if not own:
@@ -77,10 +77,10 @@ def read(path: Path, table: str, names: Sequence[str], where: Mapping[str, str])
 
 
 def conformed(table: pa.Table, names: Sequence[str], path: Path) -> pa.Table:
-    """These columns with the bundle's types, whatever types another program gave them."""
+    """Return these columns, cast to the schema's types from whatever another program used."""
     arrays = []
     for name in names:
-        wanted = BUNDLE.field(name).type
+        wanted = BATCH_SCHEMA.field(name).type
         if name not in table.column_names:
             arrays.append(_absent_column(table, name, wanted))
             continue
@@ -91,7 +91,7 @@ def conformed(table: pa.Table, names: Sequence[str], path: Path) -> pa.Table:
                 f"Cannot read the column {name} of {path} ({summarise(error)}): export the rows "
                 "again."
             ) from error
-    return pa.table(arrays, schema=pa.schema([BUNDLE.field(name) for name in names]))
+    return pa.table(arrays, schema=pa.schema([BATCH_SCHEMA.field(name) for name in names]))
 
 
 def _absent_column(table: pa.Table, name: str, wanted: pa.DataType) -> pa.Array:

@@ -1,4 +1,4 @@
-"""The columns of a trial's row and of its detail records. They are defined only here."""
+"""Defines the columns of a trial's row and of its detail records."""
 
 from dataclasses import dataclass
 

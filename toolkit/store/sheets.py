@@ -1,4 +1,4 @@
-"""Trials from CSV and JSON text, in the layouts that people's tools leave behind."""
+"""Reads trials from CSV and JSON text, including files that a spreadsheet has saved."""
 
 import csv
 import io
@@ -35,7 +35,7 @@ class Sheet:
     delimiter: str = ","
 
     def typed(self) -> pa.Table:
-        """The columns that a trial has, with their types."""
+        """Convert the columns that a trial has to their types, and drop the others."""
         known = {name: TRIALS[name].kind for name in self.columns if name in TRIALS}
         numbers, times = (
             {cell for name in known if known[name] == kind for cell in self.columns[name]}
@@ -53,7 +53,7 @@ class Sheet:
             try:
                 values[cell] = None if cell.lower() in missing else read(cell)
             except ValueError as error:
-                raise self._complaint(column.index(cell), name, str(error)) from None
+                raise self._cell_error(column.index(cell), name, str(error)) from None
         return pa.array([values[cell] for cell in column], ARROW_TYPES[TRIALS[name].kind])
 
     def _refuse_rounded_errors(self, table: pa.Table) -> None:
@@ -62,13 +62,13 @@ class Sheet:
             for index, cell in enumerate(self.columns[name] if "excess" in self.columns else []):
                 if re.fullmatch(r"0[.,]00+%?", cell) and table["excess"][index].as_py():
                     problem = f"is an error that was rounded to zero: {cells.AS_TEXT}"
-                    raise self._complaint(index, name, problem)
+                    raise self._cell_error(index, name, problem)
 
-    def _complaint(self, index: int, name: str, problem: str) -> UsageError:
-        return complaint(self.path, self.places[index], name, self.columns[name][index], problem)
+    def _cell_error(self, index: int, name: str, problem: str) -> UsageError:
+        return cell_error(self.path, self.places[index], name, self.columns[name][index], problem)
 
 
-def complaint(path: Path, place: str, column: str, value: object, problem: str) -> UsageError:
+def cell_error(path: Path, place: str, column: str, value: object, problem: str) -> UsageError:
     text = str(value)
     shown = text if len(text) <= _LONGEST_QUOTED else text[:_LONGEST_QUOTED] + "..."
     return UsageError(f"{path}, {place}, column {column}: {shown!r} {problem}.")
@@ -126,7 +126,7 @@ def _from_csv(path: Path, text: str) -> Sheet:
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The line and the delimiter that give the most known column names, and all the names."""
+    """Find the line and delimiter that give the most known columns. Return them and the names."""
     candidates = [
         (index, delimiter, [_name(cell) for cell in line.split(delimiter)])
         for index, line in enumerate(lines[:_MOST_TITLE_LINES])
@@ -143,7 +143,7 @@ def _name(cell: str) -> str:
 
 
 def _from_json(path: Path, text: str) -> Sheet:
-    """What `--format json` printed, as the cells that `--format csv` would have."""
+    """Convert the output of `--format json` to the cells that `--format csv` would have."""
     try:
         records = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,7 +1,7 @@
-"""A store's records as Arrow tables.
+"""Reads a store's records as Arrow tables.
 
-A *bundle* is a table of trials with one more column for each detail table, which holds the list of
-each trial's records. It is the form in which results travel between stores and files.
+A *batch* is a table of trials with one more column for each detail table, which holds the list of
+each trial's records. Results travel between stores and files in this form.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ ARROW_TYPES = {
     "bool": pa.bool_(),
 }
 _STORED_TYPES = ARROW_TYPES | {"time": pa.large_string(), "bool": pa.int64()}
-# Few enough Python objects at a time to stay in the processor's cache.
+# This few Python objects at a time stay in the processor's cache.
 _ROWS_PER_FETCH = 512
 _ROWS_PER_STRING = 2048
 _SEPARATOR = "\x1f"
-TRIALS_PER_BUNDLE = 4096
+TRIALS_PER_BATCH = 4096
 _REQUIRED = ("case", "backend", "precision", "mode", "status", "run_id", "trial_key")
 
 
@@ -42,14 +42,14 @@ def fields(columns: Mapping[str, Column], types: Mapping[str, Any] = ARROW_TYPES
     return [pa.field(name, types[column.kind]) for name, column in columns.items()]
 
 
-BUNDLE = pa.schema(
+BATCH_SCHEMA = pa.schema(
     fields(TRIALS)
     + [pa.field(name, pa.list_(pa.struct(fields(columns)))) for name, columns in DETAILS.items()]
 )
 
 
 def read(path: Path, table: str, names: Sequence[str], where: Mapping[str, str]) -> pa.Table:
-    """A table's records in the order written, of the trials whose columns equal `where`."""
+    """Read a table's records in the order written, for the trials whose columns equal `where`."""
     columns = {name: database.table_columns(table)[name] for name in names}
     equal = " AND ".join(f"{name} = :{name}" for name in where)
     # The inner query reads only the index of runs and keys, whichever of the two is given.
@@ -63,26 +63,26 @@ def read(path: Path, table: str, names: Sequence[str], where: Mapping[str, str])
     return pa.table({name: whole[name] for name in names})
 
 
-def bundles(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
-    """Every trial with its details, some thousands at a time."""
+def batches(path: Path, run_id: str | None = None) -> Iterator[pa.Table]:
+    """Yield every trial with its details, some thousands at a time."""
     condition = "(:run IS NULL OR run_id = :run)"
     with transaction(path, write=False) as connection:
         if not database.version(connection, path):
             return
-        database.require_sound(connection, path)
+        database.require_intact(connection, path)
         query = f"SELECT id FROM trials WHERE {condition} ORDER BY id"
         ids = [trial_id for (trial_id,) in connection.execute(query, {"run": run_id})]
     # A sweep can write between two of these transactions, and never changes a row that it wrote.
-    for start in range(0, len(ids), TRIALS_PER_BUNDLE):
-        chunk = ids[start : start + TRIALS_PER_BUNDLE]
+    for start in range(0, len(ids), TRIALS_PER_BATCH):
+        chunk = ids[start : start + TRIALS_PER_BATCH]
         among = f"{condition} AND trials.id BETWEEN {chunk[0]} AND {chunk[-1]}"
         with transaction(path, write=False) as connection:
-            bundle = _select(connection, path, "trials", TRIALS, among, {"run": run_id})
+            batch = _select(connection, path, "trials", TRIALS, among, {"run": run_id})
             for table, own in DETAILS.items():
                 columns = {"trial_id": Column("int", "its trial"), **own}
                 records = _select(connection, path, table, columns, among, {"run": run_id})
-                bundle = bundle.append_column(BUNDLE.field(table), _grouped(records, chunk))
-        yield bundle
+                batch = batch.append_column(BATCH_SCHEMA.field(table), _grouped(records, chunk))
+        yield batch
 
 
 def require_trial_columns(names: Sequence[str], path: Path) -> None:
@@ -102,10 +102,10 @@ def require_trial_columns(names: Sequence[str], path: Path) -> None:
 
 
 def _whole_columns(connection: sqlite3.Connection, columns: Mapping[str, Column]) -> dict[str, Any]:
-    """Those columns of all trials that SQLite can hand over as long strings.
+    """Read whole columns of the trials as long joined strings, where that is possible.
 
-    That takes a third of the time of a Python object for each value. It would round floats, and
-    a column whose own text holds the separator is left out too.
+    This takes a third of the time of making a Python object for each value. It leaves out floats,
+    which it would round, and any column whose own text holds the separator.
     """
     stored = database.stored_columns(connection, "trials")
     if not (
@@ -178,7 +178,7 @@ def _cast(array: pa.ChunkedArray, wanted: pa.DataType) -> Any:
 
 
 def _grouped(records: pa.Table, ids: list[int]) -> pa.Array:
-    """The records, which are in the order of `ids`, as one list for each of them."""
+    """Split the records, which are in the order of `ids`, into one list for each id."""
     starts = np.searchsorted(records["trial_id"].to_numpy(), ids)
     own = records.drop_columns("trial_id")
     values = pa.StructArray.from_arrays([c.combine_chunks() for c in own.columns], own.column_names)

@@ -1,1 +1,1 @@
-"""Sweeps that are written down as `.toml` files."""
+"""Reads sweeps that are written as `.toml` files."""

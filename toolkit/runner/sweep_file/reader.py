@@ -1,4 +1,4 @@
-"""A sweep written down as a `.toml` file: its targets, grids, backends, precisions and settings."""
+"""Reads a `.toml` sweep file: its targets, grids, backends, precisions and settings."""
 
 import glob
 import itertools
@@ -14,7 +14,7 @@ from toolkit.base.precisions import find_precision
 from toolkit.base.settings import DEFAULTS, require_setting
 from toolkit.base.specs import exact_spec, parse_value, split_names
 from toolkit.cases.catalog import Grid, family_kinds
-from toolkit.runner.sweep_file.places import Place, read_toml
+from toolkit.runner.sweep_file.locations import Location, read_toml
 from toolkit.runner.sweep_file.values import option_values, parameter_values
 
 _KEYS = ("targets", "grid", "backends", "precisions", *DEFAULTS)
@@ -56,7 +56,7 @@ def read_sweep_file(path: str | os.PathLike[str]) -> SweepFile:
 
 
 def _items(document: dict[str, Any], key: str, kind: Any, example: str) -> list[Any]:
-    """The key's list, where a lone item may stand for it."""
+    """Return the key's list. A single item stands for a list of one."""
     if key not in document:
         return []
     items = document[key] if isinstance(document[key], list) else [document[key]]
@@ -76,7 +76,7 @@ def _setting(key: str, given: Any) -> Any:
 
 
 def _targets(text: str, folder: Path) -> list[str]:
-    """A name as it is; a case file, or each that a pattern matches, by its absolute path."""
+    """Return a name unchanged, and a case file or a pattern of files as absolute paths."""
     if text.lower().endswith(".toml"):
         raise UsageError(f"One sweep file cannot run another: copy the targets of {text} here.")
     if not text.lower().endswith(".py"):
@@ -93,13 +93,13 @@ def _targets(text: str, folder: Path) -> list[str]:
     )
 
 
-def _grid(table: dict[str, Any], place: Place) -> Grid:
-    named = _naming_key(table, "family", place)
-    with place.at("family"):
+def _grid(table: dict[str, Any], location: Location) -> Grid:
+    named = _naming_key(table, "family", location)
+    with location.at("family"):
         kinds = family_kinds(named)
     params = {}
     for key in [key for key in table if key != "family"]:
-        with place.at(key):
+        with location.at(key):
             if key not in kinds:
                 _refuse_if_misplaced(key)
                 raise unknown(f"{named} parameter", key, kinds)
@@ -107,7 +107,7 @@ def _grid(table: dict[str, Any], place: Place) -> Grid:
     return Grid(named, params)
 
 
-def _backends(document: dict[str, Any], top: Place) -> Iterator[str]:
+def _backends(document: dict[str, Any], top: Location) -> Iterator[str]:
     with top.at("backends"):
         items = _items(document, "backends", str | dict, '["eager", { name = "inductor" }]')
     for index, item in enumerate(items):
@@ -120,22 +120,22 @@ def _backends(document: dict[str, Any], top: Place) -> Iterator[str]:
             yield spec
 
 
-def _backend_table(table: dict[str, Any], place: Place) -> Iterator[str]:
-    name = _naming_key(table, "name", place)
-    with place.at("name"):
-        usual = find_backend(name)
+def _backend_table(table: dict[str, Any], location: Location) -> Iterator[str]:
+    name = _naming_key(table, "name", location)
+    with location.at("name"):
+        default = find_backend(name)
     axes = {}
     for key in [key for key in table if key != "name"]:
-        with place.at(key):
-            if not hasattr(usual, key):
+        with location.at(key):
+            if not hasattr(default, key):
                 _refuse_if_misplaced(key)
-            axes[key] = option_values(key, table[key], getattr(usual, key, None))
+            axes[key] = option_values(key, table[key], getattr(default, key, None))
     for values in itertools.product(*axes.values()):
         options = dict(zip(axes, values, strict=True))
         spec = exact_spec(name, options)
         if not _is_valid(spec):
             wrong = (k for k, v in options.items() if not _is_valid(exact_spec(name, {k: v})))
-            with place.at(next(wrong, "name")):
+            with location.at(next(wrong, "name")):
                 find_backend(spec)
         yield spec
 
@@ -148,12 +148,12 @@ def _is_valid(spec: str) -> bool:
     return True
 
 
-def _naming_key(table: dict[str, Any], key: str, place: Place) -> str:
-    """The text under the key that says what the table is about."""
+def _naming_key(table: dict[str, Any], key: str, location: Location) -> str:
+    """Return the text under the key that names the table's family or backend."""
     if isinstance(table.get(key), str):
         return table[key].strip()
     misspelt = "" if key in table else nearest(key, table, cutoff=0.6)
-    with place.at(misspelt or key):
+    with location.at(misspelt or key):
         if misspelt:
             raise UsageError(f"Unknown key {misspelt!r}: did you mean {key!r}?")
         raise UsageError(f'This table needs one {key}: add a line {key} = "...".')

@@ -1,4 +1,4 @@
-"""What a value in a sweep file means. TOML has one kind of list, for shapes and choices alike."""
+"""Decides whether a TOML list is a shape or several choices, since TOML writes both alike."""
 
 from collections.abc import Collection
 from typing import Any
@@ -26,7 +26,7 @@ def parameter_values(name: str, value: Any, kinds: Collection[str]) -> Any:
 
 
 def option_values(name: str, value: Any, default: Any) -> list[Any]:
-    """The choices for a backend's option, each as `name:key=value` can hold it."""
+    """Return the choices for a backend's option. Each must fit in `name:key=value`."""
     if _is_sizes(value) and not isinstance(default, int | float):
         return [value]
     choices = _choices(name, value)

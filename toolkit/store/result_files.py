@@ -1,4 +1,4 @@
-"""A file of results from anywhere, read and checked before any of it enters a store."""
+"""Reads and validates a file of results before any of it enters a store."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +15,10 @@ from toolkit.base.settings import MODES
 from toolkit.store import parquet, tables
 from toolkit.store.connection import NotAStore
 from toolkit.store.schema import DETAILS, TRIALS
-from toolkit.store.sheets import complaint, read_sheet
+from toolkit.store.sheets import cell_error, read_sheet
 
 # Old files lack these, and no verdict or ranking depends on them.
-_DISPENSABLE = {
+_OPTIONAL = {
     *("artifact", "tool", "target", "settings", "resume_key"),
     *("repaired", "format_version", "traceback"),
 }
@@ -32,14 +32,14 @@ _OTHER_FORMATS = {
 
 
 @dataclass(frozen=True)
-class Intake:
-    bundles: list[pa.Table]
+class ResultFile:
+    batches: list[pa.Table]
     notes: list[str]
     """What the user should know about the file's columns."""
 
 
-def read_results(path: Path) -> Intake:
-    """A store, a Parquet export, or CSV or JSON rows, known by content and not by name."""
+def read_results(path: Path) -> ResultFile:
+    """Read a store, a Parquet export, or CSV or JSON rows. The content tells which it is."""
     if not path.is_file():
         what = (
             "is a folder: name the files in it" if path.is_dir() else "is not there: check the path"
@@ -47,30 +47,30 @@ def read_results(path: Path) -> Intake:
         raise UsageError(f"{path} {what}.")
     if path.stat().st_size:  # SQLite takes an empty file for a database.
         try:
-            return Intake(list(_checked_all(tables.bundles(path), path)), [])
+            return ResultFile(list(_checked_all(tables.batches(path), path)), [])
         except NotAStore:
             pass
     with path.open("rb") as file:
         start = file.read(4)
     if start == parquet.MAGIC:
         notes = _column_notes(parquet.column_names(path), path)
-        return Intake(list(_checked_all(parquet.bundles(path), path)), notes)
+        return ResultFile(list(_checked_all(parquet.batches(path), path)), notes)
     for magic, what in _OTHER_FORMATS.items():
         if start.startswith(magic):
             raise UsageError(f"{path} is {what}.")
     sheet = read_sheet(path)
     notes = _column_notes(list(sheet.columns), path)
-    bundle = parquet.conformed(sheet.typed(), tables.BUNDLE.names, path)
-    return Intake([_checked(bundle, path, sheet.places)], notes)
+    batch = parquet.conformed(sheet.typed(), tables.BATCH_SCHEMA.names, path)
+    return ResultFile([_checked(batch, path, sheet.places)], notes)
 
 
 def _column_notes(names: list[str], path: Path) -> list[str]:
     absent = [name for name in TRIALS if name not in names]
-    extra = [name for name in names if name not in tables.BUNDLE.names]
+    extra = [name for name in names if name not in tables.BATCH_SCHEMA.names]
     for name in extra:
         if meant := nearest(name, absent, cutoff=0.85):
             raise UsageError(f"{path} has an unknown column {name!r}: did you mean {meant!r}?")
-    lacking = [name for name in absent if name not in _DISPENSABLE]
+    lacking = [name for name in absent if name not in _OPTIONAL]
     return [
         f"{path}: {what}: {', '.join(listed)}."
         for what, listed in (("unknown columns are left out", extra), ("no values for", lacking))
@@ -78,24 +78,24 @@ def _column_notes(names: list[str], path: Path) -> list[str]:
     ]
 
 
-def _checked_all(bundles: Iterable[pa.Table], path: Path) -> Iterator[pa.Table]:
+def _checked_all(batches: Iterable[pa.Table], path: Path) -> Iterator[pa.Table]:
     first = 1
-    for bundle in bundles:
-        yield _checked(bundle, path, [f"row {first + index}" for index in range(len(bundle))])
-        first += len(bundle)
+    for batch in batches:
+        yield _checked(batch, path, [f"row {first + index}" for index in range(len(batch))])
+        first += len(batch)
 
 
-def _checked(bundle: pa.Table, path: Path, places: list[str]) -> pa.Table:
-    """The bundle with its words in their usual spelling, unless a reader would trip over it."""
+def _checked(batch: pa.Table, path: Path, places: list[str]) -> pa.Table:
+    """Normalise the spelling of statuses, modes and the like, and refuse invalid values."""
     for name, check in _CHECKS.items():
-        column = _mapped(bundle[name].combine_chunks(), check, path, name, places)
-        bundle = bundle.set_column(bundle.schema.get_field_index(name), name, column)
+        column = _mapped(batch[name].combine_chunks(), check, path, name, places)
+        batch = batch.set_column(batch.schema.get_field_index(name), name, column)
     for table, columns in DETAILS.items():
-        lists = bundle[table].combine_chunks()
+        lists = batch[table].combine_chunks()
         for name in [name for name, column in columns.items() if column.kind == "json"]:
             owners = [places[index] for index in lists.value_parent_indices().to_pylist()]
             _mapped(lists.flatten().field(name), _json, path, f"{table}.{name}", owners)
-    return bundle
+    return batch
 
 
 def _mapped(
@@ -107,11 +107,11 @@ def _mapped(
             results[value] = check(value)
         except ValueError as error:
             place = places[values.index(value)]
-            raise complaint(path, place, name, value or "", str(error)) from None
+            raise cell_error(path, place, name, value or "", str(error)) from None
     return pa.array([results[value] for value in values], array.type)
 
 
-def _given(text: str | None) -> str:
+def _required(text: str | None) -> str:
     if not text:
         raise ValueError("is empty, and every trial has one: fill it in, or remove the row")
     return text
@@ -119,7 +119,7 @@ def _given(text: str | None) -> str:
 
 def _one_of(words: Iterable[str]) -> Callable[[str | None], str]:
     def check(text: str | None) -> str:
-        if (word := _given(text).lower()) not in words:
+        if (word := _required(text).lower()) not in words:
             raise ValueError(f"is unknown: write one of {', '.join(words)}")
         return word
 
@@ -143,7 +143,7 @@ def _json(text: str | None, kind: type = object) -> str | None:
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("run_id", "trial_key", "backend"), _given),
+    **dict.fromkeys(("run_id", "trial_key", "backend"), _required),
     "precision": _precision,
     "device": lambda text: text and text.lower(),
     "status": _one_of(STATUSES),

@@ -1,4 +1,4 @@
-"""Adding other stores' trials to this one, each only once."""
+"""Adds other stores' trials to a store, without duplicates."""
 
 import itertools
 import re
@@ -14,17 +14,17 @@ import pyarrow as pa
 from toolkit.base.rows import Record
 from toolkit.store import database
 from toolkit.store.schema import DETAILS, TRIALS
-from toolkit.store.tables import TRIALS_PER_BUNDLE
+from toolkit.store.tables import TRIALS_PER_BATCH
 
 _NO_TRIAL = -1
-_DRAWN_ID = re.compile(r"[0-9a-f]{12}")
+_RANDOM_ID = re.compile(r"[0-9a-f]{12}")
 
 
-def merge(connection: sqlite3.Connection, bundles: Iterable[pa.Table]) -> Counter[str]:
-    """Counts the rows that were `added`, `completed` with details, and already `present`."""
+def merge(connection: sqlite3.Connection, batches: Iterable[pa.Table]) -> Counter[str]:
+    """Merge the rows, and count those `added`, `completed` with details and already `present`."""
     counts: Counter[str] = Counter()
-    for bundle in bundles:
-        for batch in bundle.to_batches(TRIALS_PER_BUNDLE):
+    for table in batches:
+        for batch in table.to_batches(TRIALS_PER_BATCH):
             _merge_batch(connection, batch, counts)
     return counts
 
@@ -41,7 +41,7 @@ def _merge_batch(
         if trial_id is None:
             counts["added"] += 1
         elif detailed[index] and trial_id not in filled and not _has_details(connection, trial_id):
-            # It came from a CSV first, perhaps rounded; this copy is the whole one.
+            # The stored copy came from a CSV file and may be rounded. This one is complete.
             connection.execute("DELETE FROM trials WHERE id = ?", [trial_id])
             counts["completed"] += 1
         else:
@@ -59,7 +59,7 @@ def _merge_batch(
 
 
 def _locate(connection: sqlite3.Connection, row: Record) -> tuple[int | None, str]:
-    """The id of the stored copy of this row, if there is one, and the run that the row belongs in.
+    """Return the id of the row's stored copy, if there is one, and the run that it belongs in.
 
     A trial's key is the same on every machine, and people give runs the same names. So another
     measurement under the run `nightly` goes to `nightly~2`, where the next import finds it again.
@@ -91,7 +91,7 @@ def _is_same_measurement(row: Record, machine: str | None, device: str | None, t
         return abs(first - second) <= timedelta(milliseconds=1)
     # A spreadsheet has rewritten one of them. No two runs draw the same id, so there a rough match
     # will do. A name may be used again within the hour, so there only what was cut off may differ.
-    if _DRAWN_ID.fullmatch(row["run_id"]):
+    if _RANDOM_ID.fullmatch(row["run_id"]):
         return abs(first - second) <= timedelta(days=1)
     if any(t.time() == datetime.min.time() for t in times):
         return first.date() == second.date()
@@ -100,7 +100,7 @@ def _is_same_measurement(row: Record, machine: str | None, device: str | None, t
 
 
 def _plain(name: str) -> str:
-    """Without the characters that another encoding may have changed."""
+    """Drop the characters that a change of encoding may have altered."""
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 

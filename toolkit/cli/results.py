@@ -1,4 +1,4 @@
-"""`opgauge results`."""
+"""The `opgauge results` command."""
 
 import sys
 from typing import Annotated

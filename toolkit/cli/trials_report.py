@@ -1,12 +1,12 @@
-"""The table of trials: case by case, then the notes, and last the answer."""
+"""Lays out the table of trials: each case, then the notes, and last the fastest choices."""
 
 from collections.abc import Sequence
 
 import pandas as pd
 
 from toolkit.analysis import wording
-from toolkit.analysis.answers import Answer, answers
 from toolkit.analysis.groups import complete, current, titles
+from toolkit.analysis.recommendations import Recommendation, recommend
 from toolkit.analysis.wording import Row, counted
 from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.cli.page import Columns, Page
@@ -39,7 +39,7 @@ def trials_report(df: pd.DataFrame) -> str:
     _add_notes(page, records, footnotes)
     if count := int((rows["traceback"] != "").sum()):
         page.line(f"`opgauge results --tracebacks` prints {counted(count, 'traceback')}.", "dim")
-    _add_answers(page, answers(rows))
+    _add_recommendations(page, recommend(rows))
     return page.text()
 
 
@@ -63,7 +63,7 @@ def _add_trials(
 
 
 def _message(row: Row) -> str:
-    """The row's message, unless it holds only the sentence that goes with each of these marks."""
+    """Return the row's message, unless it holds only the sentences that go with its marks."""
     sentences = row["message"].count(". ") + 1
     marked = row["status"] == "ok" and sentences <= row["emulated"] + row["weak_check"]
     return "" if marked else row["message"]
@@ -93,20 +93,20 @@ def _add_notes(page: Page, rows: Sequence[Row], footnotes: dict[str, str]) -> No
                 page.hanging(f"{head:<{width}}  ", text)
 
 
-def _add_answers(page: Page, found: list[Answer]) -> None:
+def _add_recommendations(page: Page, found: list[Recommendation]) -> None:
     page.line()
     page.line("Fastest ok choice", "bold")
-    cells = [_answer_cells(answer) for answer in found]
+    cells = [_recommendation_cells(pick) for pick in found]
     columns = Columns(cells, right=(2,), widest=_WIDEST_TITLE)
-    for answer, row in zip(found, cells, strict=True):
-        page.row(row, columns, "" if answer.row else "red")
-        if answer.row and answer.caveats:
-            page.hanging("    ", answer.caveats_text, "yellow")
+    for pick, row in zip(found, cells, strict=True):
+        page.row(row, columns, "" if pick.row else "red")
+        if pick.row and pick.caveats:
+            page.hanging("    ", pick.caveats_text, "yellow")
 
 
-def _answer_cells(answer: Answer) -> tuple[str, ...]:
-    if not (row := answer.row):
-        return (answer.title, "none", "", answer.caveats_text)
+def _recommendation_cells(pick: Recommendation) -> tuple[str, ...]:
+    if not (row := pick.row):
+        return (pick.title, "none", "", pick.caveats_text)
     speed = wording.speedup_text(row) or f"{wording.latency_text(row)} ms"
     error = wording.error_text(row["error"])
-    return (answer.title, wording.choice_label(row), speed, error and f"error {error}")
+    return (pick.title, wording.choice_label(row), speed, error and f"error {error}")

@@ -1,4 +1,4 @@
-"""`opgauge export` and `opgauge import`."""
+"""The `opgauge export` and `opgauge import` commands."""
 
 from typing import TYPE_CHECKING, Annotated
 

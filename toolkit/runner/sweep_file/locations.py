@@ -1,4 +1,4 @@
-"""Reading TOML so that an error can name its line, which `tomllib` does not keep."""
+"""Reads TOML and finds the line of each key, which `tomllib` does not keep, for error messages."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from typing import Any
 from toolkit.base.errors import UsageError
 from toolkit.base.texts import read_text
 
-_SLIPS = {
+_COMMON_MISTAKES = {
     "[\u201c\u201d\u201e\u2018\u2019]": "use straight quotes",
     "[\u00a0\u200b\ufeff]": "it holds an invisible character, so type it again",
     r'"[^"]*\\': "write a path with / instead of \\",
@@ -23,15 +23,15 @@ _SLIPS = {
 
 
 @dataclass(frozen=True)
-class Place:
-    """The file's top, or one of its tables."""
+class Location:
+    """The top level of a TOML file, or one of its tables."""
 
     file: Path
     lines: tuple[str, ...]
     start: int = 0
     name: str = ""
 
-    def table(self, key: str, index: int) -> "Place":
+    def table(self, key: str, index: int) -> "Location":
         header = re.compile(rf"\s*\[\[?\s*{key}\s*\]")
         starts = [n for n, line in enumerate(self.lines) if header.match(line)]
         start = starts[index] if index < len(starts) else self._find(_assignment(key), 0)
@@ -51,10 +51,10 @@ class Place:
         return next((n for n, line in enumerate(code, start) if re.search(pattern, line)), start)
 
 
-def read_toml(file: Path) -> tuple[dict[str, Any], Place]:
+def read_toml(file: Path) -> tuple[dict[str, Any], Location]:
     lines = tuple(re.split(r"\r\n?|\n", read_text(file)))
     try:
-        return tomllib.loads("\n".join(lines) + "\n"), Place(file, lines)
+        return tomllib.loads("\n".join(lines) + "\n"), Location(file, lines)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         number = re.search(r"at line (\d+)", str(error))
         line = lines[int(number[1]) - 1] if number else ""
@@ -62,7 +62,10 @@ def read_toml(file: Path) -> tuple[dict[str, Any], Place]:
         if "overwrite" in str(error) or "twice" in str(error):
             remedy = f"{line.strip()!r} repeats a key, so remove one, or start each with [[grid]]"
         else:
-            remedy = next((hint for slip, hint in _SLIPS.items() if re.search(slip, line)), remedy)
+            remedy = next(
+                (hint for mistake, hint in _COMMON_MISTAKES.items() if re.search(mistake, line)),
+                remedy,
+            )
         raise UsageError(f"{file} is not valid TOML: {error}: {remedy}.") from None
 
 

@@ -1,4 +1,4 @@
-"""The fastest choice for each case, with every reason to doubt it."""
+"""Recommends the fastest choice for each case, and lists the reasons to doubt it."""
 
 from dataclasses import dataclass
 
@@ -35,10 +35,10 @@ _CAVEATS = {
 
 
 @dataclass(frozen=True)
-class Answer:
+class Recommendation:
     title: str
     row: Row | None
-    """What `best` gives for the case, if anything."""
+    """The row that `best` picks for the case, if any."""
     caveats: list[Caveat]
     """If there is no row, these say why."""
 
@@ -47,19 +47,19 @@ class Answer:
         return "; ".join(map(str, self.caveats))
 
 
-def answers(rows: pd.DataFrame, budget: float | None = None) -> list[Answer]:
-    """One for each group of `current` rows."""
+def recommend(rows: pd.DataFrame, budget: float | None = None) -> list[Recommendation]:
+    """Return a recommendation for each group of `current` rows."""
     candidates = ranked(rows)
     if budget is not None:
         candidates = candidates[candidates["error"] <= budget]
     ranks: dict[int, list[Row]] = {}
     for row in records(candidates):
         ranks.setdefault(row["group"], []).append(row)
-    excuses = _excuses(rows[~rows["group"].isin(ranks)], budget)
+    exclusions = _exclusions(rows[~rows["group"].isin(ranks)], budget)
     return [
-        Answer(title, ranks[group][0], _ties(ranks[group]) + _doubts(ranks[group]))
+        Recommendation(title, ranks[group][0], _ties(ranks[group]) + _doubts(ranks[group]))
         if group in ranks
-        else Answer(title, None, [Caveat(tally(excuses[group]))])
+        else Recommendation(title, None, [Caveat(tally(exclusions[group]))])
         for group, title in titles(rows).items()
     ]
 
@@ -95,8 +95,8 @@ def is_baseline(row: Row) -> bool:
     return plain and row["precision"] == FP32.name
 
 
-def _excuses(rows: pd.DataFrame, budget: float | None) -> dict[int, list[str]]:
-    """For each group, why each of its rows is no answer."""
+def _exclusions(rows: pd.DataFrame, budget: float | None) -> dict[int, list[str]]:
+    """Return, for each group, the reason why each of its rows is not recommended."""
     excluded = "not timed" if budget is None else "over the error budget"
     reasons = rows["emulated"].map({True: "emulated", False: excluded})
     reasons = reasons.mask(rows["speedup"].isna() & rows["latency_ms"].isna(), "not timed")

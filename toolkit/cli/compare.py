@@ -1,4 +1,4 @@
-"""`opgauge compare`."""
+"""The `opgauge compare` command."""
 
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -33,7 +33,7 @@ def compare(
 ) -> None:
     """Show what changed between two runs or stores, as before and after an upgrade."""
     from toolkit.analysis import comparison
-    from toolkit.cli.comparison_report import objections, show_comparison
+    from toolkit.cli.comparison_report import check_failures, show_comparison
     from toolkit.cli.streams import CHECK_FAILED, tell
 
     after = _results(new, store)
@@ -42,7 +42,7 @@ def compare(
     show_comparison(changes, layout)
     if (changes["run_id_old"] == changes["run_id_new"]).all():
         tell("Both sides hold the same runs, so each row was compared with itself.")
-    if (check or strict) and (found := objections(changes, strict)):
+    if (check or strict) and (found := check_failures(changes, strict)):
         tell(f"The check failed: {'; '.join(found)}.")
         raise typer.Exit(CHECK_FAILED)
 
@@ -77,12 +77,12 @@ def _previous(new: "pd.DataFrame", store: str | None) -> "pd.DataFrame":
     )
 
 
-def _last_run(rows: "pd.DataFrame", complaint: str) -> "pd.DataFrame":
-    """The newest sweep; the run of another tool only where there is no sweep."""
+def _last_run(rows: "pd.DataFrame", message: str) -> "pd.DataFrame":
+    """Return the rows of the newest sweep, or of another tool's run if there is no sweep."""
     from toolkit.analysis.groups import SWEEP_TOOLS
 
     if rows.empty:
-        raise UsageError(complaint)
+        raise UsageError(message)
     sweeps = rows[rows["tool"].isin(SWEEP_TOOLS)]
     by_age = (sweeps if len(sweeps) else rows).sort_values("created_at", kind="stable")
     return rows[rows["run_id"] == by_age["run_id"].iloc[-1]]

@@ -2,12 +2,12 @@ import pytest
 
 from tests.analysis.rows import frame, refused, row
 from toolkit.analysis import wording
-from toolkit.analysis.answers import answers
 from toolkit.analysis.groups import complete, current
+from toolkit.analysis.recommendations import recommend
 
 
-def answered(*rows, budget=None):
-    return answers(current(complete(frame(*rows))), budget)
+def recommended(*rows, budget=None):
+    return recommend(current(complete(frame(*rows))), budget)
 
 
 @pytest.mark.parametrize(
@@ -31,18 +31,18 @@ def answered(*rows, budget=None):
     ],
 )
 def test_an_answer_carries_exactly_the_doubts_that_apply(rows, caveats):
-    assert [list(map(str, answer.caveats)) for answer in answered(*rows)] == [caveats]
+    assert [list(map(str, pick.caveats)) for pick in recommended(*rows)] == [caveats]
 
 
 def test_a_case_without_an_answer_says_why():
     rows = refused("a"), refused("b"), row("c", emulated=True), row("d", error=0.1)
-    (answer,) = answered(*rows, budget=1e-3)
-    assert answer.row is None
-    assert answer.caveats_text == "2 unsupported, 1 emulated, 1 over the error budget"
+    (pick,) = recommended(*rows, budget=1e-3)
+    assert pick.row is None
+    assert pick.caveats_text == "2 unsupported, 1 emulated, 1 over the error budget"
 
 
 def test_titles_add_only_what_tells_cases_apart():
-    found = answered(
+    found = recommended(
         row(case="a"),
         row(case="a", distribution="uniform"),
         row(case="b", distribution="given"),
@@ -50,7 +50,7 @@ def test_titles_add_only_what_tells_cases_apart():
         row(case="c", case_key="one"),
         row(case="c", case_key="two"),
     )
-    assert [answer.title for answer in found] == [
+    assert [pick.title for pick in found] == [
         "a (normal)",
         "a (uniform)",
         "b",
@@ -58,7 +58,7 @@ def test_titles_add_only_what_tells_cases_apart():
         "c (variant 1)",
         "c (variant 2)",
     ]
-    assert [a.title for a in answered(row(), row(threads=4))][1] == "conv (threads=4)"
+    assert [a.title for a in recommended(row(), row(threads=4))][1] == "conv (threads=4)"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`opgauge doctor`."""
+"""The `opgauge doctor` command."""
 
 import os
 import platform
