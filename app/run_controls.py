@@ -6,7 +6,7 @@ from typing import Any
 import streamlit as st
 
 from toolkit.base.specs import describe_kinds, exact_text
-from toolkit.jobs.offer import Parameter
+from toolkit.jobs.capabilities import Parameter
 
 Texts = dict[str, list[str]]
 

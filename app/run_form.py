@@ -16,7 +16,7 @@ from toolkit.base.settings import MODES
 from toolkit.base.specs import exact_text
 from toolkit.base.texts import visible
 from toolkit.jobs.access import is_free_text
-from toolkit.jobs.offer import BackendOffer, Family, Offer, offer
+from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Family, capabilities
 from toolkit.jobs.request import case_file, combinations
 
 _ONE, _GRID, _NAMED = "One case", "Grid", "Named cases"
@@ -59,7 +59,7 @@ class Form:
             complain("This entry cannot be used.", str(error))
 
 
-def show(known: Offer, local: bool) -> Form:
+def show(known: Capabilities, local: bool) -> Form:
     form = Form()
     what, how = st.columns([3, 2], gap="large")
     st.html(_SMALL_NOTES)
@@ -73,7 +73,7 @@ def show(known: Offer, local: bool) -> Form:
     return form
 
 
-def _cases(form: Form, known: Offer, local: bool) -> None:
+def _cases(form: Form, known: Capabilities, local: bool) -> None:
     names = list(known.families)
     chosen = st.pills(
         "Families", names, selection_mode="multi", default=names[:1], **persistent("families")
@@ -127,7 +127,7 @@ def _family(name: str, family: Family) -> list[str]:
     return [usual if target == name else target for target in combinations(name, editable, texts)]
 
 
-def _choices(form: Form, known: Offer, local: bool) -> None:
+def _choices(form: Form, known: Capabilities, local: bool) -> None:
     usual = place = next(iter(known.devices))
     if len(known.devices) > 1:
         place = st.selectbox("Device", list(known.devices), **persistent("device"))
@@ -164,7 +164,7 @@ def _choices(form: Form, known: Offer, local: bool) -> None:
 
 
 def _backend(
-    name: str, backend: BackendOffer, key: str, ticked: bool, mode: str, local: bool
+    name: str, backend: BackendCapabilities, key: str, ticked: bool, mode: str, local: bool
 ) -> list[str]:
     reason = backend.problem and f"Unavailable. {backend.problem}"
     if not reason and mode != MODES[0] and not backend.differentiable:
@@ -190,4 +190,4 @@ def _backend(
 
 def _look_again() -> None:
     with contextlib.suppress(UsageError):  # What was found before still stands.
-        offer(again=True)
+        capabilities(again=True)

@@ -9,7 +9,7 @@ import streamlit as st
 from toolkit.analysis.wording import counted
 from toolkit.base.errors import UsageError
 from toolkit.base.texts import visible
-from toolkit.jobs.offer import Offer, offer
+from toolkit.jobs.capabilities import Capabilities, capabilities
 from toolkit.jobs.request import Request, count_cases
 from toolkit.jobs.sweeps import QUICK, SWEEPS, start_sweep
 
@@ -26,7 +26,7 @@ def start(request: Request) -> None:
         st.rerun()
 
 
-def summary(form: run_form.Form, known: Offer) -> tuple[str, bool]:
+def summary(form: run_form.Form, known: Capabilities) -> tuple[str, bool]:
     """The trial count, or what stands in its way, and whether the sweep can start."""
     if form.problems:
         return "Mend the entry marked below to start.", False
@@ -57,7 +57,7 @@ if bar.button(
 
 try:
     with st.spinner("Finding out what this machine can run..."):
-        known = offer()
+        known = capabilities()
 except UsageError as error:
     run_status.complain("The form cannot be shown.", str(error))
     st.stop()

@@ -11,9 +11,9 @@ from streamlit.testing.v1 import AppTest
 import toolkit as tk
 from tests.analysis.rows import ROOT, frame, row
 from toolkit.analysis.groups import complete
-from toolkit.jobs import offer as offers
+from toolkit.jobs import capabilities as offers
+from toolkit.jobs.capabilities import BackendCapabilities
 from toolkit.jobs.explanations import EXPLANATIONS, start_explanation
-from toolkit.jobs.offer import BackendOffer
 from toolkit.jobs.survey import survey
 from toolkit.jobs.sweeps import SWEEPS
 
@@ -33,7 +33,7 @@ def get_inputs():
 def known():
     found = survey()
     cpu = found.devices["cpu"]
-    backends = cpu.backends | {"absent": BackendOffer(problem="Try **pip** install absent.")}
+    backends = cpu.backends | {"absent": BackendCapabilities(problem="Try **pip** install absent.")}
     defaults = dict.fromkeys(cpu.default_backends, ("eager", "onnxruntime"))
     return replace(
         found, devices={"cpu": replace(cpu, backends=backends, default_backends=defaults)}

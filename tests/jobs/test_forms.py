@@ -24,7 +24,7 @@ def known():
 
 @pytest.fixture
 def surveyed(known, monkeypatch):
-    monkeypatch.setattr(access, "offer", lambda: known)
+    monkeypatch.setattr(access, "capabilities", lambda: known)
 
 
 def grid(known, family, **texts):

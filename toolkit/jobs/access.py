@@ -11,7 +11,7 @@ import psutil
 
 from toolkit.base.errors import UsageError
 from toolkit.base.specs import parse_spec
-from toolkit.jobs.offer import Parameter, offer
+from toolkit.jobs.capabilities import Parameter, capabilities
 
 # No slash, and a dot only inside a number, so that it can neither be a path nor end like one.
 _VALUE = r"(?:[\w,+ -]|\.(?=\d))*"
@@ -57,13 +57,13 @@ def is_free_text(option: Parameter) -> bool:
 def require_harmless(targets: Iterable[str], backends: Iterable[str]) -> None:
     """Refuse whatever could name a file, for a visitor who may be at another machine."""
     for target in targets:
-        if not is_built_in(target) and target not in offer().suites:
+        if not is_built_in(target) and target not in capabilities().suites:
             raise UsageError(f"{target!r} may name a file, which is code: {_REMEDY}.")
     for backend in backends:
         name, texts = parse_spec(backend)
         if not texts:
             continue
-        known = next(iter(offer().devices.values())).backends.get(name)
+        known = next(iter(capabilities().devices.values())).backends.get(name)
         plain = {o.name: o for o in (known.options if known else ()) if not is_free_text(o)}
         for key, text in texts.items():
             if key not in plain:

@@ -10,7 +10,7 @@ from typing import Any
 
 from toolkit.base.errors import UsageError
 from toolkit.base.specs import exact_text, parse_spec
-from toolkit.jobs.offer import Offer, Parameter
+from toolkit.jobs.capabilities import Capabilities, Parameter
 
 MOST_COMBINATIONS = 1000
 
@@ -70,27 +70,31 @@ def case_file(text: str) -> str:
     return str(path)
 
 
-def count_cases(targets: Sequence[str], offer: Offer) -> int:
+def count_cases(targets: Sequence[str], capabilities: Capabilities) -> int:
     """Count the cases as the sweep will: one that is named in two ways runs once."""
-    return len({case for target in targets for case in _cases(target, offer)})
+    return len({case for target in targets for case in _cases(target, capabilities)})
 
 
-def _cases(target: str, offer: Offer) -> list[str]:
-    if target in offer.suites:
-        chosen = [(n, p) for n, f in offer.families.items() for p in f.suites[target].values()]
-        return [_identity(name, params, offer) for name, params in chosen]
+def _cases(target: str, capabilities: Capabilities) -> list[str]:
+    if target in capabilities.suites:
+        chosen = [
+            (n, p) for n, f in capabilities.families.items() for p in f.suites[target].values()
+        ]
+        return [_identity(name, params, capabilities) for name, params in chosen]
     name = target.replace("/", ":").partition(":")[0]
-    if (family := offer.families.get(name)) is None:
+    if (family := capabilities.families.get(name)) is None:
         return [target]
     if target == name:
-        return [_identity(name, params, offer) for params in family.suites["core"].values()]
+        return [_identity(name, params, capabilities) for params in family.suites["core"].values()]
     if target.startswith(f"{name}/"):
         named = {label: p for suite in family.suites.values() for label, p in suite.items()}
-        return [_identity(name, named[target.partition("/")[2]], offer)]
+        return [_identity(name, named[target.partition("/")[2]], capabilities)]
     texts = parse_spec(target)[1]
     params = {p.name: p.read(texts[p.name]) for p in family.parameters if p.name in texts}
-    return [_identity(name, params, offer)]
+    return [_identity(name, params, capabilities)]
 
 
-def _identity(name: str, params: Mapping[str, Any], offer: Offer) -> str:
-    return repr([name, *(params.get(p.name, p.default) for p in offer.families[name].parameters)])
+def _identity(name: str, params: Mapping[str, Any], capabilities: Capabilities) -> str:
+    return repr(
+        [name, *(params.get(p.name, p.default) for p in capabilities.families[name].parameters)]
+    )

@@ -1,4 +1,4 @@
-"""`python -m toolkit.jobs.survey`: write this machine's pickled `Offer` to stdout."""
+"""`python -m toolkit.jobs.survey`: write this machine's pickled `Capabilities` to stdout."""
 
 import dataclasses
 import importlib
@@ -20,17 +20,17 @@ from toolkit.base.specs import kind_of, parameter_kinds
 from toolkit.cases import catalog, families
 from toolkit.cases.distributions import DISTRIBUTIONS
 from toolkit.cli.streams import stdout_to_stderr
-from toolkit.jobs.offer import BackendOffer, Device, Family, Offer, Parameter
+from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Device, Family, Parameter
 from toolkit.runner import machine
 
 
-def survey() -> Offer:
+def survey() -> Capabilities:
     modules = {n: importlib.import_module(f"{families.__name__}.{n}") for n in catalog.FAMILIES}
     names = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
     devices = {name: _device(torch.device(name)) for name in names}
     if "cuda:1" in devices:  # A sweep then uses every GPU unless it is told otherwise.
         devices = {"cuda": devices["cuda:0"]} | devices
-    return Offer(
+    return Capabilities(
         {name: describe_family(module) for name, module in modules.items()},
         catalog.SUITES,
         devices,
@@ -66,11 +66,11 @@ def _device(device: torch.device) -> Device:
     )
 
 
-def _backend(name: str, device: torch.device) -> BackendOffer:
+def _backend(name: str, device: torch.device) -> BackendCapabilities:
     try:
         backend = find_backend(name)
     except UsageError as error:
-        return BackendOffer(problem=str(error))
+        return BackendCapabilities(problem=str(error))
     options, kinds = [], option_kinds(type(backend))
     for option, default in option_defaults(type(backend)).items():
         kind = kind_of(default)
@@ -81,7 +81,9 @@ def _backend(name: str, device: torch.device) -> BackendOffer:
             examples = listed or (default,)
             options.append(Parameter(option, kinds[option], default, examples, bool(listed)))
     probe = machine.probe(backend, device)
-    return BackendOffer(tuple(options), backend.differentiable, probe.problem, probe.builds_only)
+    return BackendCapabilities(
+        tuple(options), backend.differentiable, probe.problem, probe.builds_only
+    )
 
 
 def _choices(backend: Any, option: str) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class BackendOffer:
+class BackendCapabilities:
     options: tuple[Parameter, ...] = ()
     differentiable: bool = False
     problem: str = ""
@@ -52,14 +52,14 @@ class BackendOffer:
 
 @dataclass(frozen=True)
 class Device:
-    backends: dict[str, BackendOffer]
+    backends: dict[str, BackendCapabilities]
     default_backends: dict[str, list[str]]
     default_precisions: dict[str, list[str]]
     """Both defaults are keyed by mode."""
 
 
 @dataclass(frozen=True)
-class Offer:
+class Capabilities:
     families: dict[str, Family]
     suites: tuple[str, ...]
     devices: dict[str, Device]
@@ -69,10 +69,10 @@ class Offer:
 
 
 _lock = threading.Lock()
-_known: list[Offer] = []
+_known: list[Capabilities] = []
 
 
-def offer(again: bool = False) -> Offer:
+def capabilities(again: bool = False) -> Capabilities:
     """Ask a subprocess, once, since finding out imports torch and every backend's library."""
     with _lock:
         if again or not _known:
