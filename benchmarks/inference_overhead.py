@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 import toolkit as tk
 from toolkit.backends.contract import Program
-from toolkit.backends.onnx_export import OPSET, input_name, to_onnx
+from toolkit.backends.onnx.export import OPSET, to_onnx
+from toolkit.backends.onnx.signature import input_name
 from toolkit.backends.onnxruntime import OnnxRuntime
 from toolkit.base.precisions import FP32
 from toolkit.runner.machine import machine_name, versions

@@ -16,7 +16,7 @@ import tensorrt_rtx as real
 from onnx.reference import ReferenceEvaluator
 
 from tests.backends.fake_cuda import FakeCuda, Stream
-from toolkit.backends.tensorrt_library import shared_logger
+from toolkit.backends.tensorrt.library import shared_logger
 
 _REAL_LOGGER = shared_logger(real)
 ALIGNMENT = 64  # The real one is 256, but torch's CPU allocator gives no more than this.

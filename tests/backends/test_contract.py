@@ -1,13 +1,16 @@
 """What every backend must do. An installed plug-in is picked up and held to it too."""
 
 import dataclasses
+import inspect
+import re
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import toolkit as tk
-from toolkit.backends import Evidence
+from toolkit.backends import Backend, Evidence
 from toolkit.backends.registry import backend_names, find_backend
 from toolkit.base.precisions import FP32
 from toolkit.cases.frozen import FrozenCase
@@ -30,6 +33,19 @@ class Block(nn.Module):
         return Result(y * 2 if doubled else y, {"best": y.argmax(-1), "ids": ids, "none": None})
 
 
+def sample_source():
+    """The sample plug-in of the manual, without the sweep that follows it."""
+    pages = (page.read_text() for page in (Path(__file__).parents[2] / "docs").rglob("*.md"))
+    blocks = (block for page in pages for block in re.findall(r"```python\n(.*?)```", page, re.S))
+    return next(block for block in blocks if "(Backend):" in block).split("\ndf = ")[0]
+
+
+def sample_backend():
+    namespace = {"__name__": __name__}
+    exec(sample_source(), namespace)
+    return namespace["Traced"]()
+
+
 def inputs(batch, device="cpu"):
     pair = [torch.randn(batch, 8, device=device), torch.randn(batch, 8, device=device)]
     return pair, torch.randint(9, (batch,), device=device)
@@ -40,9 +56,9 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(scope="module", params=backend_names())
+@pytest.fixture(scope="module", params=[*backend_names(), "sample"])
 def built(request, device):
-    backend = find_backend(request.param)
+    backend = sample_backend() if request.param == "sample" else find_backend(request.param)
     if problem := backend.probe(device).problem:
         pytest.skip(problem)
     rows = tk.ShapeRange(min=(1, 8), opt=(4, 8), max=(40, 8))
@@ -60,6 +76,10 @@ def running(built):
         pytest.skip(backend.probe(program.device).builds_only)
     with torch.no_grad():
         yield program, compiled
+
+
+def test_the_docstring_shows_the_same_sample_as_the_manual():
+    assert inspect.getdoc(Backend).split("\n\n", 1)[1] in sample_source()
 
 
 def test_it_runs_unless_its_probe_says_that_it_only_builds(built):

@@ -9,7 +9,7 @@ from torch._inductor.cudagraph_utils import (
 import toolkit as tk
 from tests.backends.fake_cuda import FakeCuda
 from toolkit.backends import inductor
-from toolkit.backends.inductor_evidence import GraphUse
+from toolkit.backends.inductor.evidence import CudaGraphUse
 
 X = torch.linspace(-1, 1, 64)
 
@@ -70,14 +70,14 @@ def test_skipped_cuda_graphs_are_reported_with_inductors_reason(trial, monkeypat
 
 def test_replays_are_counted_and_a_part_left_out_is_named(monkeypatch):
     FakeCuda().install(monkeypatch)
-    use = GraphUse()
+    use = CudaGraphUse()
     with use.watched():
         torch.cuda.CUDAGraph().replay()
-        assert (use.replays, use.shortfall()) == (1, "")
+        assert (use.replays, use.describe_skips()) == (1, "")
         log_cudagraph_skip_and_bump_counter(
             format_default_skip_message("mutated inputs (1 instances). Found from : \n x")
         )
-    assert use.shortfall().endswith("out of its CUDA graphs (mutated inputs (1 instances)).")
+    assert use.describe_skips().endswith("out of its CUDA graphs (mutated inputs (1 instances)).")
 
 
 def test_contradicting_options_are_refused():

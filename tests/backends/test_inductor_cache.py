@@ -10,11 +10,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from toolkit.backends import inductor_cache
-from toolkit.backends.inductor_cache import Compile, build_seconds, tend
-from toolkit.backends.inductor_shortcuts import shortcuts
-
-LIBRARY = Path(sys.executable).resolve()  # Any whole binary will do.
+from toolkit.backends.inductor import cache as inductor_cache
+from toolkit.backends.inductor.cache import CompileEvent, build_seconds, clean
 
 
 @pytest.fixture
@@ -35,23 +32,49 @@ def put(folder, name, content=b"x" * 100, age=0):
 def test_a_changed_file_goes_and_a_rewritten_one_stays(folder, damage):
     changed, rewritten = put(folder, "ab/c1.py"), put(folder, "ab/c2.py")
     kernel, sibling = (put(folder, f"triton/0/KEY/kernel.{kind}") for kind in ("cubin", "json"))
-    tend(folder)
+    clean(folder)
     changed.write_bytes(damage)
     kernel.write_bytes(damage)
     rewritten.write_bytes(rewritten.read_bytes())
-    tend(folder)
+    clean(folder)
     assert [path.exists() for path in (changed, kernel, sibling, rewritten)] == [False] * 3 + [True]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs an ELF binary")
 def test_a_library_that_was_never_finished_goes_unless_it_is_being_linked(folder):
-    content = LIBRARY.read_bytes()
-    whole, cut = put(folder, "ab/c1.main.so", content), put(folder, "ab/c2.main.so", content[:-9])
-    linking = put(folder, "ab/c3.main.so", content[:99])
-    put(folder, ".ledger.json", b'{"ab/c1.main.so": [')
+    whole, cut, linking = (put(folder, f"ab/c{number}.main.so") for number in (1, 2, 3))
+    for library in (cut, linking):
+        library.with_name(f"{library.stem}_CxxBuild").mkdir()
     with FileLock(put(folder, "locks/c3.lock")):
-        tend(folder)
+        clean(folder)
     assert [path.exists() for path in (whole, cut, linking)] == [True, False, True]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_what_inductor_leaves_behind_a_killed_linker_is_removed(folder, monkeypatch):
+    from torch._inductor import cpp_builder
+
+    source, options = put(folder, "ab/c1.main.cpp"), cpp_builder.CppOptions()
+    builder = cpp_builder.CppBuilder("c1.main", str(source), options, str(source.parent))
+    library = Path(builder.get_target_file_path())
+
+    def killed(*args, **kwargs):
+        library.write_bytes(b"\x7fELF")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cpp_builder, "run_compile_cmd", killed)
+    with pytest.raises(KeyboardInterrupt):
+        builder.build()
+    assert (clean(folder), source.exists(), library.exists()) == (True, True, False)
+
+
+def test_no_file_is_trusted_once_the_index_is_damaged(folder):
+    library = put(folder, "ab/c1.main.so")
+    put(folder, ".ledger.json", b'{"ab/c1.main.so": [')
+    clean(folder)
+    assert not library.exists()
+    put(folder, "ab/c1.main.so")
+    clean(folder)
+    assert library.exists()
 
 
 def test_the_oldest_files_go_beyond_the_limit_but_never_from_a_folder_of_the_users(
@@ -60,13 +83,13 @@ def test_the_oldest_files_go_beyond_the_limit_but_never_from_a_folder_of_the_use
     monkeypatch.setattr(inductor_cache, "LIMIT_BYTES", 250)
     for place, left in ((folder, [True, True, False]), (folder.with_name("mine"), [True] * 3)):
         paths = [put(place, f"ab/c{age}.py", age=age) for age in range(3)]
-        tend(place)
+        clean(place)
         assert [path.exists() for path in paths] == left
 
 
 def test_a_later_miss_that_found_its_libraries_built_keeps_the_real_time(tmp_path):
     def seconds(*event):
-        return build_seconds(tmp_path, ["code"], "", [Compile(*event, graphs=1)])
+        return build_seconds(tmp_path, ["code"], "", [CompileEvent(*event, graphs=1)])
 
     assert [seconds(9.0, False), seconds(0.5, False), seconds(0.1, True)] == [9.0] * 3
 
@@ -113,22 +136,3 @@ def test_another_process_hits_the_cache_and_rebuilds_what_is_damaged(folder):
     assert all(path.stat().st_size > size for path, size in sizes.items() if path.suffix == ".so")
     truncate("fxgraph/*/*/*", "aotautograd/*/*")
     assert not sweep()["cache_hit"]
-
-
-def test_a_precompiled_header_is_looked_for_once_while_it_lasts(tmp_path, monkeypatch):
-    from torch._inductor import codecache
-
-    searches = []
-
-    def find(header, command):
-        searches.append(command)
-        put(tmp_path, f"{command}.h.gch")
-        return str(put(tmp_path, f"{command}.h"))
-
-    monkeypatch.setattr(codecache, "_precompile_header", find)
-    with shortcuts(tmp_path):
-        found = [codecache._precompile_header("prefix.h", command) for command in "aab"]
-        (tmp_path / "a.h.gch").unlink()
-        codecache._precompile_header("prefix.h", "a")
-    assert [Path(path).name for path in found] == ["a.h", "a.h", "b.h"]
-    assert searches == ["a", "b", "a"]

@@ -7,8 +7,8 @@ import torch
 
 import toolkit as tk
 from tests.backends.fake_cuda import FakeCuda
-from toolkit.backends import tensorrt_library
 from toolkit.backends.registry import find_backend
+from toolkit.backends.tensorrt import library
 from toolkit.cases.targets import resolve
 
 pytest.importorskip("tensorrt_rtx")
@@ -57,6 +57,12 @@ def test_an_axis_that_tracing_fixed_stays_out_of_the_profile(trial):
     assert row["status"] == "built", row["message"]
 
 
+def test_a_complex_input_with_a_range_gets_a_profile(trial):
+    z, rows = torch.randn(4, 6, dtype=torch.complex64), tk.ShapeRange((2, 6), (4, 6), (8, 6))
+    row = trial(tk.Case(lambda z: z + z, z, dynamic={"z": rows}), "tensorrt").row
+    assert row["status"] == "built", row["message"]
+
+
 @pytest.mark.parametrize(
     ("capability", "runs"),
     [
@@ -88,7 +94,7 @@ def test_a_tensorrt_that_does_not_load_leaves_the_gpu_to_rtx(monkeypatch, tmp_pa
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_the_real_runtime_without_a_driver_gives_built_and_the_remedy(trial, monkeypatch):
     FakeCuda().install(monkeypatch)
-    monkeypatch.setattr(tensorrt_library, "_why_it_cannot_run", lambda trt, device: "")
+    monkeypatch.setattr(library, "_why_it_cannot_run", lambda trt, device: "")
     row = trial("conv3d/small", "tensorrt").row
     assert row["status"] == "built"
     assert "driver is too old" in row["message"]

@@ -12,7 +12,7 @@ import toolkit as tk
 from tests.backends.fake_cuda import FakeCuda
 from toolkit.backends import Probe, Program, tensorrt
 from toolkit.backends.tensorrt import TensorRT
-from toolkit.backends.tensorrt_engine import Engine
+from toolkit.backends.tensorrt.engine import Engine
 from toolkit.base.precisions import FP32
 
 real = pytest.importorskip("tensorrt_rtx")

@@ -18,6 +18,7 @@ def caused_by(cause, link="__cause__"):
         caused_by(caused_by(OSError(errno.EDQUOT, "")), "__context__"),
         ExceptionGroup("several", [ValueError(), OSError(errno.ENOSPC, "")]),
         RuntimeError("C++ compile error\n\nld: final link failed: No space left on device"),
+        OSError("262144 requested and 1024 written"),
         RuntimeError("database or disk is full"),
     ],
 )

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import hashlib
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from toolkit.base.errors import is_disk_full
 from toolkit.base.home import cache_directory
 
 # A model that is tuned between calls leaves one entry for each set of weights.
@@ -38,18 +41,23 @@ def cached(
     root: Path | None = None,
     rebuild: bool = False,
 ) -> Entry:
-    """The entry `name`, which `build(folder)` fills unless a whole one is there already.
+    """Return the entry `name`. If it is missing or damaged, `build(folder)` fills it first.
 
-    `spent` is the time that went into the artifact before `build`. A `root` of the user's choice
+    `spent` is the time that went into the artifact before `build`. A `root` that the user chose
     is never pruned.
     """
     parent = root or cache_directory() / "artifacts"
+    if not rebuild and (entry := _look_up(parent / name)):  # A hit needs no write access.
+        return entry
+    if is_read_only(parent):
+        if root:
+            raise PermissionError(f"Cannot save to {root}: choose a writable folder.")
+        parent = writable_substitute(parent)
     parent.mkdir(parents=True, exist_ok=True)
     folder = parent / name
     with FileLock(_lock_file(folder)):
-        if not rebuild and (seconds := _recorded_seconds(folder)) is not None:
-            folder.touch()
-            return Entry(folder, seconds, hit=True)
+        if not rebuild and (entry := _look_up(folder)):  # Another process may have built it.
+            return entry
         with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=parent) as scratch:
             draft = Path(scratch) / name
             draft.mkdir()
@@ -58,7 +66,7 @@ def cached(
             seconds = spent + time.perf_counter() - start
             record = {"seconds": seconds, "files": _checksums(draft)}
             (draft / _RECORD).write_text(json.dumps(record))
-            if folder.exists():  # Whatever is there goes away with the scratch folder.
+            if folder.exists():  # The old entry is deleted with the scratch folder.
                 folder.rename(Path(scratch) / ".replaced")
             draft.rename(folder)
     if root is None:
@@ -67,8 +75,30 @@ def cached(
     return Entry(folder, seconds, hit=False)
 
 
+def is_read_only(folder: Path) -> bool:
+    """Whether this process can neither write to the folder nor create it."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        return not is_disk_full(error)
+    return False
+
+
+def writable_substitute(folder: Path) -> Path:
+    """Return the temporary folder that takes the new entries of a read-only cache folder."""
+    private = Path(tempfile.gettempdir()) / f"opgauge-cache-{os.geteuid()}"
+    private.mkdir(mode=0o700, exist_ok=True)
+    if private.lstat().st_uid != os.geteuid():  # Libraries are loaded from it.
+        raise PermissionError(
+            f"The cache {folder} is read-only, and {private} belongs to another user: set "
+            "OPGAUGE_HOME or TMPDIR to a folder that you can write to."
+        )
+    return private / hashlib.sha256(bytes(folder)).hexdigest()[:16]
+
+
 def _checksums(folder: Path) -> dict[str, list[int]]:
-    """A damaged weight loads without complaint, and would be blamed on the backend."""
+    """Hash every file, because a damaged weight would load and be blamed on the backend."""
     found = {}
     for path in folder.iterdir():
         if path.name != _RECORD:
@@ -79,12 +109,15 @@ def _checksums(folder: Path) -> dict[str, list[int]]:
     return found
 
 
-def _recorded_seconds(folder: Path) -> float | None:
+def _look_up(folder: Path) -> Entry | None:
     try:
         record = json.loads((folder / _RECORD).read_text())
-        return float(record["seconds"]) if record["files"] == _checksums(folder) else None
+        seconds, intact = float(record["seconds"]), record["files"] == _checksums(folder)
     except (OSError, ValueError, KeyError, TypeError):
         return None
+    with contextlib.suppress(OSError):  # The time only orders the pruning.
+        os.utime(folder)
+    return Entry(folder, seconds, hit=True) if intact else None
 
 
 def _make_room(parent: Path, new: Path) -> None:
@@ -96,7 +129,7 @@ def _make_room(parent: Path, new: Path) -> None:
 
 
 def _prune(parent: Path, keep: Path) -> int:
-    """Drop the entries used longest ago until the rest fit the limit. Gives the bytes kept."""
+    """Drop the least recently used entries until the rest fit, and return the bytes kept."""
     total = kept = 0
     folders = {folder: folder.stat().st_mtime for folder in parent.iterdir() if folder.is_dir()}
     for folder in sorted(folders, key=folders.__getitem__, reverse=True):

@@ -139,9 +139,21 @@ class Backend(ABC):
     @dataclass(frozen=True)
     class Traced(Backend):
         name = "traced"
+        fullgraph: bool = True  # Fields are options: traced:fullgraph=false
 
-        def compile(self, program: Program) -> Compiled:
-            return Compiled(torch.jit.trace(program.module, program.args))
+        def compile(self, program):
+            kernels = Counter()
+
+            def translate(graph, inputs):  # Your compiler goes here.
+                kernels.clear()
+                kernels.update(n.name for n in graph.graph.nodes if n.op.startswith("call"))
+                return graph.forward
+
+            run = torch.compile(program.module, backend=translate, fullgraph=self.fullgraph)
+            args, kwargs = deepcopy((program.args, program.kwargs))
+            with program.buffers_restored():
+                run(*args, **kwargs)  # The first call compiles.
+            return Compiled(run, lambda rerun: Evidence(kernels))
     """
 
     name: ClassVar[str]

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from toolkit.backends.contract import Program, Unsupported
-from toolkit.backends.onnx_registry import shared_registry
-from toolkit.base.errors import UsageError, summarise
+from toolkit.base.errors import UsageError, is_disk_full, summarise
 from toolkit.model import trees
 from toolkit.model.fingerprint import fingerprint
 from toolkit.model.shapes import Shape, ShapeRange
@@ -66,12 +65,21 @@ class Exported:
 
         return run
 
+    def input_nodes(self) -> list[torch.fx.Node]:
+        names = self.graph.graph_signature.user_inputs
+        return [n for n in self.graph.graph.find_nodes(op="placeholder") if n.name in names]
+
+    def output_nodes(self) -> list[torch.fx.Node]:
+        names = self.graph.graph_signature.user_outputs
+        nodes = {node.name: node for node in self.graph.graph.nodes}
+        return [nodes[str(name)] for name in names]
+
     def digest(self, *more: Any) -> str:
         """A hash of the graph, its weights and `more`. No name of the user's is part of it."""
         stored = self.graph.state_dict | self.graph.constants
         specs = self.graph.graph_signature.input_specs
         weights = [stored.get(spec.target) for spec in specs if spec.target]
-        types = [str(node.meta["val"].dtype) for node in self._inputs()]
+        types = [str(node.meta["val"].dtype) for node in self.input_nodes()]
         graphs = [_anonymous(graph) for graph in _graphs(self.graph)]
         content = graphs, weights, types, repr(self.ranges), str(torch.__version__), more
         self._looked_up.append(fingerprint(content)[:32])
@@ -79,7 +87,7 @@ class Exported:
 
     def covers(self, shapes: Sequence[Shape]) -> bool:
         """Whether the graph, and its ONNX form, compute what the module does at these shapes."""
-        traced = [node.meta["val"].shape for node in self._inputs()]
+        traced = [node.meta["val"].shape for node in self.input_nodes()]
         if [len(shape) for shape in traced] != [len(shape) for shape in shapes]:
             return False
         pairs = list(zip(chain(*traced), chain(*shapes), strict=True))
@@ -111,7 +119,7 @@ class Exported:
             # Adaptive pooling, say, is rewritten for one size. The conversion notes that in the
             # environment, but a file from the disk cache was converted in another process.
             no_onnx_form = contextlib.suppress(ImportError, torch.onnx.OnnxExporterError)
-            with no_onnx_form, quietly(), shared_registry():
+            with no_onnx_form, quietly():
                 torch.onnx.export(self.graph, dynamo=True, optimize=False, verbose=False)
             self._looked_up.clear()
         asserted = chain(*environment.deferred_runtime_asserts.values())
@@ -129,10 +137,6 @@ class Exported:
             for e in (self, other)
         )
         return other.result_spec == self.result_spec and fingerprint(mine) == fingerprint(theirs)
-
-    def _inputs(self) -> list[torch.fx.Node]:
-        names = self.graph.graph_signature.user_inputs
-        return [n for n in self.graph.graph.find_nodes(op="placeholder") if n.name in names]
 
     def _require_in_range(self, shapes: Sequence[Shape]) -> None:
         if len(shapes) != len(self.ranges):
@@ -160,6 +164,8 @@ def export(program: Program) -> Exported:
                 strict=False,
             )
     except Exception as error:
+        if is_disk_full(error):
+            raise
         raise Unsupported(
             f"torch.export cannot capture the model as one graph ({summarise(error)}): remove "
             "that construct, or use inductor."

@@ -26,7 +26,8 @@ from toolkit.backends.contract import (
     compile_something_small,
 )
 from toolkit.backends.exported import FlatFunction
-from toolkit.backends.onnx_export import EXPORTER, OPSET, OnnxModel, input_name, to_onnx
+from toolkit.backends.onnx.export import EXPORTER, OPSET, OnnxModel, to_onnx
+from toolkit.backends.onnx.signature import ELEMENT_TYPES, as_real, input_name
 from toolkit.base.errors import require_count, summarise, unknown
 from toolkit.model import trees
 
@@ -39,18 +40,6 @@ LEVELS = {
 _CUDA = "CUDAExecutionProvider"
 # ONNX Runtime's name for a value that it widened because it has no float16 kernel for the node.
 _WIDENED = "InsertedPrecisionFreeCast"
-_ONNX_TYPES = {
-    torch.float32: 1,
-    torch.uint8: 2,
-    torch.int8: 3,
-    torch.int16: 5,
-    torch.int32: 6,
-    torch.int64: 7,
-    torch.bool: 9,
-    torch.float16: 10,
-    torch.float64: 11,
-    torch.bfloat16: 16,
-}
 
 
 @dataclass(frozen=True)
@@ -89,6 +78,12 @@ class OnnxRuntime(Backend):
 
     def compile(self, program: Program) -> Compiled:
         model = to_onnx(program, self.opset)
+        for dtype in model.signature.dtypes:
+            if dtype.to_real() not in ELEMENT_TYPES:
+                raise Unsupported(
+                    f"ONNX Runtime cannot take or return a {dtype} tensor: cast it inside the "
+                    "model, or use inductor."
+                )
         if program.device.type == "cuda":
             torch.cuda.empty_cache()  # ONNX Runtime cannot use what torch keeps in reserve.
         start = time.perf_counter()
@@ -96,9 +91,11 @@ class OnnxRuntime(Backend):
         seconds = model.seconds + time.perf_counter() - start
         ports = [*session.get_inputs(), *session.get_outputs()]
         in_numpy = program.device.type == "cpu" and all("bfloat16" not in p.type for p in ports)
-        function = _through_numpy(session) if in_numpy else _bound(session, program.device)
+        function = (
+            _run_with_numpy(session) if in_numpy else _run_with_io_binding(session, program.device)
+        )
         return Compiled(
-            model.exported.structured(function),
+            model.structured(function),
             lambda rerun: self._inspect(model, program, seconds),
             model.exported.covers,
             _native_call(session) if in_numpy else None,
@@ -174,7 +171,7 @@ def _import() -> Any:
     return importlib.import_module("onnxruntime")
 
 
-def _through_numpy(session: Any) -> FlatFunction:
+def _run_with_numpy(session: Any) -> FlatFunction:
     names = [input_name(index) for index in range(len(session.get_inputs()))]
     outputs = [port.name for port in session.get_outputs()]
 
@@ -188,13 +185,13 @@ def _through_numpy(session: Any) -> FlatFunction:
 def _native_call(session: Any) -> Callable[..., Callable[[], object]]:
     def bind(*args: Any, **kwargs: Any) -> Callable[[], object]:
         tensors = trees.flatten((args, kwargs))[0]
-        feed = {input_name(index): t.numpy(force=True) for index, t in enumerate(tensors)}
+        feed = {input_name(index): as_real(t).numpy(force=True) for index, t in enumerate(tensors)}
         return functools.partial(session.run, None, feed)
 
     return bind
 
 
-def _bound(session: Any, device: torch.device) -> FlatFunction:
+def _run_with_io_binding(session: Any, device: torch.device) -> FlatFunction:
     """Hand over torch's own buffers, for GPU memory and for bfloat16, which NumPy lacks."""
     place = device.type, device.index or 0
     outputs = [port.name for port in session.get_outputs()]
@@ -203,7 +200,7 @@ def _bound(session: Any, device: torch.device) -> FlatFunction:
         binding = session.io_binding()
         dense = [tensor.contiguous() for tensor in tensors]
         for index, tensor in enumerate(dense):
-            layout = _ONNX_TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr()
+            layout = ELEMENT_TYPES[tensor.dtype], tuple(tensor.shape), tensor.data_ptr()
             binding.bind_input(input_name(index), *place, *layout)
         for name in outputs:
             binding.bind_output(name, *place)

@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from toolkit.backends.contract import Backend, option_defaults, option_kinds
-from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
+from toolkit.backends.inductor.cache import CACHE_VARIABLE, cache_folder
 from toolkit.base.errors import UsageError, summarise, unknown
 from toolkit.base.specs import parse_spec, parse_value
 

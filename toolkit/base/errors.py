@@ -10,7 +10,9 @@ _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _LONGEST_SUMMARY = 400
 # Compilers, native runtimes and SQLite report a full disk only as text.
 _DISK_FULL = re.compile(
-    "no space left on device|dis[ck] quota exceeded|disk is full|not enough space on the disk", re.I
+    "no space left on device|dis[ck] quota exceeded|disk is full|not enough space on the disk"
+    r"|not enough free space to write|\d+ requested and \d+ written",  # These two are NumPy's.
+    re.IGNORECASE,
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
+from toolkit.backends.inductor.cache import CACHE_VARIABLE, cache_folder
 
 version = attrgetter("_version")
 """How often a tensor has been changed in place. A tensor made in inference mode has none."""

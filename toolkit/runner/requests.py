@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from toolkit.backends.inductor_cache import CACHE_VARIABLE, cache_folder
+from toolkit.backends.inductor.cache import CACHE_VARIABLE, cache_folder
 from toolkit.base.errors import UsageError, summarise
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Outcome

@@ -1,6 +1,7 @@
-"""From an exported graph to an ONNX file, shared by ONNX Runtime and TensorRT."""
+"""Convert a program to a cached ONNX file."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,54 +12,54 @@ import torch
 import toolkit
 from toolkit.backends.cache import cached
 from toolkit.backends.contract import Program, Unsupported
-from toolkit.backends.exported import Exported, export, quietly
-from toolkit.backends.onnx_registry import shared_registry
-from toolkit.backends.onnx_repairs import widen_mixed_types, zero_fully_masked_rows
-from toolkit.base.errors import summarise
+from toolkit.backends.exported import Exported, FlatFunction, export, quietly
+from toolkit.backends.onnx.repairs import widen_mixed_types, zero_fully_masked_rows
+from toolkit.backends.onnx.signature import Signature, input_name, output_name
+from toolkit.base.errors import is_disk_full, summarise
 
 EXPORTER = "torch.onnx.export(dynamo=True)"
-OPSET = 22  # The first in which Conv and InstanceNormalization take bfloat16.
+OPSET = 22  # The first opset in which Conv and InstanceNormalization take bfloat16.
 _FILE = "model.onnx"
 
 
 @dataclass(frozen=True)
 class OnnxModel:
     exported: Exported
+    signature: Signature
     path: Path
     key: str
     seconds: float
     """The time of the first, uncached export."""
     cache_hit: bool
 
-
-def input_name(index: int) -> str:
-    return f"input_{index}"
-
-
-def output_name(index: int) -> str:
-    return f"output_{index}"
+    def structured(self, function: FlatFunction) -> Callable[..., Any]:
+        """Make a function that runs the ONNX graph take and return what the module does."""
+        return self.exported.structured(self.signature.wrap(function))
 
 
 def to_onnx(program: Program, opset: int) -> OnnxModel:
     start = time.perf_counter()
     exported = export(program)
     tracing_s = time.perf_counter() - start
+    signature = Signature(exported)
     writers = toolkit.__version__, version("onnx"), version("onnxscript")
     key = exported.digest(opset, program.device.type, writers)
     entry = cached(
         f"onnx-{key}", lambda folder: _convert(exported, opset, folder / _FILE), spent=tracing_s
     )
-    return OnnxModel(exported, entry.folder / _FILE, key, entry.seconds, entry.hit)
+    return OnnxModel(exported, signature, entry.folder / _FILE, key, entry.seconds, entry.hit)
 
 
 def _convert(exported: Exported, opset: int, path: Path) -> None:
     zero_fully_masked_rows(exported.graph)
     try:
-        with quietly(), shared_registry():
+        with quietly():
             onnx = torch.onnx.export(
                 exported.graph, dynamo=True, opset_version=opset, verbose=False
             )
     except torch.onnx.OnnxExporterError as error:
+        if is_disk_full(error):
+            raise
         cause: BaseException = error
         while cause.__cause__ and type(cause).__name__ != "DispatchError":
             cause = cause.__cause__  # The outer errors say only at which step it failed.

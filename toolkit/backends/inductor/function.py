@@ -1,155 +1,89 @@
-"""`torch.compile` with Inductor. Only the `inductor*` files use Dynamo's and its internals."""
+"""A `torch.compile`d module that is compiled ahead of its calls and reports what it runs."""
 
 import contextlib
 import itertools
-import os
-import shutil
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Literal, get_args
+from typing import Any
 from unittest import mock
 
 import torch
 
 from toolkit.backends.contract import (
-    Backend,
-    Compiled,
     Evidence,
-    Probe,
     Program,
-    Recompiles,
-    Traits,
     Unsupported,
-    compile_something_small,
 )
-from toolkit.backends.cuda_graphs import REPLAY, graph_problem
-from toolkit.backends.inductor_cache import (
-    Compile,
+from toolkit.backends.cuda_graphs import REPLAY
+from toolkit.backends.inductor.cache import (
+    CompileEvent,
     build_seconds,
-    tend,
-    tend_once,
+    clean,
+    clean_once,
 )
-from toolkit.backends.inductor_evidence import (
-    GraphUse,
+from toolkit.backends.inductor.evidence import (
+    CudaGraphUse,
     generated_calls,
     ops_outside_graphs,
     ran_a_graph,
 )
-from toolkit.backends.inductor_shortcuts import shortcuts
-from toolkit.base.errors import UsageError, unknown
 from toolkit.model import trees
 
-_Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-_MODES = get_args(_Mode)
+CUDA_GRAPHS = "triton.cudagraphs"
 _HITS, _MISSES = "fxgraph_cache_hit", "fxgraph_cache_miss"
-_CUDA_GRAPHS = "triton.cudagraphs"
 _serial = itertools.count()
 
 
-@dataclass(frozen=True)
-class Inductor(Backend):
-    name = "inductor"
-    differentiable = True
-
-    mode: _Mode = "default"
-    fullgraph: bool = False
-    cuda_graphs: bool = False
-    """Inductor's own CUDA graphs in any mode, with the results copied out of them."""
-
-    def __post_init__(self) -> None:
-        if self.mode not in _MODES:
-            raise unknown("inductor mode", self.mode, _MODES)
-        if self.cuda_graphs and self.mode.endswith("no-cudagraphs"):
-            raise UsageError(f"cuda_graphs=true contradicts {self.mode}: use mode=max-autotune.")
-
-    @property
-    def live_weights(self) -> bool:
-        from torch._inductor import config
-
-        return not config.freezing
-
-    def traits(self, device: torch.device) -> Traits:
-        from torch._inductor import config, list_mode_options
-
-        graphs = list_mode_options(self.mode).get(_CUDA_GRAPHS, config.triton.cudagraphs)
-        live = self.live_weights
-        return Traits(live, follows_python=live, fresh_results=device.type != "cuda" or not graphs)
-
-    def probe(self, device: torch.device) -> Probe:
-        version = f"torch {torch.__version__}"
-        if self.cuda_graphs and (problem := graph_problem(device)):
-            return Probe(version, problem)
-        if device.type == "cuda":
-            from torch.utils._triton import has_triton
-
-            return Probe(version, "" if has_triton() else "Triton is missing: pip install triton.")
-        wanted = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-        if not any(map(shutil.which, wanted)):
-            return Probe(version, f"No C++ compiler ({wanted[0]}) is here: install one or set CXX.")
-        return Probe(version)
-
-    def warm_up(self, device: torch.device) -> None:
-        compile_something_small(Inductor(), device)  # Autotuning would only make it slower.
-
-    def compile(self, program: Program) -> Compiled:
-        if self.cuda_graphs and (problem := graph_problem(program.device)):
-            raise Unsupported(problem)
-        function = _Function(self, program)
-        run = function.run_and_copy if self.cuda_graphs else function.run
-        recompiles = Recompiles(function.compile_count, torch._dynamo.config.recompile_limit)
-        return Compiled(run, function.inspect, lambda shapes: True, recompiles=recompiles)
-
-
-class _Function:
+class CompiledModule:
     """A compiled module that counts its own compiles."""
 
-    def __init__(self, backend: Inductor, program: Program) -> None:
+    def __init__(self, program: Program, mode: str, fullgraph: bool, cuda_graphs: bool) -> None:
         from torch._dynamo.utils import counters
         from torch._inductor.runtime.cache_dir_utils import cache_dir
 
         self._counters, self._folder = counters, Path(cache_dir())
-        self._how = "" if backend.mode == "default" else backend.mode
-        self._compiles: list[Compile] = []
+        self._tuning = "" if mode == "default" else mode
+        self._compiles: list[CompileEvent] = []
         self._code: list[str] = []
-        self._graph_use = GraphUse()
-        has_gaps, breaks = tend_once(self._folder), counters["graph_break"].copy()
-        with shortcuts(self._folder), self._graph_use.watched():
-            self._compile(backend, program)
+        self._graph_use = CudaGraphUse()
+        removed_files, breaks = clean_once(self._folder), counters["graph_break"].copy()
+        with self._graph_use.watched():
+            self._compile(program, mode, fullgraph, cuda_graphs)
         self._breaks = counters["graph_break"] - breaks
-        self._build_seconds()  # Recorded now, in case nobody asks for the evidence.
-        if has_gaps or not all(event.cached for event in self._compiles):  # It wrote new files.
-            tend(self._folder)
-        if backend.cuda_graphs and not self._graph_use.replays:
-            raise Unsupported(f"{self._graph_use.shortfall()[:-1]}: leave out cuda_graphs.")
+        self._build_seconds()  # Record the time, even if nobody asks for the evidence.
+        if removed_files or not all(event.cached for event in self._compiles):
+            clean(self._folder)  # This indexes the files that the compile wrote.
+        if cuda_graphs and not self._graph_use.replays:
+            raise Unsupported(f"{self._graph_use.describe_skips()[:-1]}: leave out cuda_graphs.")
 
-    def _compile(self, backend: Inductor, program: Program) -> None:
+    def _compile(self, program: Program, mode: str, fullgraph: bool, cuda_graphs: bool) -> None:
         from torch._inductor import config, list_mode_options
 
-        options = dict(list_mode_options(backend.mode))
-        if backend.cuda_graphs:
-            options[_CUDA_GRAPHS] = True
-        self._wants_graphs = options.get(_CUDA_GRAPHS, config.triton.cudagraphs)
+        options = dict(list_mode_options(mode))
+        if cuda_graphs:
+            options[CUDA_GRAPHS] = True
+        self._wants_graphs = options.get(CUDA_GRAPHS, config.triton.cudagraphs)
         self._compiled = torch.compile(
-            _own_entry(program.module), options=options or None, fullgraph=backend.fullgraph
+            _entry_function(program.module), options=options or None, fullgraph=fullgraph
         )
-        with _keeping_code(self._code), _convolutions_at_any_size():
+        with _collecting_code(self._code), _convolutions_at_any_size():
             if any(program.ranges):
-                self._settle(program, _marked_inputs)
+                self._call_until_compiled(program, _marked_inputs)
             traced = len(self._code)
             # The given inputs may need a compile of their own: a size of 1 is special.
-            self._call_s = self._settle(program, _given_inputs)
-            if self._wants_graphs:  # A shape's first call is a rehearsal, and its second records.
-                self._call_s = self._settle(program, _given_inputs)
+            self._call_s = self._call_until_compiled(program, _given_inputs)
+            if self._wants_graphs:  # Inductor records a shape's graph on its second call.
+                self._call_s = self._call_until_compiled(program, _given_inputs)
         self._given_code = self._code[traced:] or self._code
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         stats, cache = self._counters["stats"], self._counters["inductor"]
         graphs, hits, misses = stats["unique_graphs"], cache[_HITS], cache[_MISSES]
-        if self._wants_graphs:  # Or a forward with no backward after it would hold up the graphs.
+        if self._wants_graphs:  # Otherwise the graphs wait for a backward that may never come.
             torch.compiler.cudagraph_mark_step_begin()
         start = time.perf_counter()
         result = self._compiled(*args, **kwargs)
@@ -157,18 +91,18 @@ class _Function:
             seconds = time.perf_counter() - start
             cache = self._counters["inductor"]  # Setting up its patterns replaces this counter.
             cached = cache[_HITS] > hits and cache[_MISSES] == misses
-            self._compiles.append(Compile(seconds, cached, stats["unique_graphs"] - graphs))
+            self._compiles.append(CompileEvent(seconds, cached, stats["unique_graphs"] - graphs))
         return result
 
     def compile_count(self) -> int:
         return len(self._compiles)
 
     def run_and_copy(self, /, *args: Any, **kwargs: Any) -> Any:
-        """A graph writes each call's results over those of the call before."""
+        """Copy the results, because a CUDA graph overwrites them in the next call."""
         return trees.map_tensors(torch.clone, self.run(*args, **kwargs))
 
-    def _settle(self, program: Program, inputs: Callable[[Program], Any]) -> float:
-        """Call until a call compiles nothing, as when Dynamo gives up; return that call's time."""
+    def _call_until_compiled(self, program: Program, inputs: Callable[[Program], Any]) -> float:
+        """Call until a call compiles nothing, and return that call's time."""
         while True:
             args, kwargs = inputs(program)
             with program.buffers_restored():
@@ -181,7 +115,7 @@ class _Function:
     def _build_seconds(self) -> float:
         # Compiling happens inside a call, whose own time is no part of it.
         own = [replace(e, seconds=max(0.0, e.seconds - self._call_s)) for e in self._compiles]
-        return build_seconds(self._folder, self._code, self._how, own)
+        return build_seconds(self._folder, self._code, self._tuning, own)
 
     def inspect(self, rerun: Callable[[], object]) -> Evidence:
         with self._graph_use.watched():
@@ -205,7 +139,7 @@ class _Function:
         ran = dict.fromkeys(self._given_code) if ran_a_graph(events) else ()
         calls = Counter(name for code in ran for name in generated_calls(code))
         if self._wants_graphs:
-            note = f"{note} {self._graph_use.shortfall()}".strip()
+            note = f"{note} {self._graph_use.describe_skips()}".strip()
             calls = Counter({REPLAY: replays}) + calls
         return Evidence(
             kernels={**calls, **{f"eager {name}": count for name, count in eager.items()}},
@@ -245,7 +179,7 @@ def _marked_inputs(program: Program) -> Any:
 
 
 def _given_inputs(program: Program) -> Any:
-    """Copies with the strides and the aliasing of the originals, since Dynamo guards on both."""
+    """Copy the inputs with their strides and aliasing, since Dynamo guards on both."""
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.requires_grad or tensor.layout != torch.strided:
@@ -258,7 +192,7 @@ def _given_inputs(program: Program) -> Any:
     return trees.map_tensors(copy, (program.args, program.kwargs))
 
 
-def _own_entry(module: torch.nn.Module) -> Callable[..., Any]:
+def _entry_function(module: torch.nn.Module) -> Callable[..., Any]:
     """Dynamo counts recompiles per code object, so each compiled module needs its own."""
 
     def entry(*args: Any, **kwargs: Any) -> Any:
@@ -269,7 +203,7 @@ def _own_entry(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _keeping_code(code: list[str]) -> Iterator[None]:
+def _collecting_code(code: list[str]) -> Iterator[None]:
     """Collect the generated code, the backward graph's too, whether or not it is cached."""
     from torch._functorch import config
     from torch._inductor.graph import GraphLowering
@@ -291,13 +225,14 @@ def _convolutions_at_any_size() -> Iterator[None]:
     """
     select = torch._C._select_conv_backend
 
-    def unguarded(x: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
-        environment = getattr(getattr(x, "fake_mode", None), "shape_env", None)
-        if environment is None or x.device.type != "cpu":
-            return select(x, weight, *args, **kwargs)
-        same_layout = x.dim() < 5 or (x.is_contiguous() and weight.is_contiguous())
+    # Some versions of torch pass these two by keyword, so they need torch's own names.
+    def unguarded(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+        environment = getattr(getattr(input, "fake_mode", None), "shape_env", None)
+        if environment is None or input.device.type != "cpu":
+            return select(input, weight, *args, **kwargs)
+        same_layout = input.dim() < 5 or (input.is_contiguous() and weight.is_contiguous())
         with environment.suppress_guards() if same_layout else contextlib.nullcontext():
-            return select(x, weight, *args, **kwargs)
+            return select(input, weight, *args, **kwargs)
 
     with mock.patch.object(torch._C, "_select_conv_backend", unguarded):
         yield

@@ -20,7 +20,7 @@ _GENERATED_CALL = re.compile(
 )
 _COMPILED_EVENTS = ("## Call CompiledFxGraph", "CompiledFunction")
 _SKIPPED = re.compile(r"(?:skipping cudagraphs due to )+(.*?)(?:Found from|$)", re.MULTILINE)
-# What Dynamo's and AOTAutograd's own wrappers do around a compiled graph; none of it computes.
+# Dynamo's and AOTAutograd's wrappers run these around a compiled graph. None of them computes.
 _HOUSEKEEPING = re.compile(
     r"aten::(_?to(_copy)?|copy_|_foreach_copy_|clone|contiguous|detach|alias|empty.*|item|"
     r"is_nonzero|_local_scalar_dense|as_strided|_?(unsafe_)?view.*|_?reshape.*|t|transpose|permute|"
@@ -49,13 +49,13 @@ def ops_outside_graphs(events: list[Any]) -> Counter[str]:
     return found
 
 
-class GraphUse(logging.Handler):
-    """Whether CUDA graphs are replayed. Inductor skips them with a log line, or with none."""
+class CudaGraphUse(logging.Handler):
+    """Counts CUDA graph replays, because Inductor skips its graphs with at most a log line."""
 
     def __init__(self) -> None:
         super().__init__()
         self.replays = 0
-        """In the latest `watched` block."""
+        """The number of replays in the latest `watched` block."""
         self._reasons: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -78,8 +78,8 @@ class GraphUse(logging.Handler):
         finally:
             logger.removeHandler(self)
 
-    def shortfall(self) -> str:
-        """A sentence on what ran without a graph; empty when nothing did."""
+    def describe_skips(self) -> str:
+        """Say what ran without a CUDA graph, or return an empty string if nothing did."""
         reason = f" ({self._reasons[0]})" if self._reasons else ""
         if not self.replays:
             return f"Inductor used no CUDA graph{reason}."

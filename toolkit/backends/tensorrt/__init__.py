@@ -21,9 +21,10 @@ from toolkit.backends.contract import (
     Unsupported,
     compile_something_small,
 )
-from toolkit.backends.onnx_export import EXPORTER, OPSET, OnnxModel, input_name, to_onnx
-from toolkit.backends.tensorrt_engine import Engine
-from toolkit.backends.tensorrt_library import (
+from toolkit.backends.onnx.export import EXPORTER, OPSET, OnnxModel, to_onnx
+from toolkit.backends.onnx.signature import input_name
+from toolkit.backends.tensorrt.engine import Engine
+from toolkit.backends.tensorrt.library import (
     Refused,
     checked,
     create,
@@ -105,7 +106,7 @@ class TensorRT(Backend):
         if engine is None:
             return Compiled(None, lambda rerun: evidence)
         return Compiled(
-            model.exported.structured(engine.run),
+            model.structured(engine.run),
             lambda rerun: _with_layers(evidence, engine),
             model.exported.covers,
         )
@@ -176,11 +177,10 @@ def _profile_shapes(network: Any, model: OnnxModel) -> dict[str, list[Shape]]:
             raise Unsupported("An input's values decide a shape: pass it as a Python int instead.")
         if -1 in (sizes := tuple(port.shape)):
             span = spans[port.name]
-            # Tracing may have fixed an axis of the range, and a profile must agree with that.
+            # A profile must agree with each fixed axis: one of the range that tracing fixed, or the
+            # extra axis of a complex input.
             found[port.name] = [
-                tuple(
-                    size if fixed < 0 else fixed for fixed, size in zip(sizes, shape, strict=True)
-                )
+                tuple(shape[axis] if size < 0 else size for axis, size in enumerate(sizes))
                 for shape in (span.min, span.opt, span.max)
             ]
     return found

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.backends.onnx_export import input_name, output_name
-from toolkit.backends.tensorrt_library import (
+from toolkit.backends.onnx.signature import input_name, output_name
+from toolkit.backends.tensorrt.library import (
     RTX,
     Refused,
     checked,

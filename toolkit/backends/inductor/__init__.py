@@ -1,0 +1,79 @@
+"""`torch.compile` with Inductor. Only this package uses Dynamo's and Inductor's internals."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+
+from toolkit.backends.contract import (
+    Backend,
+    Compiled,
+    Probe,
+    Program,
+    Recompiles,
+    Traits,
+    Unsupported,
+    compile_something_small,
+)
+from toolkit.backends.cuda_graphs import graph_problem
+from toolkit.backends.inductor.function import CUDA_GRAPHS, CompiledModule
+from toolkit.base.errors import UsageError, unknown
+
+_Mode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+_MODES = get_args(_Mode)
+
+
+@dataclass(frozen=True)
+class Inductor(Backend):
+    name = "inductor"
+    differentiable = True
+
+    mode: _Mode = "default"
+    fullgraph: bool = False
+    cuda_graphs: bool = False
+    """Use Inductor's own CUDA graphs in any mode, and copy the results out of them."""
+
+    def __post_init__(self) -> None:
+        if self.mode not in _MODES:
+            raise unknown("inductor mode", self.mode, _MODES)
+        if self.cuda_graphs and self.mode.endswith("no-cudagraphs"):
+            raise UsageError(f"cuda_graphs=true contradicts {self.mode}: use mode=max-autotune.")
+
+    @property
+    def live_weights(self) -> bool:
+        from torch._inductor import config
+
+        return not config.freezing
+
+    def traits(self, device: torch.device) -> Traits:
+        from torch._inductor import config, list_mode_options
+
+        graphs = list_mode_options(self.mode).get(CUDA_GRAPHS, config.triton.cudagraphs)
+        live = self.live_weights
+        return Traits(live, follows_python=live, fresh_results=device.type != "cuda" or not graphs)
+
+    def probe(self, device: torch.device) -> Probe:
+        version = f"torch {torch.__version__}"
+        if self.cuda_graphs and (problem := graph_problem(device)):
+            return Probe(version, problem)
+        if device.type == "cuda":
+            from torch.utils._triton import has_triton
+
+            return Probe(version, "" if has_triton() else "Triton is missing: pip install triton.")
+        wanted = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+        if not any(map(shutil.which, wanted)):
+            return Probe(version, f"No C++ compiler ({wanted[0]}) is here: install one or set CXX.")
+        return Probe(version)
+
+    def warm_up(self, device: torch.device) -> None:
+        compile_something_small(Inductor(), device)  # Autotuning would only make it slower.
+
+    def compile(self, program: Program) -> Compiled:
+        if self.cuda_graphs and (problem := graph_problem(program.device)):
+            raise Unsupported(problem)
+        function = CompiledModule(program, self.mode, self.fullgraph, self.cuda_graphs)
+        run = function.run_and_copy if self.cuda_graphs else function.run
+        recompiles = Recompiles(function.compile_count, torch._dynamo.config.recompile_limit)
+        return Compiled(run, function.inspect, lambda shapes: True, recompiles=recompiles)

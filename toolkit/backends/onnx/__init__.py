@@ -1,0 +1,1 @@
+"""The ONNX export that ONNX Runtime and TensorRT share."""
