@@ -23,7 +23,7 @@ def explain_button(row: Row) -> None:
             st.info("The explanation was cancelled.")
         elif job.state == "finished":
             with st.expander("What opgauge explain printed", expanded=True):
-                lines = job.output.decode(errors="replace").splitlines()
+                lines = job.result.splitlines()
                 st.code("\n".join(map(visible, lines)), language=None)
     store, local = source.store_path(), run_status.visitor_is_local()
     try:

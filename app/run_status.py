@@ -53,6 +53,4 @@ def failure(job: Job, subject: str, remark: str = "") -> None:
     elif job.state == "died":
         complain(f"{subject} died. {remark}", job.problem)
         if job.log:
-            st.code(
-                "\n".join(map(visible, list(job.log)[-_LOG_LINES:])), language=None, wrap_lines=True
-            )
+            st.code("\n".join(map(visible, job.log[-_LOG_LINES:])), language=None, wrap_lines=True)

@@ -22,7 +22,7 @@ import torch
 
 import toolkit as tk
 from toolkit.base.limits import USUAL
-from toolkit.cases.catalog import FAMILIES, suite_makers
+from toolkit.cases.catalog import FAMILIES, suite_factories
 from toolkit.cases.targets import Target
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, tell
 from toolkit.runner.machine import default_precisions, find_device
@@ -64,7 +64,7 @@ def main() -> int:
 
 def _sweeps(suite: str, device: torch.device) -> list[tuple[Target, str, str, list[str]]]:
     def cases(*families: str) -> list[str]:
-        return list(suite_makers(suite, families, 0, USUAL))
+        return list(suite_factories(suite, families, 0, USUAL))
 
     usual, on_gpu = default_precisions(device), device.type == "cuda"
     sweeps: list[tuple[Target, str, str, list[str]]] = [

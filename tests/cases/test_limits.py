@@ -5,14 +5,12 @@ import torch
 
 import toolkit as tk
 from toolkit.cases.targets import resolve
-from toolkit.runner import executors as lanes
 
 HUGE = "1000x1000x1000x1000"
 
 
 @pytest.fixture
-def sweep(tmp_path, monkeypatch):
-    monkeypatch.setattr(lanes.Worker, "start", lambda worker: None)
+def sweep(tmp_path):
     yield lambda target, **limits: tk.sweep(target, "eager", store=tmp_path / "r.db", **limits)
     assert not (tmp_path / "r.db").exists()
 
@@ -45,6 +43,8 @@ def test_a_huge_case_is_refused_before_it_is_allocated(sweep, target):
         "torch.ones([10**12])",
         "torch.arange(10**12)",
         "torch.eye(10**6)",
+        "torch.normal(0, 1, size=(10**12,), generator=torch.Generator(), device='cpu')",
+        "torch.randperm(10**12)",
         "torch.linspace(0, 1, 10**12)",
         "torch.ones(10**6).repeat(10**6)",
         "torch.ones(1).new_zeros(10**12)",

@@ -6,6 +6,7 @@ import torch
 
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose import explaining, repairing
+from toolkit.diagnose.targets import loaded
 from toolkit.store import database
 from toolkit.trial.stages import CaseRunner
 
@@ -13,13 +14,13 @@ from toolkit.trial.stages import CaseRunner
 class InProcess(contextlib.ExitStack):
     """A session without the five seconds that its worker takes to start, and without timing."""
 
-    def __init__(self, tool, device, store, **options):
+    def __init__(self, tool, settings, store):
         super().__init__()
         self.run_id, self.store = uuid.uuid4().hex, database.store_path(store)
         database.prepare(self.store)
 
     def trial(self, case, backend, precision, timed=True):
-        outcome = CaseRunner(FrozenCase.of(case), torch.device("cpu")).run(
+        outcome = CaseRunner(FrozenCase.of(loaded(case)), torch.device("cpu")).run(
             backend, precision, timed=False
         )
         names = {"case": case.name, "backend": backend.name, "precision": precision.name}
@@ -31,7 +32,7 @@ class InProcess(contextlib.ExitStack):
 
     def call(self, function, case, *args, progress=None):
         return function(
-            FrozenCase.of(case), torch.device("cpu"), progress or (lambda *_: None), *args
+            FrozenCase.of(loaded(case)), torch.device("cpu"), progress or (lambda *_: None), *args
         )
 
 

@@ -22,12 +22,12 @@ child = subprocess.Popen(sleeper, start_new_session=True)
 popen = f"Popen({sleeper}, stdout=DEVNULL, start_new_session=True)"
 starter = f"from subprocess import *; print({popen}.pid)"
 daemon = int(subprocess.check_output([sys.executable, "-S", "-c", starter]))
-if "deaf" in sys.argv:
+if "deaf" in arguments:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 pids = Path(__file__).with_name("pids.part")
 pids.write_text(f"{os.getpid()} {child.pid} {daemon}")
 pids.rename(pids.with_suffix(""))
-if "leave" not in sys.argv:
+if "leave" not in arguments:
     time.sleep(300)
 """
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets orphans be adopted")
@@ -35,11 +35,12 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets o
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
 
     def write(code):
-        (tmp_path / "work.py").write_text(textwrap.dedent(code))
-        return "work"
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        (tmp_path / "work.py").write_text(f"def run(report, *arguments):\n{body}")
+        return "work:run"
 
     return write
 
@@ -49,25 +50,25 @@ def spawned(folder):
     return [int(pid) for pid in (folder / "pids").read_text().split()]
 
 
-def test_progress_output_and_arguments_come_through(module):
+def test_progress_and_the_result_come_through_and_prints_are_not_taken_for_them(module):
     code = """
-        import sys
-        for line in (" 5% early", "1/4 a", "2/4 b", "a warning", "9/4 no step", "4/4 caf\\xe9"):
-            print(line, file=sys.stderr)
-        print(sys.argv[1:], "x" * 200_000)
+        for step in range(4):
+            report(step, 4, "caf\xe9")
+        print("1/3 loading")
+        return arguments, "x" * 200_000
     """
     job = Job(module(code), "$(echo) ; 'two words'")
     assert job.wait(120) == "finished"
     assert (job.progress.done, job.progress.total, job.progress.label) == (3, 4, "caf\xe9")
     assert job.progress.seconds_left is not None
-    assert list(job.log) == ["a warning", "9/4 no step"]
-    assert job.output.decode() == f"""["$(echo) ; 'two words'"] {"x" * 200_000}\n"""
+    assert job.log == ["1/3 loading"]
+    assert job.result == (("$(echo) ; 'two words'",), "x" * 200_000)
 
 
 @pytest.mark.parametrize(
     ("code", "state", "problem"),
     [
-        ("import sys; print('Name a case.', file=sys.stderr); sys.exit(2)", "refused", "a case."),
+        ("import toolkit; raise toolkit.UsageError('Name a case.')", "refused", "a case."),
         ("raise RuntimeError('boom')", "died", "exited with status 1"),
         ("import os; os.kill(os.getpid(), 9)", "died", "SIGKILL. That usually means"),
     ],
@@ -98,7 +99,8 @@ def test_a_finished_job_leaves_no_process(module, tmp_path):
 
 @on_linux
 def test_nothing_outlives_a_killed_server(module, tmp_path):
-    code = f"from toolkit.jobs.job import Job; Job({module(SPAWNER)!r}).wait()"
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); from toolkit.jobs.job import Job; "
+    code += f"Job({module(SPAWNER)!r}).wait()"
     server = subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, start_new_session=True)
     try:
         pids = spawned(tmp_path) + [child.pid for child in psutil.Process(server.pid).children()]

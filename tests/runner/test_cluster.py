@@ -16,9 +16,10 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import FP32
 from toolkit.base.settings import Settings
 from toolkit.cases.frozen import FrozenCase
+from toolkit.cases.sources import code_behind
 from toolkit.runner.cluster import _files
-from toolkit.runner.node import Node
-from toolkit.runner.requests import Parcel, RunTrial
+from toolkit.runner.messages import Payload, RunTrial
+from toolkit.runner.node import Node, ShippedCase
 
 CASE = """
 import torch
@@ -62,7 +63,7 @@ def cluster(monkeypatch):
 
 def workers():
     found = psutil.Process().children(recursive=True)
-    return [p for p in found if "toolkit.runner.serve" in unless_gone(p.cmdline)]
+    return [p for p in found if "toolkit.runner.supervisor" in unless_gone(p.cmdline)]
 
 
 def unless_gone(listing):
@@ -127,16 +128,14 @@ def test_a_node_without_the_users_files_is_sent_them(tmp_path, monkeypatch):
     (tmp_path / "sent_parts/__init__.py").write_text("from .inner import activation\n")
     (tmp_path / "sent_parts/inner.py").write_text("def activation(x):\n    return x.tanh()\n")
     (tmp_path / "mine.py").write_text(CASE.replace("cluster_parts", "sent_parts"))
-    subject = FrozenCase.of(tk.load_case(tmp_path / "mine.py"))
-    files = _files(subject.snapshot.sources)
+    frozen = FrozenCase.of(tk.load_case(tmp_path / "mine.py"))
+    sources = frozen.snapshot.sources
+    case = ShippedCase(pickle.dumps(frozen), sources, _files(code_behind(sources)))
     for file in tmp_path.rglob("*.py"):
         file.unlink()
-    node, task = (
-        Node(False, Settings(), 300),
-        RunTrial(Parcel.of(find_backend("eager")), FP32, False),
-    )
+    node = Node(False, Settings())
     try:
-        outcome = node.run(task, True, pickle.dumps(subject), files)
+        outcome = node.run(RunTrial(Payload.of(find_backend("eager")), FP32, True, False), case)
     finally:
         node.close()
     assert outcome.row["status"] == "ok", outcome.row["message"]

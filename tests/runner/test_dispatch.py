@@ -1,4 +1,4 @@
-"""Several lanes, as on several GPUs or machines, here with stand-ins that can be lost."""
+"""Several executors, as on several GPUs or machines, here with stand-ins that can be lost."""
 
 import threading
 from concurrent.futures import Future
@@ -11,19 +11,19 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import PRECISIONS
 from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
-from toolkit.runner.dispatch import Dispatch
-from toolkit.runner.executors import ExecutorLost, Site
-from toolkit.runner.plan import plan
+from toolkit.runner.dispatch import Dispatcher
+from toolkit.runner.executors import ExecutorLost, Host
+from toolkit.runner.plan import plan_cases, plan_trials
 
 
 class Executor:
     def __init__(self, machine, lost_at=None):
-        self.site, self.lost_at, self.started, self.busy = Site(machine, "cpu", {}), lost_at, 0, 0
+        self.host, self.lost_at, self.started, self.busy = Host(machine, "cpu", {}), lost_at, 0, 0
 
     def probe(self, backend):
         return Probe()
 
-    def start(self, trial, subject):
+    def start(self, trial):
         assert not self.busy
         future, self.started, self.busy = Future(), self.started + 1, True
 
@@ -39,39 +39,39 @@ class Executor:
 
 
 class Pool(list):
-    def lanes(self):
+    def executors(self):
         return list(self)
 
-    def lose(self, lane):
-        self.remove(lane)
+    def lose(self, executor):
+        self.remove(executor)
 
 
-def run(cases, *lanes):
-    makers = [lambda n=n: tk.Case(torch.sin, torch.ones(n + 1)) for n in range(cases)]
+def run(cases, *executors):
+    factories = [lambda n=n: tk.Case(torch.sin, torch.ones(n + 1)) for n in range(cases)]
     formats = list(PRECISIONS.values())
-    trials = plan(makers, [find_backend("eager")], formats, Settings())
-    ended = list(Dispatch(Pool(lanes), trials, None, lambda label: None).outcomes())
+    trials = plan_trials(plan_cases(factories, Settings(), None), [find_backend("eager")], formats)
+    ended = list(Dispatcher(Pool(executors), trials, None, lambda label: None).outcomes())
     assert sorted(map(id, trials)) == sorted(id(trial) for _, trial, _ in ended)
     return ended
 
 
 def test_a_case_stays_on_one_kind_of_machine():
     ended = run(5, Executor("a"), Executor("b"))
-    assert len({(trial.case, lane.site.machine) for _, trial, lane in ended}) == 5
-    assert {lane.site.machine for _, _, lane in ended} == {"a", "b"}
+    assert len({(trial.case, executor.host.machine) for _, trial, executor in ended}) == 5
+    assert {executor.host.machine for _, _, executor in ended} == {"a", "b"}
 
 
-def test_twin_lanes_share_a_lone_case():
-    lanes = Executor("a"), Executor("a")
-    run(1, *lanes)
-    assert all(lane.started for lane in lanes)
+def test_twin_executors_share_a_lone_case():
+    executors = Executor("a"), Executor("a")
+    run(1, *executors)
+    assert all(executor.started for executor in executors)
 
 
-def test_a_lost_lanes_trials_run_elsewhere():
+def test_a_lost_executors_trials_run_elsewhere():
     ended = run(4, Executor("a", lost_at=3), Executor("b"))
     assert {outcome.row["status"] for outcome, _, _ in ended} == {"ok"}
 
 
-def test_with_no_lane_left_every_trial_still_gets_its_row():
+def test_with_no_executor_left_every_trial_still_gets_its_row():
     statuses = [outcome.row["status"] for outcome, _, _ in run(2, Executor("a", lost_at=3))]
     assert statuses == ["ok"] * 2 + ["error"] * 16

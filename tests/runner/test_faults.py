@@ -62,6 +62,7 @@ def test_each_failure_is_one_row_and_the_sweep_goes_on(sweep, tmp_path):
     df = sweep(cases, "eager", ["fp16", "fp32"])
     assert df["status"].tolist() == ["crash", "ok", "crash", "ok", "error", "ok"]
     assert "SIGSEGV" in df.loc[0, "message"]
+    assert "in forward" in df.loc[0, "traceback"]
     assert "out of memory" in df.loc[2, "message"]
     pd.testing.assert_frame_equal(df, tk.load(tmp_path / "runs.db"))
 
@@ -117,6 +118,17 @@ def test_a_kill_that_does_not_recur_costs_one_row(sweep, tmp_path, when):
     assert df.loc[1, "speedup"] > 0
 
 
+def test_a_worker_that_dies_in_an_optional_measurement_keeps_its_finished_trial(sweep):
+    class BreaksTheRoofline(Independent):
+        def compile(self, program):
+            torch.nn.functional.conv2d = lambda *args: os.abort()
+            return super().compile(program)
+
+    (row,) = sweep(tk.Case(torch.sin, X), BreaksTheRoofline(), "fp32").to_dict("records")
+    assert (row["status"], row["speedup"] > 0) == ("ok", True)
+    assert pd.isna(row["roofline_share"])
+
+
 FROM_A_THREAD = """
 import threading, toolkit as tk
 
@@ -160,11 +172,12 @@ def test_a_file_may_prepare_its_surroundings_and_a_sweep_outlive_the_main_thread
 
 
 HANGS_WITH_A_DAEMON = """
-import os, subprocess, sys, time, torch, toolkit as tk
+import os, psutil, subprocess, time, torch, toolkit as tk
 
 def model(x):
     daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    open("pids.new", "w").write(f"{os.getpid()} {daemon.pid} {sys.argv[1]}")
+    scratch = psutil.Process().cmdline()[6]
+    open("pids.new", "w").write(f"{os.getpid()} {daemon.pid} {scratch}")
     os.rename("pids.new", "pids")
     time.sleep(600)
 

@@ -8,7 +8,7 @@ import toolkit as tk
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import PRECISIONS
 from toolkit.base.settings import Settings
-from toolkit.runner.plan import plan
+from toolkit.runner.plan import plan_cases, plan_trials
 
 X = torch.ones(2, 4)
 KEYS = """
@@ -16,7 +16,7 @@ import torch, toolkit as tk
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import FP32
 from toolkit.base.settings import Settings
-from toolkit.runner.plan import plan
+from toolkit.runner.plan import plan_cases, plan_trials
 
 class Net(torch.nn.Linear):
     def forward(self, x):
@@ -24,8 +24,8 @@ class Net(torch.nn.Linear):
 
 torch.manual_seed(0)
 cases = [tk.Case(Net(4, 4), torch.ones(4)), *tk.grid("conv3d")]
-makers = [lambda case=case: case for case in cases]
-for trial in plan(makers, [find_backend("eager")], [FP32], Settings()):
+factories = [lambda case=case: case for case in cases]
+for trial in plan_trials(plan_cases(factories, Settings(), None), [find_backend("eager")], [FP32]):
     print(trial.identity["trial_key"])
 """
 
@@ -34,10 +34,12 @@ def identities(
     cases, backends=("eager",), precisions=("fp32",), mode="forward", steps=5, threads=1
 ):
     chosen = [find_backend(name) for name in backends], [PRECISIONS[p] for p in precisions]
-    makers = [lambda case=case: case for case in cases]
+    factories = [lambda case=case: case for case in cases]
     return [
         trial.identity
-        for trial in plan(makers, *chosen, Settings(mode=mode, steps=steps, threads=threads))
+        for trial in plan_trials(
+            plan_cases(factories, Settings(mode=mode, steps=steps, threads=threads), None), *chosen
+        )
     ]
 
 

@@ -4,7 +4,6 @@ import logging
 import signal
 import subprocess
 import sys
-from concurrent.futures import Future
 
 import pytest
 import torch
@@ -12,8 +11,10 @@ import torch
 import toolkit as tk
 from toolkit.backends import Backend, Compiled
 from toolkit.base.rows import Outcome
-from toolkit.runner import executors as lanes
-from toolkit.runner import machine, rows, scout
+from toolkit.cases.description import describe
+from toolkit.cases.frozen import FrozenCase
+from toolkit.runner import machine, runs
+from toolkit.runner.worker import Worker
 
 CASE = """
 import torch
@@ -33,18 +34,19 @@ def ran(monkeypatch):
     """The trials that reached a worker, which here gives each the status in `ran.status`."""
 
     class Started(list):
-        status, message = "ok", ""
+        status, retry = "ok", False
 
-    def start(lane, trial, subject):
-        started.append(trial.precision.name)
-        row = {"status": started.status, "stage": "run", "message": started.message}
-        (future := Future()).set_result(Outcome(row))
-        return future
+    def run(worker, request):
+        started.append(request.precision.name)
+        return Outcome({"status": started.status, "stage": "run"}, retry=started.retry)
+
+    def describe_here(worker, file, settings):
+        case = file()
+        return describe(case, FrozenCase.of(case, settings))
 
     started = Started()
-    monkeypatch.setattr(lanes.LocalExecutor, "start", start)
-    monkeypatch.setattr(lanes.Worker, "start", lambda worker: None)
-    monkeypatch.setattr(scout.Scout, "try_loading", lambda self, file: None)
+    monkeypatch.setattr(Worker, "run", run)
+    monkeypatch.setattr(Worker, "describe", describe_here)
     return started
 
 
@@ -77,7 +79,7 @@ CHANGES = {
         next(file.parent.glob("*_parts.py")), "activation = torch.tanh\n"
     ),
     "a library": lambda file, patch: patch.setattr(machine, "versions", lambda: {"torch": "9"}),
-    "opgauge": lambda file, patch: patch.setattr(rows, "own_digest", lambda: "edited"),
+    "opgauge": lambda file, patch: patch.setattr(runs, "own_digest", lambda: "edited"),
     "the machine": lambda file, patch: patch.setattr(machine, "machine_name", lambda d: "other"),
     "the tolerance": lambda file, patch: {"rtol": 0.1},
     "the timing budget": lambda file, patch: {"timing_budget": 0.02},
@@ -130,7 +132,7 @@ def holding(held):
         lambda n: tk.Case(torch.sin, torch.ones(2, requires_grad=bool(n))),
     ],
 )
-def test_cases_that_differ_only_in_their_particulars_are_two(sweep, ran, make):
+def test_cases_that_differ_only_in_layout_or_slots_are_two(sweep, ran, make):
     for n in (0, 0, 1):
         sweep(make(n), "eager", "fp32", resume=True)
     assert len(ran) == 2
@@ -170,7 +172,7 @@ def test_what_a_plug_in_holds_besides_its_options_counts_too(sweep, ran):
 
 
 def test_a_trial_that_met_a_full_disk_is_tried_again(sweep, ran):
-    ran.status, ran.message = "error", "Compiling failed ([Errno 28] No space left on device)."
+    ran.status, ran.retry = "error", True
     for _ in range(2):
         sweep("conv3d/small", "eager", "fp32", resume=True)
     assert len(ran) == 2
@@ -183,12 +185,12 @@ def test_resuming_a_sweep_that_still_runs_harms_neither(sweep, ran, tmp_path):
     assert len(tk.load(tmp_path / "runs.db")) == 3
 
 
-@pytest.mark.parametrize(("status", "runs"), [("ok", 1), ("timeout", 2)])
-def test_a_longer_timeout_retries_only_what_timed_out(sweep, ran, status, runs):
+@pytest.mark.parametrize(("status", "count"), [("ok", 1), ("timeout", 2)])
+def test_a_longer_timeout_retries_only_what_timed_out(sweep, ran, status, count):
     ran.status = status
     for timeout in (5, 5, 50):
         sweep("conv3d/small", "eager", "fp32", resume=True, timeout=timeout)
-    assert len(ran) == runs
+    assert len(ran) == count
 
 
 def test_a_named_run_never_gets_a_trial_twice(sweep, ran):
@@ -197,7 +199,7 @@ def test_a_named_run_never_gets_a_trial_twice(sweep, ran):
         sweep("conv3d/small", "eager", "fp32", run_id="nightly")
 
 
-def test_a_case_file_that_is_edited_mid_sweep_gets_no_row_under_its_old_key(sweep, ran, case_file):
+def test_a_case_file_that_is_edited_mid_sweep_gets_no_row_under_its_old_key(sweep, case_file):
     df = sweep(
         ["conv3d/small", case_file], "eager", "fp32", on_row=lambda _: append(case_file, "#")
     )

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import toolkit as tk
+from toolkit.base.limits import USUAL
 from toolkit.runner.machine import find_devices
-from toolkit.runner.options import with_sweep_files
+from toolkit.runner.request import read_request
 
 X = torch.linspace(-1, 1, 8)
 
@@ -93,19 +94,20 @@ def test_a_fresh_worker_can_compile_after_its_first_reference(sweep):
 def test_a_sweep_file_sets_what_the_call_leaves_open(tmp_path):
     file = tmp_path / "sweep.toml"
     file.write_text('targets = ["quick"]\nbackends = ["eager"]\nmode = "train"\nseed = 3\n')
-    targets, options = with_sweep_files([file, "quick"], {"mode": "forward", "seed": None})
-    assert targets[-1] == "quick"
-    assert (options.mode, options.seed, list(options.backends)) == ("forward", 3, ["eager"])
+    request = read_request([file, "conv3d/same"], {"mode": "forward", "seed": None}, USUAL)
+    assert request.cases[-1]().name == "conv3d/same"
+    assert (request.settings.mode, request.settings.seed) == ("forward", 3)
+    assert request.backends == ["eager"]
     (other := tmp_path / "other.toml").write_text(file.read_text().replace("3", "4"))
     with pytest.raises(tk.UsageError, match="sets seed to 4"):
-        with_sweep_files([file, other], {})
+        read_request([file, other], {}, USUAL)
 
 
 @pytest.mark.parametrize(
     ("names", "count", "expected"),
     [(None, 0, "cpu"), (None, 2, "cuda:0 cuda:1"), ("cuda:2, cuda:0", 3, "cuda:2 cuda:0")],
 )
-def test_every_gpu_gets_a_lane_unless_some_are_named(monkeypatch, names, count, expected):
+def test_every_gpu_gets_an_executor_unless_some_are_named(monkeypatch, names, count, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
     assert " ".join(map(str, find_devices(names))) == expected

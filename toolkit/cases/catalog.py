@@ -1,12 +1,13 @@
 """Cases by name: families, suites and parameter grids."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import itertools
 import math
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -20,14 +21,14 @@ from toolkit.base.specs import exact_spec, format_spec, parameter_kinds
 from toolkit.cases import families
 from toolkit.cases.case import Case, Origin, contents, input_ranges, made_from
 from toolkit.cases.files import seeded
-from toolkit.cases.footprint import Allowance, require_fit
+from toolkit.cases.footprint import AllocationLimit, require_fit
 from toolkit.model import trees
 from toolkit.model.fingerprint import arrays_in
 
 FAMILIES = tuple(module.name for module in pkgutil.iter_modules(families.__path__))
 SUITES = ("quick", "core", "large")
 
-Maker = Callable[[], Case]
+CaseFactory = Callable[[], Case]
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,22 @@ def grid(
 
     A tuple is one value. Every family also takes `distribution` and `seed`.
     """
-    makers, cases = grid_makers(family, params, Limits(max_trials, max_case_bytes)), []
+    factories, cases = grid_factories(family, params, Limits(max_trials, max_case_bytes)), []
     room = psutil.virtual_memory().available
-    for make in makers:
+    for make in factories:
         cases.append(case := make())
         room -= (size := sum(tensor.nbytes for tensor in arrays_in(contents(case))))
-        if size > room and len(cases) < len(makers):
+        if size > room and len(cases) < len(factories):
             raise TooLarge(
-                f"Only {len(cases):,} of the grid's {len(makers):,} cases fit in memory: split it, "
-                "or write it as a .toml sweep, which makes one case at a time."
+                f"Only {len(cases):,} of the grid's {len(factories):,} cases fit in memory: split "
+                "it, or write it as a .toml sweep, which makes one case at a time."
             )
     return cases
 
 
-def grid_makers(family: str, params: dict[str, Any], limits: Limits, seed: int = 0) -> list[Maker]:
+def grid_factories(
+    family: str, params: dict[str, Any], limits: Limits, seed: int = 0
+) -> list[CaseFactory]:
     axes = [value if isinstance(value, list | range) else [value] for value in params.values()]
     for name, axis in zip(params, axes, strict=True):
         if not axis:
@@ -72,23 +75,25 @@ def grid_makers(family: str, params: dict[str, Any], limits: Limits, seed: int =
     limits.require_trials(math.prod(map(len, axes)))
     combinations = (dict(zip(params, values, strict=True)) for values in itertools.product(*axes))
     return [
-        case_maker(family, format_spec(family, values), {"seed": seed} | values, limits)
+        case_factory(family, format_spec(family, values), {"seed": seed} | values, limits)
         for values in combinations
     ]
 
 
-def suite_makers(suite: str, names: tuple[str, ...], seed: int, limits: Limits) -> dict[str, Maker]:
+def suite_factories(
+    suite: str, names: tuple[str, ...], seed: int, limits: Limits
+) -> dict[str, CaseFactory]:
     return {
-        name: case_maker(family, name, {"seed": seed} | params, limits, name)
+        name: case_factory(family, name, {"seed": seed} | params, limits, name)
         for family in names
         for label, params in family_module(family).SUITES.get(suite, {}).items()
         for name in [f"{family}/{label}"]
     }
 
 
-def case_maker(
+def case_factory(
     family: str, name: str, params: dict[str, Any], limits: Limits, target: str = ""
-) -> Maker:
+) -> CaseFactory:
     return functools.partial(_build, family, name, params, limits, target)
 
 
@@ -104,7 +109,7 @@ def _build(family: str, name: str, given: dict[str, Any], limits: Limits, target
         raise unknown(f"{family} parameter", key, [*defaults, "seed"])
     require_count("seed", seed, least=0)
     try:
-        with seeded(seed), Allowance(name, limits):
+        with seeded(seed), _usual_defaults(), AllocationLimit(name, limits):
             case = replace(build(**params), name=name)
         require_fit(case, limits)
         require_fit(case, limits, _dry_run(case))
@@ -127,6 +132,16 @@ def family_kinds(name: str) -> dict[str, tuple[str, ...]]:
     return kinds | {"seed": ("int",)}
 
 
+@contextlib.contextmanager
+def _usual_defaults() -> Iterator[None]:
+    """A family's parameters alone make its key, so the process's defaults must not change it."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.device("cpu"))
+        yield
+
+
 def family_module(name: str) -> ModuleType:
     if name not in FAMILIES:
         raise unknown("family", name, FAMILIES)
@@ -134,7 +149,7 @@ def family_module(name: str) -> ModuleType:
 
 
 def _dry_run(case: Case) -> list[torch.Tensor]:
-    """Let the op check its arguments, on tensors that hold no data. Gives its largest results."""
+    """Let the op check its arguments on tensors without data, and give its largest results."""
     assert isinstance(case.model, torch.nn.Module)
     weights = {name: weight.to("meta") for name, weight in case.model.named_parameters()}
     tensors, spec = trees.flatten(case.args)

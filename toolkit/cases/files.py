@@ -9,7 +9,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -19,25 +19,33 @@ import torch
 from toolkit.base.errors import UsageError, summarise
 from toolkit.base.limits import MAX_CASE_BYTES, Limits, TooLarge
 from toolkit.cases.case import Case, Origin, made_from, with_distribution
-from toolkit.cases.footprint import Allowance, require_fit
+from toolkit.cases.footprint import AllocationLimit, require_fit
 from toolkit.cases.source_text import read_source, source_digest, text_digest
-from toolkit.cases.sources import import_statements
+from toolkit.cases.sources import CASE_MODULE_PREFIX, import_statements, is_case_module
 
-_MODULE_PREFIX = "opgauge_case_"
 _folders: set[Path] = set()
-"""Those that case files have put on the import path."""
+"""The folders that case files have put on the import path."""
 
 
 @dataclass(frozen=True)
 class CaseFile:
-    """Makes a file's case when it is called. Unlike other makers, it runs the user's code."""
+    """The factory of a file's case. Calling it runs the user's code, so only a worker should."""
 
     path: Path
     seed: int
     training: bool
     limits: Limits
     distributions: tuple[str, ...] = ()
-    """Those that its data is redrawn from, in turn."""
+    """The distributions that its inputs are redrawn from, in order."""
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def as_written(self) -> "CaseFile":
+        """The same file with its own inputs."""
+        return replace(self, distributions=())
 
     def __call__(self) -> Case:
         case = load_case(self.path, seed=self.seed, max_case_bytes=self.limits.case_bytes)
@@ -47,12 +55,18 @@ class CaseFile:
                 if hasattr(module, "track_running_stats"):
                     module.train()
             case = made_from(case, case._origin)
-        return functools.reduce(with_distribution, self.distributions, case)
+        return self.redraw(case)
+
+    def redraw(self, as_written: Case) -> Case:
+        return functools.reduce(with_distribution, self.distributions, as_written)
 
     def origin(self) -> Origin:
-        """As much of its case's as is known without running it."""
-        with _running(self.path, "does not load"):
-            origin = _origin(self.path, source_digest(self.path), self.seed)
+        """As much of its case's origin as is known without running the file."""
+        try:
+            digest = source_digest(self.path)
+        except (OSError, UsageError):  # Loading it reports that it is missing, or is not text.
+            digest = ""
+        origin = _origin(self.path, digest, self.seed)
         return functools.reduce(Origin.under, self.distributions, origin)
 
 
@@ -64,17 +78,17 @@ def load_case(
     if not file.is_file():
         raise UsageError(f"There is no case file at {file}: check the path.")
     limits = Limits(case_bytes=max_case_bytes)
-    allowance = Allowance(f"The case file {file}", limits)
-    with _running(file, "does not load"), allowance:
+    allocation_limit = AllocationLimit(f"The case file {file}", limits)
+    with _running(file, "does not load"), allocation_limit:
         digest = source_digest(file)
         place = hashlib.sha256(bytes(file.resolve())).hexdigest()[:8]
         with seeded(0):  # A worker imports the file again, and must get the same globals.
-            module = _run_afresh(f"{_MODULE_PREFIX}{digest}_{place}", file)
+            module = _run_afresh(f"{CASE_MODULE_PREFIX}{digest}_{place}", file)
     _require_own_neighbours(file)
     for name, remedy in (("Model", "an nn.Module class"), ("get_inputs", "a function")):
         if not callable(getattr(module, name, None)):
             raise UsageError(f"The case file {file} has no `{name}`: define it as {remedy}.")
-    with _running(file, "cannot build its Model and inputs"), seeded(seed), allowance:
+    with _running(file, "cannot build its Model and inputs"), seeded(seed), allocation_limit:
         init = module.get_init_inputs() if hasattr(module, "get_init_inputs") else ()
         model = module.Model(**init) if isinstance(init, Mapping) else module.Model(*init or ())
         inputs = module.get_inputs()
@@ -92,7 +106,7 @@ def import_file(name: str, file: Path) -> ModuleType:
     """Import a file under `name`, with its folder on the path for the modules beside it."""
     file = file.resolve()
     code = read_source(file)
-    if is_case_module(name) and not name.startswith(_MODULE_PREFIX + text_digest(code)):
+    if is_case_module(name) and not name.startswith(CASE_MODULE_PREFIX + text_digest(code)):
         raise ImportError(f"{file} was edited after it was loaded")
     module = ModuleType(name)
     module.__file__ = str(file)
@@ -109,8 +123,9 @@ def import_file(name: str, file: Path) -> ModuleType:
     return module
 
 
-def is_case_module(name: str) -> bool:
-    return name.startswith(_MODULE_PREFIX)
+def import_paths() -> list[str]:
+    """`sys.path` without case files' folders, whose modules must not reach another file."""
+    return [path for path in sys.path if Path(path) not in _folders]
 
 
 def _origin(file: Path, digest: str, seed: int) -> Origin:
@@ -118,7 +133,7 @@ def _origin(file: Path, digest: str, seed: int) -> Origin:
 
 
 def _run_afresh(name: str, file: Path) -> ModuleType:
-    """Or as it was, for a file that registers something, such as an op, and can only run once."""
+    """Run the file again. One that registers something, such as an op, keeps its first run."""
     earlier = sys.modules.get(name)
     try:
         return import_file(name, file)
@@ -141,7 +156,7 @@ def _require_own_neighbours(file: Path) -> None:
             if both and own.read_bytes() != used.read_bytes():
                 raise UsageError(
                     f"The case file {file} would get {used} in place of {own}: rename one of "
-                    "them, or sweep each folder in a process of its own."
+                    "them, or pass both paths to tk.sweep, which loads each in its own process."
                 )
 
 
@@ -162,7 +177,8 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _running(file: Path, failure: str) -> Iterator[None]:
-    """Keep the file's prints out of stdout, and turn its exceptions into one sentence."""
+    """Hide this program's arguments and stdout from the file, and word its errors as a sentence."""
+    arguments, sys.argv = sys.argv, [str(file)]
     try:
         with contextlib.redirect_stdout(sys.stderr):
             yield
@@ -176,3 +192,5 @@ def _running(file: Path, failure: str) -> Iterator[None]:
         raise UsageError(
             f"The case file {file} {failure} ({summarise(error)}): {remedy}."
         ) from error
+    finally:
+        sys.argv = arguments

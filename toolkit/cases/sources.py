@@ -16,6 +16,8 @@ from toolkit.base.errors import UsageError
 from toolkit.cases.source_text import read_source
 from toolkit.model.fingerprint import is_installed, short_hash
 
+CASE_MODULE_PREFIX = "opgauge_case_"
+
 # Their versions are in every row already.
 _KNOWN = {"toolkit", "torch", "numpy", "cloudpickle", *sys.stdlib_module_names}
 # No row depends on these packages. Any other counts, so that a new or moved one cannot be missed.
@@ -49,13 +51,23 @@ def code_behind(modules: Iterable[str]) -> Code:
             waiting += [name.rpartition(".")[0], *_imported(module)]
             # A constant, as in `from config import SCALE`, does not say where it came from.
             waiting += import_statements(_code(file), module.__package__ or "")
-    texts = {name: _text(file) for name, file in files.items()}
+    # A case file's module is named after its folder, which is no part of its code.
+    texts = {"" if is_case_module(name) else name: _text(file) for name, file in files.items()}
     return Code(files, dict(sorted(libraries.items())), short_hash(texts, libraries))
+
+
+def foreign_modules(sources: dict[str, str]) -> frozenset[tuple[str, str]]:
+    """The names and files of the modules that are neither opgauge's nor its own libraries'."""
+    return frozenset(item for item in sources.items() if item[0].partition(".")[0] not in _KNOWN)
+
+
+def is_case_module(name: str) -> bool:
+    return name.startswith(CASE_MODULE_PREFIX)
 
 
 @functools.cache
 def own_digest() -> str:
-    """Of opgauge's measuring code, whose version number stays the same while it is edited."""
+    """The hash of opgauge's measuring code. An edit to that leaves the version number as it is."""
     root = Path(__file__).parents[1]
     files = (f for f in root.rglob("*.py") if f.relative_to(root).parts[0] not in _PRESENTING)
     return short_hash([_text(file) for file in sorted(files)])

@@ -84,6 +84,7 @@ def _try_engine(device: "torch.device") -> Entry:
 
     from toolkit.backends.registry import find_backend
     from toolkit.base.precisions import FP32
+    from toolkit.base.settings import Settings
     from toolkit.cases.case import Case
     from toolkit.cases.files import seeded
     from toolkit.model.shapes import ShapeRange
@@ -98,7 +99,7 @@ def _try_engine(device: "torch.device") -> Entry:
         with tempfile.TemporaryDirectory() as folder:
             store = Path(folder) / "doctor.db"
             with Session(
-                "doctor", device=device, store=store, timeout=_ENGINE_TIMEOUT_S
+                "doctor", Settings(device=device, timeout=_ENGINE_TIMEOUT_S), store
             ) as session:
                 row = session.trial(
                     case, find_backend("tensorrt:reload=false"), FP32, timed=False

@@ -57,7 +57,7 @@ def explain(
     from toolkit.store import load
 
     if layout is Format.table:
-        write(sys.stdout, _report(records))
+        write(sys.stdout, blame_table(records))
     else:
         for line in records.attrs["summary"].splitlines():
             tell(line)
@@ -76,7 +76,7 @@ def diagnosing() -> Iterator[bool | Progress]:
             tell(f"{100 * done // total:3}% {label}")
 
     with stdout_to_stderr():
-        from toolkit.runner.session import WorkerFailed
+        from toolkit.runner.messages import WorkerFailed
 
         try:
             yield sys.stderr.isatty() or log
@@ -85,7 +85,7 @@ def diagnosing() -> Iterator[bool | Progress]:
             raise typer.Exit(CHECK_FAILED) from None
 
 
-def _report(records: "pd.DataFrame") -> str:
+def blame_table(records: "pd.DataFrame") -> str:
     from toolkit.analysis.wording import counted, error_text
     from toolkit.cli.page import Columns, Page
 

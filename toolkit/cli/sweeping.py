@@ -1,6 +1,5 @@
 """`opgauge sweep`."""
 
-import faulthandler
 import shlex
 from typing import Annotated, Any
 
@@ -28,6 +27,7 @@ _BACKENDS = (
 _PRECISIONS = f"Of {', '.join(PRECISIONS)}. Comma-separated or repeated; by default the usual ones."
 _DEVICE = "cpu, cuda for every GPU, or some as cuda:0,cuda:2; by default the GPUs, if any."
 _CHECK = f"Exit with 1 if a row's status is any of {', '.join(FAILURES)}."
+_KEEP_GOING = "Give error rows to a case file that raises or is too large, and sweep the rest."
 _RESUME = "Reuse the store's rows for unchanged trials, and run only the others."
 
 
@@ -50,6 +50,7 @@ def sweep(
     layout: FormatOption = Format.table,
     check: Annotated[bool, Option("--check", help=_CHECK)] = False,
     resume: Annotated[bool, Option("--resume", help=_RESUME)] = False,
+    keep_going: Annotated[bool, Option("--keep-going", help=_KEEP_GOING)] = False,
     timeout: Annotated[
         float | None, _setting("timeout", "Seconds until a trial is stopped.")
     ] = None,
@@ -74,11 +75,9 @@ def sweep(
     """Measure error and speed under each backend and precision."""
     from toolkit.runner.processes import head_start
 
-    if not faulthandler.is_enabled():
-        faulthandler.enable(2, all_threads=False)  # For a file that crashes on a later load only.
     ticker = None
     try:
-        with stdout_to_stderr(), head_start(wanted=ray is None):
+        with stdout_to_stderr(), head_start():
             from toolkit.cli.ticker import Ticker
             from toolkit.runner import sweeping
 
@@ -100,6 +99,7 @@ def sweep(
                     atol=atol,
                     timing_budget=timing_budget,
                     resume=resume,
+                    keep_going=keep_going,
                     ray=ray,
                     max_trials=max_trials,
                     max_case_bytes=max_case_bytes,

@@ -12,6 +12,7 @@ from toolkit.base.errors import UsageError
 from toolkit.base.precisions import FP32, Precision
 from toolkit.base.rows import worst_status
 from toolkit.cases.case import Case
+from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import ROOT, Calls, named_modules
 from toolkit.diagnose.mixing import Mixer
@@ -20,8 +21,9 @@ from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
 from toolkit.precision.arithmetic import dtype_of
+from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress
-from toolkit.runner.session import Session, WorkerFailed
+from toolkit.runner.session import Session
 from toolkit.trial.stages import CaseRunner
 
 # Statuses that are one fault, seen at different sizes.
@@ -38,7 +40,7 @@ class Bisection:
 
 def bisect(
     session: Session,
-    case: Case,
+    case: Case | CaseFile,
     backend: Backend,
     precision: Precision,
     label: str,

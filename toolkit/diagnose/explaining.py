@@ -10,6 +10,7 @@ from toolkit.backends.contract import Backend
 from toolkit.backends.eager import Eager
 from toolkit.base.precisions import find_precision
 from toolkit.base.rows import FAILURES, STATUSES, Outcome, Record
+from toolkit.base.settings import Settings
 from toolkit.cases.targets import Target
 from toolkit.diagnose.bisection import Bisection, bisect
 from toolkit.diagnose.blame import Blame, examine
@@ -17,12 +18,13 @@ from toolkit.diagnose.boundaries import ROOT
 from toolkit.diagnose.stages import stages
 from toolkit.diagnose.targets import (
     require_judgeable,
-    require_outside_worker,
     single_case,
     usable_backend,
 )
+from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress
-from toolkit.runner.session import Session, WorkerFailed
+from toolkit.runner.request import require_outside_worker
+from toolkit.runner.session import Session
 from toolkit.store import database
 
 _WRONG = (*FAILURES, "unsupported")
@@ -58,11 +60,11 @@ def explain(
     """
     require_outside_worker("explain")
     chosen, compiler = find_precision(precision), usable_backend(backend, device)
-    case = single_case(case, "explain", seed, timeout)
-    session = Session("explain", device=device, store=store, timeout=timeout)
+    source = single_case(case, "explain", seed)
+    session = Session("explain", Settings(device=device, timeout=timeout), store)
     with session, stages(progress) as stage:
-        stage.at(0, f"judging {case.name} on {compiler.name} in {chosen.name}")
-        outcome = session.trial(case, compiler, chosen, timed=False)
+        stage.at(0, f"judging {source.name} on {compiler.name} in {chosen.name}")
+        outcome = session.trial(source, compiler, chosen, timed=False)
         require_judgeable(outcome)
         row, label = outcome.row, _worst_point(outcome)
         suspected = compiler.name != "eager" and row["status"] in _WRONG
@@ -71,14 +73,14 @@ def explain(
                 raise WorkerFailed(row["status"], row["message"])
             stage.at(10, "following the error from module to module")
             watch = stage.until(50 if suspected else 100)
-            blame: Blame = session.call(examine, case, chosen, label, progress=watch)
+            blame: Blame = session.call(examine, source, chosen, label, progress=watch)
             records = [record | {"source": str(record["source"])} for record in blame.records]
             sentences = _about_the_precision(blame, records, chosen.name)
             if suspected:
-                eager = session.trial(case, Eager(), chosen, timed=False).row["status"]
+                eager = session.trial(source, Eager(), chosen, timed=False).row["status"]
                 at_fault, watch = eager not in _WRONG, stage.until(100)
                 status = row["status"]
-                found = bisect(session, case, compiler, chosen, label, status, at_fault, watch)
+                found = bisect(session, source, compiler, chosen, label, status, at_fault, watch)
                 records = _with_bisection(records, found, at_fault)
                 about = _about_the_backend(found, compiler.name, eager)
                 sentences = [about] if at_fault else [*sentences, about]

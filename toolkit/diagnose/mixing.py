@@ -22,7 +22,7 @@ from toolkit.diagnose.boundaries import named_modules
 from toolkit.diagnose.placement import place_casts, remove_casts
 from toolkit.diagnose.selection import Selection, units
 from toolkit.diagnose.survey import LowDtypes, Survey, Surveyor
-from toolkit.diagnose.targets import narrow_precision, single_case
+from toolkit.diagnose.targets import loaded, narrow_precision, single_case
 from toolkit.judge.noise import Float64, in_float64
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
@@ -49,7 +49,7 @@ def mixed_precision(
     case's inputs, in this process, to show where the casts belong.
     """
     chosen, selection = narrow_precision(precision), Selection.named(keep_fp32, keep_low)
-    return mixed_model(single_case(case, "mixed_precision", seed), chosen, selection)
+    return mixed_model(loaded(single_case(case, "mixed_precision", seed)), chosen, selection)
 
 
 def mixed_model(case: Case, precision: Precision, selection: Selection) -> nn.Module:

@@ -1,8 +1,10 @@
 """`repair`: the least work to keep in float32 so that an error budget holds."""
 
+import contextlib
 import math
 import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -13,6 +15,7 @@ from toolkit.backends.contract import Backend
 from toolkit.base.errors import require_number
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Outcome, Record
+from toolkit.base.settings import Settings
 from toolkit.cases.case import Case, Origin, content_hash
 from toolkit.cases.targets import Target
 from toolkit.diagnose.boundaries import ROOT
@@ -20,14 +23,16 @@ from toolkit.diagnose.mixing import mixed_model
 from toolkit.diagnose.search import Found, search
 from toolkit.diagnose.stages import Stages, stages
 from toolkit.diagnose.targets import (
+    loaded,
     narrow_precision,
     require_judgeable,
-    require_outside_worker,
     single_case,
     usable_backend,
 )
+from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress
-from toolkit.runner.session import Session, WorkerFailed
+from toolkit.runner.request import require_outside_worker
+from toolkit.runner.session import Session
 from toolkit.store import database, load
 
 # A backend that misses by less than this factor only rounds differently, and a smaller budget for
@@ -96,17 +101,21 @@ def repair(
     require_outside_worker("repair")
     chosen, compiler = narrow_precision(precision), usable_backend(backend, device)
     require_number("budget", budget)
-    case = single_case(case, "repair", seed, timeout)
-    options = {"timeout": timeout, "threads": threads, "timing_budget": timing_budget}
-    with Session("repair", device=device, store=store, **options) as session:  # noqa: SIM117
+    source = single_case(case, "repair", seed)
+    settings = Settings(
+        device=device, timeout=timeout, threads=threads, timing_budget=timing_budget
+    )
+    # A case file may change the working directory when it is loaded here.
+    with Session("repair", settings, store) as session, contextlib.chdir(Path.cwd()):  # noqa: SIM117
         with stages(progress) as stage:
-            stage.at(0, f"judging and timing {case.name} on {compiler.name} in {chosen.name}")
-            before = session.trial(case, compiler, chosen)
+            stage.at(0, f"judging and timing {source.name} on {compiler.name} in {chosen.name}")
+            before = session.trial(source, compiler, chosen)
             require_judgeable(before)
             session.keep(before)
             if before.row["status"] in ("crash", "timeout") and compiler.name == "eager":
                 raise WorkerFailed(before.row["status"], before.row["message"])
             stage.at(20, "searching")
+            case = loaded(source)  # The worker has shown that this is safe.
             attempt = _Search(session, case, compiler, chosen, stage).within(budget)
             session.keep(attempt.outcome)
     result = _result(case, before, attempt, budget, load(session.store, run_id=session.run_id))

@@ -4,36 +4,41 @@ import os
 
 import torch
 
+from toolkit.backends.availability import probe
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError, require_count
-from toolkit.base.home import IN_WORKER
 from toolkit.base.precisions import PRECISIONS, Precision, find_precision
 from toolkit.base.rows import Outcome
 from toolkit.cases.case import Case
-from toolkit.cases.targets import Target, makers
+from toolkit.cases.catalog import CaseFactory
+from toolkit.cases.files import CaseFile
+from toolkit.cases.targets import Target, factories
 from toolkit.runner import machine
-from toolkit.runner.session import make_safely
 
 
-def require_outside_worker(tool: str) -> None:
-    if IN_WORKER in os.environ:
-        raise UsageError(f"A module calls {tool} when imported: guard it with `if __name__`.")
-
-
-def single_case(target: Target, tool: str, seed: int, timeout: float | None = None) -> Case:
-    """With a `timeout`, a case file that dies or hangs as it loads raises `WorkerFailed`."""
+def single_case(target: Target, tool: str, seed: int) -> Case | CaseFile:
+    """The target's one case. A case file is not loaded."""
     require_count("seed", seed, least=0)
     if not isinstance(target, Case | str | os.PathLike | list | tuple):
         raise UsageError(
             f"{tool} takes a Case, a case file's path or a case's name, not a "
             f"{type(target).__name__}: write {tool}(tk.Case(model, (x,)))."
         )
-    found = makers(target, seed)
+    found = factories(target, seed)
     if len(found) != 1:
-        example = f", such as {found[0]().name}" if found else ""
+        example = f", such as {_unless_a_file(found[0]).name}" if found else ""
         raise UsageError(f"{tool} takes one case and this is {len(found)}: name one{example}.")
-    return found[0]() if timeout is None else make_safely(found[0], timeout)
+    return _unless_a_file(found[0])
+
+
+def loaded(case: Case | CaseFile) -> Case:
+    """Run a case file in this process, for a call that returns a live model."""
+    return case() if isinstance(case, CaseFile) else case
+
+
+def _unless_a_file(make: CaseFactory) -> Case | CaseFile:
+    return make if isinstance(make, CaseFile) else make()
 
 
 def narrow_precision(name: str) -> Precision:
@@ -46,7 +51,7 @@ def narrow_precision(name: str) -> Precision:
 
 def usable_backend(spec: str | Backend, device: str | torch.device | None) -> Backend:
     backend = find_backend(spec)
-    if problem := machine.probe(backend, machine.find_device(device)).problem:
+    if problem := probe(backend, machine.find_device(device)).problem:
         raise UsageError(problem)
     return backend
 

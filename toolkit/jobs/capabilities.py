@@ -1,6 +1,5 @@
 """Describes the families, backends and parameters that the Run form can offer on this machine."""
 
-import pickle
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -76,11 +75,11 @@ def capabilities(again: bool = False) -> Capabilities:
     """Ask a subprocess, once, since finding out imports torch and every backend's library."""
     with _lock:
         if again or not _known:
-            job = Job("toolkit.jobs.survey")
+            job = Job("toolkit.jobs.survey:survey")
             if job.wait() != "finished":
                 last = f" Its last output: {job.log[-1]}" if job.log else ""
                 raise UsageError(
                     f"Cannot list the backends; run `opgauge doctor`. {job.problem}{last}"
                 )
-            _known[:] = [pickle.loads(job.output)]
+            _known[:] = [job.result]
         return _known[0]

@@ -1,29 +1,36 @@
 """`opgauge explain` for a stored row, in the background."""
 
+import itertools
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
 from toolkit.base.errors import UsageError
 from toolkit.cases.source_text import read_source, text_digest
+from toolkit.cli.explaining import blame_table
 from toolkit.jobs.access import is_built_in, require_harmless
 from toolkit.jobs.job import Job, Slot
+from toolkit.runner.progress import Progress
+
+_FLAGS = {"precision": "-p", "backend": "-b"} | {n: f"--{n}" for n in ("store", "device", "seed")}
 
 
 class Explanation(Job):
     def __init__(self, row: Row, store: Path) -> None:
         self.trial_key = row["trial_key"]
-        super().__init__("toolkit", *_arguments(row, store))
+        super().__init__(f"{__name__}:run", row["target"], _options(row, store))
 
 
 EXPLANATIONS: Slot[Explanation] = Slot("explanation")
 
 
 def command(row: Row, store: Path) -> str:
-    return shlex.join(["opgauge", *_arguments(row, store)])
+    flags = ((_FLAGS[name], str(value)) for name, value in _options(row, store).items())
+    return shlex.join(["opgauge", "explain", row["target"], *itertools.chain(*flags)])
 
 
 def case_source(row: Row) -> str | None:
@@ -63,10 +70,20 @@ def start_explanation(row: Row, store: Path, *, local: bool) -> Explanation:
     return EXPLANATIONS.start(lambda: Explanation(row, store))
 
 
-def _arguments(row: Row, store: Path) -> list[str]:
-    options = ["-p", row["precision"], "-b", backend_label(row), "--store", str(store)]
-    # A GPU may be another machine's, so it is left to the default.
-    options += ["--device", "cpu"] * (row["device"] == "cpu")
+def run(report: Progress, target: str, options: dict[str, Any]) -> str:
+    """Give the text that the command prints."""
+    from toolkit.diagnose import WorkerFailed, explain
+
+    try:
+        return blame_table(explain(target, **options, progress=report))
+    except WorkerFailed as failure:
+        raise UsageError(f"{failure.status}: {failure.message}") from None
+
+
+def _options(row: Row, store: Path) -> dict[str, Any]:
+    options = {"precision": row["precision"], "backend": backend_label(row), "store": str(store)}
+    if row["device"] == "cpu":  # A GPU may be another machine's, so it is left to the default.
+        options["device"] = "cpu"
     if pd.notna(seed := row["seed"]) and seed:
-        options += ["--seed", str(int(seed))]
-    return ["explain", row["target"], *options]
+        options["seed"] = int(seed)
+    return options

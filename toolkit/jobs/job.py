@@ -1,29 +1,25 @@
-"""A Python module run in the background: its progress, its end, and cancelling it."""
+"""A function run in a background process: its progress, its result, and cancelling it."""
 
-import contextlib
-import os
-import re
+import pkgutil
 import signal
-import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-import toolkit
 from toolkit.base.errors import UsageError
-from toolkit.cli.streams import WRONG_CALL
+from toolkit.runner.processes import Ended, Process, Supervisor
+from toolkit.runner.progress import Step
 
 State = Literal["running", "cancelling", "finished", "cancelled", "refused", "died"]
 
-_LOG_LINES, _LONGEST_LINE = 40, 4000
-# How the command line reports progress in a log: the third step of ten starts, or a share is done.
-_STEP = re.compile(r"(\d{1,9})/(\d{1,9}) ?(.*)")
-_PERCENT = re.compile(r" *(100|\d\d?)% (.*)")
+_LOG_LINES = 40
+# Long enough for an interrupted sweep to stop its worker.
+_GRACE_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -34,24 +30,33 @@ class Progress:
     seconds_left: float | None = None
 
 
-class Job:
-    """Runs `python -m MODULE ARGUMENTS...`. Nothing that it starts outlives this process.
+@dataclass(frozen=True)
+class _End:
+    state: State
+    problem: str = ""
+    result: Any = None
 
-    As on the command line, the result goes to stdout and progress to stderr, and exit status 2
-    means a wrong call, explained by the last line there.
+
+class Job:
+    """Calls `function(report, *arguments)`, where `function` is named as `module:function`.
+
+    The function passes its progress to `report(done, total, label)`, and refuses a wrong call
+    with `UsageError`. Nothing that it starts outlives it, or this process.
     """
 
-    def __init__(self, module: str, *arguments: str) -> None:
+    def __init__(self, function: str, *arguments: Any) -> None:
         self.state: State = "running"
         self.progress = Progress()
-        self.log: deque[str] = deque(maxlen=_LOG_LINES)
-        self.output = b""
+        self.result: Any = None
         self.problem = ""
         """Why it was refused or how it died."""
+        self.log: list[str] = []
+        """The last lines that it printed, once it has ended."""
         self._lock = threading.Lock()
         self._paced_from: tuple[float, int] | None = None
-        self._process = _launch(module, arguments)
-        self._follower = threading.Thread(target=self._follow, daemon=True)
+        self._follower = threading.Thread(
+            target=self._follow, args=(Supervisor(), function, arguments), daemon=True
+        )
         self._follower.start()
 
     @property
@@ -63,50 +68,34 @@ class Job:
         with self._lock:
             if self.state == "running":
                 self.state = "cancelling"
-                _pipe(self._process.stdin).close()
 
     def wait(self, timeout: float | None = None) -> State:
         self._follower.join(timeout)
         return self.state
 
-    def _follow(self) -> None:
-        readers = [
-            threading.Thread(target=read, daemon=True)
-            for read in (self._read_output, self._read_log)
-        ]
-        for reader in readers:
-            reader.start()
-        status = self._process.wait()
-        if status < 0:  # The supervisor itself was killed, and could not clear up.
-            with contextlib.suppress(OSError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        for reader in readers:
-            reader.join(timeout=30)
+    def _follow(self, supervisor: Supervisor, function: str, arguments: tuple[Any, ...]) -> None:
+        # Streamlit puts the pages' folder on the path, where it would hide a user's modules.
+        paths = [path for path in sys.path if not Path(path, "streamlit_app.py").exists()]
+        process = supervisor.fork(f"{__name__}:serve", paths, {"TMPDIR": str(supervisor.folder)})
+        process.send((function, arguments))
+        try:
+            end = self._await_end(process)
+        except Ended as ended:
+            end = _End("died", _describe_exit(ended))
+        supervisor.close()
         with self._lock:
-            _pipe(self._process.stdin).close()
-            if status == 0:
-                self.state = "finished"
-            elif self.state == "cancelling":
-                self.state = "cancelled"
-            elif status == WRONG_CALL and self.log:
-                self.problem, self.state = self.log[-1], "refused"
-            else:
-                self.problem, self.state = _obituary(status), "died"
+            self.log, self.result = process.output[-_LOG_LINES:], end.result
+            self.problem, self.state = end.problem, end.state
 
-    def _read_output(self) -> None:
-        with _pipe(self._process.stdout) as stream:
-            self.output = stream.read()
-
-    def _read_log(self) -> None:
-        with _pipe(self._process.stderr) as stream:
-            while raw := stream.readline(_LONGEST_LINE):
-                line = raw.decode(errors="replace").rstrip()
-                if (step := _STEP.fullmatch(line)) and 0 < int(step[1]) <= int(step[2]):
-                    self._advance(int(step[1]) - 1, int(step[2]), step[3])
-                elif share := _PERCENT.fullmatch(line):
-                    self.progress = Progress(int(share[1]), 100, share[2])
-                elif line:
-                    self.log.append(line)
+    def _await_end(self, process: Process) -> _End:
+        while self.state == "running":
+            if isinstance(message := process.receive(0.1), _End):
+                return message
+            if message:
+                self._advance(*message)
+        process.send_signal(signal.SIGINT)
+        process.kill(patience=_GRACE_S)
+        return _End("cancelled")
 
     def _advance(self, done: int, total: int, label: str) -> None:
         now, left = time.monotonic(), None
@@ -116,6 +105,16 @@ class Job:
         elif done:  # The first step also starts a worker, so it says little about the others.
             self._paced_from = (now, done)
         self.progress = Progress(done, total, label, left)
+
+
+def serve(channel: Connection) -> None:
+    """The job's own side."""
+    name, arguments = channel.recv()
+    try:
+        result = pkgutil.resolve_name(name)(lambda *step: channel.send(Step(*step)), *arguments)
+        channel.send(_End("finished", result=result))
+    except UsageError as error:
+        channel.send(_End("refused", str(error)))
 
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -140,33 +139,8 @@ class Slot(Generic[AnyJob]):
             return self.job
 
 
-def _launch(module: str, arguments: tuple[str, ...]) -> "subprocess.Popen[bytes]":
-    python = [sys.executable, "-P", "-u", "-m"]
-    # A plain checkout is on no path that the new process would search.
-    paths = filter(None, [os.environ.get("PYTHONPATH"), str(Path(toolkit.__file__).parents[1])])
-    try:
-        return subprocess.Popen(
-            [*python, "toolkit.jobs.supervisor", *python, module, *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONIOENCODING": "utf-8"},
-            # A signal to the server's whole group must leave the supervisor to clear up.
-            start_new_session=True,
-        )
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot start a process ({error}): check what it is given.") from error
-
-
-def _pipe(stream: IO[bytes] | None) -> IO[bytes]:
-    assert stream is not None
-    return stream
-
-
-def _obituary(status: int) -> str:
-    number = -status if status < 0 else status - 128
-    if number not in list(signal.Signals):
-        return f"Its process exited with status {status}."
-    name = signal.Signals(number).name
-    hint = " That usually means that memory ran out." if name == "SIGKILL" else ""
-    return f"Its process was ended by {name}.{hint}"
+def _describe_exit(ended: Ended) -> str:
+    if not ended.signal_name:
+        return f"Its process exited with status {ended.status}."
+    hint = " That usually means that memory ran out." if ended.signal_name == "SIGKILL" else ""
+    return f"Its process was ended by {ended.signal_name}.{hint}"

@@ -1,30 +1,27 @@
-"""`python -m toolkit.jobs.survey`: write this machine's pickled `Capabilities` to stdout."""
+"""The job that finds what this machine can run. Unlike the dashboard, it imports torch."""
 
-import dataclasses
 import importlib
 import inspect
-import pickle
-import re
-import sys
 import types
 import typing
 from typing import Any
 
 import torch
 
-from toolkit.backends.contract import Backend, option_defaults, option_kinds
+from toolkit.backends.availability import probe
+from toolkit.backends.contract import option_choices, option_defaults, option_kinds
 from toolkit.backends.registry import backend_names, find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.settings import DEFAULTS, MODES
 from toolkit.base.specs import kind_of, parameter_kinds
 from toolkit.cases import catalog, families
 from toolkit.cases.distributions import DISTRIBUTIONS
-from toolkit.cli.streams import stdout_to_stderr
 from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Device, Family, Parameter
 from toolkit.runner import machine
+from toolkit.runner.progress import Progress
 
 
-def survey() -> Capabilities:
+def survey(report: Progress | None = None) -> Capabilities:
     modules = {n: importlib.import_module(f"{families.__name__}.{n}") for n in catalog.FAMILIES}
     names = [*(f"cuda:{index}" for index in range(torch.cuda.device_count())), "cpu"]
     devices = {name: _device(torch.device(name)) for name in names}
@@ -72,32 +69,16 @@ def _backend(name: str, device: torch.device) -> BackendCapabilities:
     except UsageError as error:
         return BackendCapabilities(problem=str(error))
     options, kinds = [], option_kinds(type(backend))
+    choices = option_choices(type(backend))
     for option, default in option_defaults(type(backend)).items():
         kind = kind_of(default)
         if kind == "none":  # The default does not say what else it takes.
             options.append(Parameter(option, kinds[option], None))
         elif kind != "other":
-            listed = _choices(backend, option) if kind == "text" else ()
+            listed = choices.get(option, ())
             examples = listed or (default,)
             options.append(Parameter(option, kinds[option], default, examples, bool(listed)))
-    probe = machine.probe(backend, device)
+    found = probe(backend, device)
     return BackendCapabilities(
-        tuple(options), backend.differentiable, probe.problem, probe.builds_only
+        tuple(options), backend.differentiable, found.problem, found.builds_only
     )
-
-
-def _choices(backend: Any, option: str) -> tuple[str, ...]:
-    """A backend declares no choices, but lists them when it refuses a value."""
-    assert isinstance(backend, Backend) and dataclasses.is_dataclass(backend)
-    try:
-        dataclasses.replace(backend, **{option: "?"})
-    except Exception as error:
-        if listing := re.search(r"choose from (.+)\.$", str(error)):
-            return tuple(listing[1].split(", "))
-    return ()
-
-
-if __name__ == "__main__":
-    with stdout_to_stderr():
-        found = survey()
-    sys.stdout.buffer.write(pickle.dumps(found))

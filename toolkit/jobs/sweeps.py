@@ -1,15 +1,13 @@
-"""The dashboard's sweep, and as `python -m toolkit.jobs.sweeps` the process that runs it."""
+"""The dashboard's sweep, which runs in the background."""
 
-import json
-import sys
 from pathlib import Path
+from typing import Any
 
 import toolkit
-from toolkit.base.errors import UsageError
-from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell
 from toolkit.jobs.access import require_harmless
 from toolkit.jobs.job import Job, Slot
 from toolkit.jobs.request import Request
+from toolkit.runner.progress import Progress
 from toolkit.store.database import new_run_id
 
 # A first look should not take long. Noisier timings show as wider intervals.
@@ -25,7 +23,7 @@ class Sweep(Job):
             "store": str(store),
             "run_id": self.run_id,
         }
-        super().__init__(__name__, json.dumps(arguments), *request.targets)
+        super().__init__(f"{__name__}:run", list(request.targets), arguments)
 
 
 SWEEPS: Slot[Sweep] = Slot("sweep")
@@ -37,21 +35,5 @@ def start_sweep(request: Request, store: Path, *, local: bool) -> Sweep:
     return SWEEPS.start(lambda: Sweep(request, store))
 
 
-def _announce(done: int, total: int, label: str) -> None:
-    if done < total:
-        tell(f"{done + 1}/{total} {label}")
-
-
-def _main(arguments: str, *targets: str) -> int:
-    try:
-        toolkit.sweep(list(targets), **json.loads(arguments), progress=_announce)
-    except UsageError as error:
-        tell(str(error))
-        return WRONG_CALL
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_main(*sys.argv[1:]))
+def run(report: Progress, targets: list[str], arguments: dict[str, Any]) -> None:
+    toolkit.sweep(targets, **arguments, progress=report)

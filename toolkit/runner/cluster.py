@@ -1,14 +1,13 @@
-"""Lanes on a Ray cluster. Only trials go out, and only outcomes come back, to the one store."""
+"""Executors on a Ray cluster. Trials go out, and their outcomes come back to the one store."""
 
 import contextlib
 import importlib
 import logging
 import os
-import pickle
 import re
 import socket
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,23 +16,26 @@ from toolkit.backends.contract import Backend, Probe
 from toolkit.base.errors import UsageError, summarise
 from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
+from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
-from toolkit.cases.sources import code_behind, own_digest
-from toolkit.runner.executors import Executor, ExecutorLost, Site
-from toolkit.runner.node import Files, Node
+from toolkit.cases.sources import Code, code_behind, own_digest
+from toolkit.runner.executors import Executor, ExecutorLost, Host, trial_request
+from toolkit.runner.messages import CallFunction, CasePayload, Payload, WorkerFailed
+from toolkit.runner.node import Files, Node, ShippedCase
 from toolkit.runner.plan import PlannedCase, Trial
-from toolkit.runner.requests import Parcel, RunTrial, failure
+from toolkit.runner.worker import Worker
+from toolkit.trial.row import failure
 
-# How long a cluster without a fitting node gets to bring one back, and a lane to start.
+# How long a cluster without a fitting node gets to bring one back, and an executor to start.
 PATIENCE_S = 120.0
 _MOST_FALSE_STARTS = 10
 
 
 class RayExecutor:
-    def __init__(self, ray: Any, actor: Any, site: Site) -> None:
-        self._ray, self.actor, self.site = ray, actor, site
+    def __init__(self, ray: Any, actor: Any, host: Host, loader: Worker) -> None:
+        self._ray, self.actor, self.host, self._loader = ray, actor, host, loader
         self._thread = ThreadPoolExecutor(1)
-        self._offered: PlannedCase | None = None
+        self._selected: PlannedCase | None = None
         self._probes: dict[str, Probe] = {}
 
     def default_backends(self, mode: str) -> list[str]:
@@ -44,9 +46,11 @@ class RayExecutor:
 
     def probe(self, backend: Backend) -> Probe:
         if (key := f"{backend.name} {backend.options}") not in self._probes:
-            parcel = Parcel.of(backend)
+            payload = Payload.of(backend)
             try:
-                self._probes[key] = self._ask("probe", parcel, _files(parcel.sources))
+                self._probes[key] = self._ask(
+                    "probe", payload, _files(code_behind(payload.sources))
+                )
             except ExecutorLost:
                 return Probe()  # Its next trial finds that out, and goes elsewhere.
             except self._ray.exceptions.RayTaskError as error:
@@ -54,11 +58,13 @@ class RayExecutor:
                 self._probes[key] = Probe(problem=problem)
         return self._probes[key]
 
-    def start(self, trial: Trial, frozen: FrozenCase) -> "Future[Outcome]":
-        task = RunTrial(Parcel.of(trial.backend), trial.precision)
-        new, self._offered = trial.case is not self._offered, trial.case
-        sent = (pickle.dumps(frozen), _files(frozen.snapshot.sources)) if new else (None, {})
-        return self._thread.submit(self._run, task, trial.backend.name == "eager", *sent)
+    def start(self, trial: Trial) -> "Future[Outcome]":
+        try:
+            case = None if trial.case is self._selected else _ship(trial.case, self._loader)
+        except WorkerFailed as failed:
+            return self._thread.submit(failure, failed.status, "setup", failed.message)
+        self._selected = trial.case
+        return self._thread.submit(self._run, trial_request(trial), case)
 
     def close(self) -> None:
         self._ray.kill(self.actor)
@@ -68,8 +74,8 @@ class RayExecutor:
         try:
             outcome: Outcome = self._ask("run", *args)
         except self._ray.exceptions.RayTaskError as error:
-            self._offered = None
-            message = f"{self.site.machine} cannot take the trial ({summarise(error.cause)})."
+            self._selected = None
+            message = f"{self.host.machine} cannot take the trial ({summarise(error.cause)})."
             return failure("error", "setup", message)
         return outcome
 
@@ -84,25 +90,25 @@ class RayExecutor:
             ) from error
 
 
-class ClusterPool:
-    def __init__(self, address: str, options: Settings) -> None:
-        device = None if options.device is None else str(options.device)
+class RayPool:
+    def __init__(self, address: str, settings: Settings) -> None:
+        device = None if settings.device is None else str(settings.device)
         if device not in (None, "cpu", "cuda"):
             raise UsageError(f"Ray chooses each trial's GPU: pass cpu or cuda, not {device}.")
         self._ray = ray = _import_ray()
         self._connected = not ray.is_initialized()
         if self._connected:
             _connect(ray, address)
-        self._options, self._live, self._arriving = options, list[RayExecutor](), dict[Any, Any]()
+        self._settings, self._live, self._arriving = settings, list[RayExecutor](), dict[Any, Any]()
         self._on_gpu = device == "cuda" or (device is None and "GPU" in ray.cluster_resources())
-        self._false_starts = 0
+        self._false_starts, self.worker = 0, Worker("cpu")
         self._problem = "No node has a free core: stop its other sweeps, or lower threads."
         try:
             if not self._capacity():
-                need = f"{options.threads} CPUs" + " and a GPU" * self._on_gpu
+                need = f"{settings.threads} CPUs" + " and a GPU" * self._on_gpu
                 raise UsageError(f"No node at {address} has {need}: add one, or ask for less.")
             self._request(1)
-            if not self.lanes():
+            if not self.executors():
                 raise UsageError(self._problem)
         except BaseException:
             self.close()
@@ -113,7 +119,7 @@ class ClusterPool:
         if wait and (refs := list(self._arriving)):
             self._ray.wait(refs, num_returns=len(refs), timeout=PATIENCE_S)
 
-    def lanes(self) -> Sequence[Executor]:
+    def executors(self) -> Sequence[Executor]:
         self._admit(timeout=0)
         deadline = time.monotonic() + PATIENCE_S
         while not self._live and self._arriving and time.monotonic() < deadline:
@@ -122,15 +128,16 @@ class ClusterPool:
                 deadline = time.monotonic() + PATIENCE_S
         return list(self._live)
 
-    def lose(self, lane: Executor) -> None:
-        assert isinstance(lane, RayExecutor)
-        self._live.remove(lane)
-        lane.close()
+    def lose(self, executor: Executor) -> None:
+        assert isinstance(executor, RayExecutor)
+        self._live.remove(executor)
+        executor.close()
         self._request(1)
 
     def close(self) -> None:
-        for lane in self._live:
-            lane.close()
+        self.worker.close()
+        for executor in self._live:
+            executor.close()
         for actor in self._arriving.values():
             self._ray.kill(actor)
         if self._connected:
@@ -138,15 +145,15 @@ class ClusterPool:
 
     def _capacity(self) -> int:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        by_cores = [int(node.get("CPU", 0)) // self._options.threads for node in nodes]
+        by_cores = [int(node.get("CPU", 0)) // self._settings.threads for node in nodes]
         by_gpus = [int(node.get("GPU", 0)) for node in nodes] if self._on_gpu else by_cores
         return sum(map(min, by_cores, by_gpus))
 
     def _request(self, count: int) -> None:
-        needs = {"num_cpus": self._options.threads, "num_gpus": int(self._on_gpu)}
+        needs = {"num_cpus": self._settings.threads, "num_gpus": int(self._on_gpu)}
         remote = self._ray.remote(**needs, scheduling_strategy="SPREAD")(Node)
         for _ in range(count):
-            actor = remote.remote(self._on_gpu, self._options, self._options.timeout)
+            actor = remote.remote(self._on_gpu, self._settings)
             self._arriving[actor.arrive.remote()] = actor
 
     def _admit(self, timeout: float) -> None:
@@ -154,17 +161,17 @@ class ClusterPool:
             return
         for ref in self._ray.wait(refs, num_returns=len(refs), timeout=timeout)[0]:
             actor = self._arriving.pop(ref)
-            if site := self._arrival(ref):
-                self._live.append(RayExecutor(self._ray, actor, site))
+            if host := self._arrival(ref):
+                self._live.append(RayExecutor(self._ray, actor, host, self.worker))
             else:
                 self._ray.kill(actor)
 
-    def _arrival(self, ref: Any) -> Site | None:
+    def _arrival(self, ref: Any) -> Host | None:
         try:
-            site, digest = self._ray.get(ref)
+            host, digest = self._ray.get(ref)
         except self._ray.exceptions.RayError as error:
             self._false_starts += 1
-            # A node that has just died can still be given a lane.
+            # A node that has just died can still be given an executor.
             if (
                 not getattr(error, "actor_init_failed", True)
                 and self._false_starts <= _MOST_FALSE_STARTS
@@ -174,10 +181,10 @@ class ClusterPool:
             cause = str(error).strip().splitlines()[-1]
             self._leave_out(f"opgauge does not start on a node ({cause}): install it there.")
             return None
-        if site and digest != own_digest():
-            self._leave_out(f"{site.machine} runs another opgauge: install this one there.")
+        if host and digest != own_digest():
+            self._leave_out(f"{host.machine} runs another opgauge: install this one there.")
             return None
-        return site
+        return host
 
     def _leave_out(self, problem: str) -> None:
         self._problem = problem
@@ -205,9 +212,24 @@ def _connect(ray: Any, address: str) -> None:
         raise UsageError(f"Cannot join Ray at {address} ({summarise(error)}): {remedy}.") from error
 
 
-def _files(modules: Iterable[str]) -> Files:
+def _ship(case: PlannedCase, loader: Worker) -> ShippedCase:
+    """A case file is loaded on this machine, since a node may lack the data files that it reads."""
+    path = loader.payload_path
+    if isinstance(case.make, CaseFile):
+        loader.select(case.make, case.settings, case.description)
+        payload = loader.call(CallFunction(Payload.of((_save, (path,)))))
+    else:
+        payload = CasePayload.save(case.freeze(), path)
+    return ShippedCase(path.read_bytes(), payload.sources, _files(case.description.code))
+
+
+def _save(frozen: FrozenCase, device: object, report: object, path: Path) -> CasePayload:
+    return CasePayload.save(frozen, path)
+
+
+def _files(code: Code) -> Files:
     files = {}
-    for name, path in code_behind(modules).files.items():
+    for name, path in code.files.items():
         with contextlib.suppress(OSError):
             files[name] = path, Path(path).read_bytes()
     return files

@@ -1,45 +1,43 @@
-"""Lanes: the places where trials run, one at a time in each. Here, this machine's devices."""
+"""Executors run trials, one at a time each. This file has their contract, and the local ones."""
 
-import functools
-import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
+from toolkit.backends.availability import probe
 from toolkit.backends.contract import Backend, Probe
 from toolkit.base.errors import UsageError
 from toolkit.base.rows import Outcome
-from toolkit.base.settings import Settings
-from toolkit.cases.frozen import FrozenCase
+from toolkit.cases.files import CaseFile
 from toolkit.runner import machine
-from toolkit.runner.plan import Trial
-from toolkit.runner.requests import Parcel, RunTrial
+from toolkit.runner.messages import CasePayload, Payload, RunTrial
+from toolkit.runner.plan import PlannedCase, Trial
 from toolkit.runner.worker import Worker
 
 
 @dataclass(frozen=True)
-class Site:
-    """What a lane's rows say about where they were made."""
+class Host:
+    """What an executor's rows say about where they were made."""
 
     machine: str
     device: str
     versions: dict[str, str]
 
     @classmethod
-    def here(cls, device: torch.device) -> "Site":
+    def here(cls, device: torch.device) -> "Host":
         return cls(machine.machine_name(device), str(device), machine.versions())
 
 
 class ExecutorLost(UsageError):
-    """The lane's machine is gone, and with it the trial that it was running."""
+    """The executor's machine is gone, and so is the trial that it was running."""
 
 
 class Executor(Protocol):
-    site: Site
+    host: Host
 
     def default_backends(self, mode: str) -> list[str]: ...
 
@@ -47,27 +45,30 @@ class Executor(Protocol):
 
     def probe(self, backend: Backend) -> Probe: ...
 
-    def start(self, trial: Trial, frozen: FrozenCase) -> "Future[Outcome]":
-        """The future fails with `LaneLost` if the lane is lost."""
+    def start(self, trial: Trial) -> "Future[Outcome]":
+        """The future fails with `ExecutorLost` if the executor is lost."""
 
 
 class Pool(Protocol):
+    worker: Worker
+    """A worker on this machine, to load the case files."""
+
     def widen(self, count: int, wait: bool) -> None:
-        """Ask for as many lanes as `count` trials can use."""
+        """Ask for as many executors as `count` trials can use."""
 
-    def lanes(self) -> Sequence[Executor]:
-        """Those that are there now; none only if none is coming."""
+    def executors(self) -> Sequence[Executor]:
+        """Those that are available now. It is empty only if no other will arrive."""
 
-    def lose(self, lane: Executor) -> None: ...
+    def lose(self, executor: Executor) -> None: ...
 
     def close(self) -> None: ...
 
 
 class LocalExecutor:
-    def __init__(self, device: torch.device, settings: Settings, timeout: float) -> None:
-        self.device, self.site = device, Site.here(device)
-        self.worker = Worker(replace(settings, device=str(device)), timeout)
-        self._offered: object = None
+    def __init__(self, device: torch.device, cores: tuple[int, ...] = ()) -> None:
+        self.device, self.host = device, Host.here(device)
+        self.worker = Worker(str(device), cores)
+        self._selected: PlannedCase | None = None
         self._probes: dict[str, Probe] = {}
 
     def default_backends(self, mode: str) -> list[str]:
@@ -78,54 +79,59 @@ class LocalExecutor:
 
     def probe(self, backend: Backend) -> Probe:
         if (key := f"{backend.name} {backend.options}") not in self._probes:
-            self._probes[key] = machine.probe(backend, self.device)
+            self._probes[key] = probe(backend, self.device)
         return self._probes[key]
 
-    def offer(self, owner: object, frozen: FrozenCase) -> None:
-        """Hand the worker the subject, unless it has that of `owner` already."""
-        if owner is not self._offered:
-            self._offered = None
-            self.worker.offer(functools.partial(pickle.dump, frozen))
-            self._offered = owner
+    def select(self, case: PlannedCase) -> None:
+        """Give the worker this case, unless it has it already."""
+        if case is self._selected:
+            return
+        self._selected = None
+        if isinstance(case.make, CaseFile):
+            self.worker.select(case.make, case.settings, case.description)
+        else:
+            payload = CasePayload.save(case.freeze(), self.worker.payload_path)
+            self.worker.select(payload, case.settings)
+        self._selected = case
 
-    def start(self, trial: Trial, frozen: FrozenCase, timed: bool = True) -> "Future[Outcome]":
-        self.offer(trial.case, frozen)
-        task = RunTrial(Parcel.of(trial.backend), trial.precision, timed)
-        return _in_background(self.worker.run, task, trial.backend.name == "eager")
-
-    def close(self) -> None:
-        self.worker.close()
+    def start(self, trial: Trial, timed: bool = True) -> "Future[Outcome]":
+        self.select(trial.case)
+        request = trial_request(trial, timed)
+        return in_background(lambda: self.worker.run(request))
 
 
 class LocalPool:
-    """One lane for each device."""
+    """One executor for each device."""
 
-    def __init__(self, devices: Sequence[torch.device], settings: Settings, timeout: float) -> None:
-        self._lanes = [LocalExecutor(device, settings, timeout) for device in devices]
-        if not machine.device_problem(devices[0]):
-            self._lanes[0].worker.start()
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._executors = [LocalExecutor(device) for device in devices]
+        self.worker = self._executors[0].worker
 
     def widen(self, count: int, wait: bool) -> None:
-        """Every lane is there already, and starts its worker when it first gets a trial."""
+        """Every executor is available already."""
 
-    def lanes(self) -> Sequence[Executor]:
-        return self._lanes
+    def executors(self) -> Sequence[Executor]:
+        return self._executors
 
-    def lose(self, lane: Executor) -> None:
-        """A local lane replaces its own worker, so none is ever lost."""
+    def lose(self, executor: Executor) -> None:
+        """A local executor replaces its own worker, so none is ever lost."""
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
+        for executor in self._executors:
+            executor.worker.close()
 
 
-def _in_background(function: Callable[..., Outcome], *args: Any) -> "Future[Outcome]":
-    """An executor would refuse work once the main thread has ended, and hold up the exit."""
+def trial_request(trial: Trial, timed: bool = True) -> RunTrial:
+    return RunTrial(Payload.of(trial.backend), trial.precision, trial.backend.runs_eagerly, timed)
+
+
+def in_background(function: Callable[[], Outcome]) -> "Future[Outcome]":
+    """A thread pool would refuse work once the main thread has ended, and hold up the exit."""
     future: Future[Outcome] = Future()
 
     def work() -> None:
         try:
-            future.set_result(function(*args))
+            future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
 

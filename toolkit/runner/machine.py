@@ -13,11 +13,10 @@ import torch
 import toolkit
 from toolkit.backends.availability import device_problem, probe
 from toolkit.backends.contract import Backend
-from toolkit.backends.registry import find_backend
+from toolkit.backends.registry import BASELINE, SWEEP_DEFAULTS, find_backend
 from toolkit.base.errors import UsageError, unknown
 
 _LIBRARIES = ("numpy", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "triton")
-_DEFAULT_BACKENDS = ("eager", "inductor", "onnxruntime", "tensorrt")
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
@@ -51,7 +50,7 @@ def default_backends(device: torch.device, mode: str = "forward") -> list[str]:
         found = probe(backend, device)
         return not (found.problem or found.builds_only)
 
-    return [name for name in _DEFAULT_BACKENDS if useful(find_backend(name))] or ["eager"]
+    return [name for name in SWEEP_DEFAULTS if useful(find_backend(name))] or [BASELINE]
 
 
 def default_precisions(device: torch.device, mode: str = "forward") -> list[str]:

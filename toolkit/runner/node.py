@@ -1,11 +1,13 @@
-"""A lane as it lives on a cluster's node: a worker with cores or a GPU of its own."""
+"""The part of a Ray executor that runs on a cluster's node: a worker with its own cores or GPU."""
 
 import contextlib
 import getpass
 import importlib
 import os
+import shutil
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -14,56 +16,67 @@ from filelock import FileLock, Timeout
 from toolkit.backends.contract import Probe
 from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
-from toolkit.cases.files import is_case_module
-from toolkit.cases.sources import own_digest
-from toolkit.runner.executors import LocalExecutor, Site
-from toolkit.runner.requests import Parcel, RunTrial
+from toolkit.cases.sources import is_case_module, own_digest
+from toolkit.runner.executors import Host, LocalExecutor
+from toolkit.runner.messages import CasePayload, Payload, RunTrial
 
 Files = dict[str, tuple[str, bytes]]
 """The path and the text of each of the user's modules, on the machine that started the sweep."""
 
 
-class Node:
-    def __init__(self, on_gpu: bool, settings: Settings, timeout: float) -> None:
-        # The cluster shows a lane its own GPU and no other.
-        self._lane = LocalExecutor(torch.device("cuda:0" if on_gpu else "cpu"), settings, timeout)
-        self._code = self._lane.worker.folder / "code"
-        sys.path.insert(0, str(self._code))
-        self._claims: list[FileLock] = []
-        self._has_room = on_gpu or self._claim_cores(settings.threads)
+@dataclass(frozen=True)
+class ShippedCase:
+    """A `CasePayload` with all that a machine which shares no disk needs to open it."""
 
-    def arrive(self) -> tuple[Site | None, str]:
-        """Where it is, or None if no core is left for it; and which opgauge it runs."""
-        if self._has_room:
-            self._lane.worker.start()
-        return self._lane.site if self._has_room else None, own_digest()
+    pickled: bytes
+    sources: dict[str, str]
+    files: Files
+
+
+class Node:
+    def __init__(self, on_gpu: bool, settings: Settings) -> None:
+        self._settings, self._claims = settings, list[FileLock]()
+        cores = () if on_gpu else self._claim_cores(settings.threads)
+        self._has_room = cores is not None
+        # Ray shows each executor its own GPU and no other.
+        self._executor = LocalExecutor(torch.device("cuda:0" if on_gpu else "cpu"), cores or ())
+        folder = self._executor.worker.payload_path.parent
+        self._case_code, self._backend_code = folder / "case", folder / "backends"
+        sys.path[:0] = [str(self._case_code), str(self._backend_code)]
+
+    def arrive(self) -> tuple[Host | None, str]:
+        """Say where it is (None if no core is left for it), and which opgauge it runs."""
+        return self._executor.host if self._has_room else None, own_digest()
 
     def default_backends(self, mode: str) -> list[str]:
-        return self._lane.default_backends(mode)
+        return self._executor.default_backends(mode)
 
     def default_precisions(self, mode: str) -> list[str]:
-        return self._lane.default_precisions(mode)
+        return self._executor.default_precisions(mode)
 
-    def probe(self, backend: Parcel, files: Files) -> Probe:
-        self._install(files)
-        return self._lane.probe(backend.open())
+    def probe(self, backend: Payload, files: Files) -> Probe:
+        _install(files, self._backend_code)
+        return self._executor.probe(backend.open())
 
-    def run(self, task: RunTrial, is_eager: bool, frozen: bytes | None, files: Files) -> Outcome:
-        """Without `subject`, the trial is of the last one's."""
-        self._install(files)
-        if frozen is not None:
-            self._lane.worker.offer(lambda file: file.write(frozen))
-        return self._lane.worker.run(task, is_eager)
+    def run(self, request: RunTrial, case: ShippedCase | None) -> Outcome:
+        """Without a `case`, it is a trial of the previous one."""
+        worker = self._executor.worker
+        if case:
+            shutil.rmtree(self._case_code, ignore_errors=True)
+            _install(case.files, self._case_code)
+            worker.payload_path.write_bytes(case.pickled)
+            worker.select(CasePayload(worker.payload_path, case.sources), self._settings)
+        return worker.run(request)
 
     def close(self) -> None:
-        self._lane.close()
+        self._executor.worker.close()
         for claim in self._claims:
             claim.release()
 
-    def _claim_cores(self, count: int) -> bool:
-        """Ray only counts CPUs, hyperthreads included. A lock on each core makes it ours."""
+    def _claim_cores(self, count: int) -> tuple[int, ...] | None:
+        """Lock that many physical cores, or give None. Ray only counts CPUs, hyperthreads too."""
         if not hasattr(os, "sched_getaffinity"):
-            return True
+            return ()
         folder = Path(tempfile.gettempdir()) / f"opgauge-cores-{getpass.getuser()}"
         cores: dict[int, int] = {}
         for cpu in sorted(os.sched_getaffinity(0)):
@@ -72,28 +85,28 @@ class Node:
                     (claim := FileLock(folder / f"{core}.lock")).acquire(timeout=0)
                     self._claims.append(claim)
                     cores[core] = cpu
-        self._lane.worker.cores = tuple(cores.values())
-        return len(cores) == count
+        return tuple(cores.values()) if len(cores) == count else None
 
-    def _install(self, files: Files) -> None:
-        """On a shared disk a module keeps its place, and with it the data files beside it."""
-        for name, (path, text) in files.items():
-            original, place = Path(path), self._code.joinpath(*name.split("."))
-            is_package = original.name == "__init__.py"
-            place = place / original.name if is_package else place.with_suffix(".py")
-            shared = os.access(original, os.R_OK) and original.read_bytes() == text
-            if place.exists() or (shared and is_case_module(name)):
-                continue
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if shared:
-                place.symlink_to(original)
-            else:
-                place.write_bytes(text)
-        importlib.invalidate_caches()
+
+def _install(files: Files, folder: Path) -> None:
+    """On a shared disk a module is only linked, so that it finds the data files beside it."""
+    for name, (path, text) in files.items():
+        original, place = Path(path), folder.joinpath(*name.split("."))
+        is_package = original.name == "__init__.py"
+        place = place / original.name if is_package else place.with_suffix(".py")
+        shared = os.access(original, os.R_OK) and original.read_bytes() == text
+        if place.exists() or (shared and is_case_module(name)):
+            continue
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if shared:
+            place.symlink_to(original)
+        else:
+            place.write_bytes(text)
+    importlib.invalidate_caches()
 
 
 def _physical_core(cpu: int) -> int:
-    """Named by the first of its hyperthreads."""
+    """The number of the first hyperthread on the same core."""
     with contextlib.suppress(OSError, ValueError):
         listing = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         return int(listing.read_text().replace("-", ",").split(",")[0])

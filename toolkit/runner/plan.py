@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from toolkit.backends.contract import Backend
@@ -13,34 +13,36 @@ from toolkit.base.precisions import Precision
 from toolkit.base.rows import Record
 from toolkit.base.settings import Settings
 from toolkit.base.specs import format_spec
-from toolkit.cases.case import Case, Origin, content_hash, contents, input_names, input_tensors
-from toolkit.cases.catalog import Maker
+from toolkit.cases.catalog import CaseFactory
+from toolkit.cases.description import Description, describe, input_params
 from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
-from toolkit.cases.sources import Code, code_behind
-from toolkit.cases.targets import variants
-from toolkit.model.fingerprint import particulars, short_hash
-from toolkit.runner.processes import WorkerFailed
+from toolkit.cases.sources import code_behind
+from toolkit.cases.targets import redrawn
+from toolkit.model.fingerprint import short_hash
+from toolkit.runner.messages import WrongCall
+from toolkit.trial.records import Failure
+
+DescribeFile = Callable[[CaseFile, Settings], Description | Failure]
+"""Loads a case file in a worker."""
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedCase:
-    """A case without its tensors, which are made again when its turn comes."""
+    """A case without its tensors, which are made again when its trials start."""
 
-    make: Maker
+    make: CaseFactory
     settings: Settings
+    description: Description
     columns: Record
-    content: str
-    code: Code
-    fault: tuple[str, str] | None = None
-    """The status and message of all its trials, for a file that died or hung as it loaded."""
+    failure: Failure | None = None
+    """Why its file did not load. Each of its trials gets this as its row."""
 
-    def frozen(self) -> FrozenCase:
+    def freeze(self) -> FrozenCase:
+        """Make the case in this process, as must never be done for a case file."""
         case = self.make()
-        if any(
-            self.columns[name] != value for name, value in _described(case, self.settings).items()
-        ):
-            raise UsageError(f"{case.name} changed while the sweep ran: run it again.")
+        if input_params(case) != self.description.inputs:
+            raise UsageError(self.description.changed)
         return FrozenCase.of(case, self.settings)
 
 
@@ -74,101 +76,110 @@ class Trial:
         }
 
 
-def plan(
-    makers: Sequence[Maker],
-    backends: Sequence[Backend],
-    precisions: Sequence[Precision],
+def plan_cases(
+    factories: Sequence[CaseFactory],
     settings: Settings,
-    stress: bool = False,
+    describe_file: DescribeFile,
+    trials_per_case: int = 1,
     limits: Limits = USUAL,
-    try_loading: Callable[[CaseFile], None] = lambda file: None,
-) -> list[Trial]:
-    """Case by case, so that a worker needs one reference at a time. Repeats are dropped.
-
-    A file for which `try_loading` raises `WorkerFailed` is never run in this process.
-    """
+) -> list[PlannedCase]:
+    """Describe and name each case, and with `stress` each variant of it."""
     cases: list[PlannedCase] = []
-    names, per_case = _Names(), len(backends) * len(precisions)
-    limits.require_trials(len(makers) * per_case)
-    for make in makers:
-        if isinstance(make, CaseFile):
-            try:
-                try_loading(make)
-            except WorkerFailed as failed:
-                cases.append(_unloadable(make, failed, settings, names))
-                continue
-        # A lone model is kept, since loading it can be slow.
-        for again, case in variants(functools.cache(make) if len(makers) == 1 else make, stress):
-            limits.require_trials((len(cases) + 1) * per_case)
-            cases.append(_planned(again, case, settings, names))
-            del case
-    limits.require_trials(len(cases) * per_case)
+    names = _Names()
+    limits.require_trials(len(factories) * trials_per_case)
+    for factory in factories:
+        for make, found in _variants(factory, settings, describe_file):
+            limits.require_trials((len(cases) + 1) * trials_per_case)
+            failure = found if isinstance(found, Failure) else None
+            description = _unloaded(make) if isinstance(found, Failure) else found
+            columns = _columns(description, settings, names, loaded=not failure)
+            cases.append(PlannedCase(make, settings, description, columns, failure))
+    return cases
+
+
+def plan_trials(
+    cases: Sequence[PlannedCase], backends: Sequence[Backend], precisions: Sequence[Precision]
+) -> list[Trial]:
+    """The trials go case by case, so that a worker needs one reference. Repeats are dropped."""
     trials: dict[str, Trial] = {}
-    for planned, precision, backend in itertools.product(cases, precisions, backends):
-        trial = Trial(planned, backend, precision)
+    for case, precision, backend in itertools.product(cases, precisions, backends):
+        trial = Trial(case, backend, precision)
         trials.setdefault(trial.key, trial)
     return list(trials.values())
 
 
-def _planned(make: Maker, case: Case, settings: Settings, names: "_Names") -> PlannedCase:
-    frozen = FrozenCase.of(case, settings)
-    described, content = _described(case, settings), content_hash(case)
-    # Seeded draws differ in the last bit between processors, so a recipe stands for its data. It
-    # does so only while the case is as it was made: its user may have changed the weights since.
-    as_made = content == case._origin.content
-    exact = short_hash(content, particulars(contents(case)))
-    key = names.key(short_hash(described, "" if as_made else content), "" if as_made else exact)
-    named = {"case": names.unique(case.name, case._origin, key), "case_key": key}
-    columns = described | named | {"target": case._origin.target if as_made else ""}
-    return PlannedCase(make, settings, columns, exact, code_behind(frozen.snapshot.sources))
+def require_loadable(cases: Sequence[PlannedCase]) -> None:
+    """Raise one `UsageError` that names every file that raised or is too large."""
+    wrong = [case.failure for case in cases if isinstance(case.failure, WrongCall)]
+    if not (messages := list(dict.fromkeys(failure.message for failure in wrong))):
+        return
+    count = [f"{len(messages)} case files cannot be swept."] if len(messages) > 1 else []
+    offer = "To sweep the other targets anyway, pass --keep-going (keep_going=True)."
+    raise UsageError(" ".join([*count, *messages, *[offer] * (len(wrong) < len(cases))]))
 
 
-def _unloadable(
-    file: CaseFile, failed: WorkerFailed, settings: Settings, names: "_Names"
-) -> PlannedCase:
-    """Its inputs are unknown, so its key is not the one that it has when it loads."""
-    origin = file.origin()
-    described = _origin_columns(origin, {}, settings)
-    key = names.key(short_hash(described), str(file.path.resolve()))
-    named = {"case": names.unique(file.path.stem, origin, key), "case_key": key}
-    columns = described | named | {"target": origin.target}
-    return PlannedCase(
-        file, settings, columns, "", code_behind([]), (failed.status, failed.message)
-    )
+def _variants(
+    factory: CaseFactory, settings: Settings, describe_file: DescribeFile
+) -> Iterator[tuple[CaseFactory, Description | Failure]]:
+    """A case is built once for all of its variants, and is not kept."""
+    source = factory if isinstance(factory, CaseFile) else functools.cache(factory)
+
+    def described(make: CaseFactory) -> Description | Failure:
+        if isinstance(make, CaseFile):
+            return describe_file(make, settings)
+        case = make()
+        return describe(case, FrozenCase.of(case, settings))
+
+    yield factory, (plain := described(source))
+    if settings.stress and isinstance(plain, Description):
+        for distribution in plain.stresses:
+            yield redrawn(factory, distribution), described(redrawn(source, distribution))
 
 
-def _described(case: Case, settings: Settings) -> Record:
-    shapes = zip(input_names(case), input_tensors(case), strict=True)
-    inputs: Record = {"inputs": {name: list(tensor.shape) for name, tensor in shapes}}
-    if case.dynamic:
-        inputs["dynamic"] = {name: vars(span) for name, span in case.dynamic.items()}
-    return _origin_columns(case._origin, inputs, settings)
+def _unloaded(file: CaseFactory) -> Description:
+    """The inputs of a file that does not load are unknown, so its key is not its usual one."""
+    assert isinstance(file, CaseFile)
+    return Description(file.name, file.origin(), {}, code_behind([]), str(file.path.resolve()))
 
 
-def _origin_columns(origin: Origin, inputs: Record, settings: Settings) -> Record:
+def _columns(description: Description, settings: Settings, names: "_Names", loaded: bool) -> Record:
+    origin, is_as_made = description.origin, description.is_as_made
     training = {"steps": settings.steps, "lr": settings.lr} if settings.mode == "train" else {}
-    return {
+    columns = {
         "family": origin.family,
-        "params": {**origin.params, **inputs, **training},
+        "params": {**origin.params, **description.inputs, **training},
         "distribution": origin.distribution,
         "seed": origin.seed,
+    }
+    # Seeded draws differ in the last bit between processors, so a case that is as its origin made
+    # it has no hash of its data in its key.
+    if loaded:
+        key = short_hash(columns, "" if is_as_made else description.content)
+    else:
+        key = short_hash(columns)
+    # Two files with the same name and text can still load different weights or modules.
+    key = names.unique_key(key, description.content + description.code.digest)
+    return columns | {
+        "case": names.unique_name(description.name, origin.distribution, key),
+        "case_key": key,
+        "target": origin.target if is_as_made else "",
+        "repaired": description.is_repaired,
     }
 
 
 class _Names:
-    """Numbers different cases that share a name, so that a table tells them apart."""
+    """Keeps different cases of one sweep apart, where their keys or names would be the same."""
 
     def __init__(self) -> None:
-        self._given: dict[str, str] = {}
+        self._names: dict[str, str] = {}
         self._uses: Counter[tuple[str, str]] = Counter()
         self._first: dict[str, str] = {}
 
-    def key(self, usual: str, exact: str) -> str:
-        """A case that differs from an earlier one only in its particulars is no repeat of it."""
-        return usual if self._first.setdefault(usual, exact) == exact else short_hash(usual, exact)
+    def unique_key(self, key: str, detail: str) -> str:
+        return key if self._first.setdefault(key, detail) == detail else short_hash(key, detail)
 
-    def unique(self, name: str, origin: Origin, key: str) -> str:
-        if key not in self._given:
-            self._uses[use := (name, origin.distribution)] += 1
-            self._given[key] = name + (f" #{n}" if (n := self._uses[use]) > 1 else "")
-        return self._given[key]
+    def unique_name(self, name: str, distribution: str, key: str) -> str:
+        if key not in self._names:
+            self._uses[use := (name, distribution)] += 1
+            self._names[key] = name + (f" #{n}" if (n := self._uses[use]) > 1 else "")
+        return self._names[key]

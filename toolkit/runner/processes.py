@@ -1,183 +1,221 @@
-"""A process that works for the sweep: starting it, talking to it, and leaving none of it behind."""
+"""The owner's side of `supervisor.py`: start a child, talk to it, and learn how it ended."""
 
 import contextlib
 import os
-import pickle
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import IO, Any
-
-import psutil
+from typing import Any
 
 from toolkit.base.errors import UsageError
 from toolkit.base.home import IN_WORKER
 
-START_UP_S = 600.0
-"""For starting Python and a backend's first compile, which are on no trial's clock."""
+KILL = "kill"
+"""The request to a supervisor to end its child."""
 
-Event = tuple[str, Any]
-Scratch = tempfile.TemporaryDirectory[str]
+_WORKER_MODULES = ("toolkit.runner.serving", "torch._dynamo")
+_TAIL_BYTES = 2**16
+_PACKAGE_ROOT = str(Path(__file__).parents[2])  # A plain checkout is on no other path.
 
 
-class WorkerFailed(Exception):
-    """The user's code raised in a worker, killed it or hung it. `status` is as in a row."""
+@dataclass(frozen=True)
+class Fork:
+    """The request to a supervisor for a child that calls `entry` with its end of a connection."""
 
-    def __init__(self, status: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.message = status, message
+    entry: str
+    """As `module:function`."""
+    import_paths: list[str]
+    environment: dict[str, str]
+    directory: Path
 
 
 class Ended(Exception):
-    """The process is dead, and all that it sent has been received."""
+    """The child is dead, and so is all that it started. A signal is a negative status."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+    @property
+    def signal_name(self) -> str:
+        """Empty if the child exited."""
+        names = {number.value: number.name for number in signal.Signals}
+        return names.get(-self.status, f"signal {-self.status}") if self.status < 0 else ""
+
+
+class Supervisor:
+    """Starts a supervisor, which imports `modules` while its owner goes on."""
+
+    def __init__(self, modules: Sequence[str] = ()) -> None:
+        if not hasattr(os, "fork"):
+            raise UsageError("Workers are forked, which this system cannot do: use Linux or WSL.")
+        try:
+            self._scratch = tempfile.TemporaryDirectory("", "opgauge-", ignore_cleanup_errors=True)
+            self.folder, self._modules = Path(self._scratch.name), modules
+            """The folder is deleted when the supervisor ends."""
+            self.restart()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot start a process ({error}): free some space or memory, or set TMPDIR."
+            ) from error
+
+    def restart(self) -> None:
+        """Start the supervisor's process, which must not be running."""
+        self.folder.mkdir(exist_ok=True)
+        self.control, their_control = Pipe()
+        self.output, their_output = Pipe(duplex=False)
+        command = [sys.executable, "-P", "-u", "-m", "toolkit.runner.supervisor"]
+        with their_control, their_output:
+            self.popen = subprocess.Popen(
+                [*command, str(os.getpid()), self.folder, *self._modules],
+                stdin=their_control.fileno(),
+                stdout=their_output.fileno(),
+                stderr=subprocess.STDOUT,
+                env=os.environ | {"PYTHONPATH": _joined(sys.path), "PYTHONIOENCODING": "utf-8"},
+                start_new_session=True,  # Ctrl-C in a terminal must leave it to clear up.
+            )
+
+    def fork(self, entry: str, paths: Sequence[str], variables: Mapping[str, str]) -> "Process":
+        """The last child must have ended. The new one gets `variables` on top of this process's."""
+        joined = _joined(paths)
+        environment = {**os.environ, "PYTHONPATH": joined, **variables}
+        ours, theirs = Pipe()
+        with theirs, contextlib.suppress(OSError):  # If it is dead, `receive` says how.
+            self.control.send(Fork(entry, joined.split(os.pathsep), environment, Path.cwd()))
+            send_handle(self.control, theirs.fileno(), self.popen.pid)
+        return Process(self, ours)
+
+    def close(self) -> None:
+        """End it and its child. A thread that is waiting for the child gets `Ended`."""
+        self.popen.terminate()
+        self.popen.wait()
+        self._scratch.cleanup()
 
 
 class Process:
-    """`python -m toolkit.runner.serve`, whose requests go to the `Server` of the module `role`.
+    """A supervisor's child."""
 
-    Modules in `scratch/code` come first in its imports.
-    """
+    def __init__(self, supervisor: Supervisor, channel: Connection) -> None:
+        self._supervisor, self._channel = supervisor, channel
+        self._tail = b""
+        self._ended: Ended | None = None
+        self.pid: int | None = None
+        """Known once anything has been received."""
+        self.echoes = False
+        """Whether what it prints is copied to this process's standard error."""
 
-    def __init__(self, scratch: Path, role: str = "toolkit.runner.requests") -> None:
-        self._log, self._log_start = scratch / "worker.log", 0
-        self._mark, self._surroundings = uuid.uuid4().hex, _surroundings()
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        try:
-            self.popen = self._launch(scratch, role)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot start a worker in {scratch} ({error}): free some space or memory, or set "
-                "TMPDIR."
-            ) from error
-        reading = self.popen.stdout, self._events
-        threading.Thread(target=_forward, args=reading, daemon=True).start()
+    @property
+    def output(self) -> list[str]:
+        """The last lines that it has printed since the last `send`."""
+        return self._tail.decode(errors="replace").strip().splitlines()
 
-    def send(self, request: Any) -> None:
-        self._log_start = self._log.stat().st_size
-        # If it dies, its watcher keeps the pipe open, and a long write would never end.
-        writing = self.popen.stdin, pickle.dumps(request)
-        threading.Thread(target=_write, args=writing, daemon=True).start()
+    def send(self, message: Any) -> None:
+        self._tail = b""
+        with contextlib.suppress(OSError):  # If it is dead, `receive` says how.
+            self._channel.send(message)
 
-    def receive(self, deadline: float) -> Event | None:
-        """The next event, unless `time.monotonic()` passes the deadline first."""
-        while time.monotonic() < deadline:
-            try:
-                return self._events.get(timeout=0.1)
-            except queue.Empty:
-                if self.popen.poll() is not None:
-                    raise Ended from None
-        return None
+    def receive(self, seconds: float) -> Any:
+        """Its next message, or None after that long. Raises `Ended` after its last one."""
+        control, output = self._supervisor.control, self._supervisor.output
+        deadline = time.monotonic() + seconds
+        while True:
+            channels = [] if self._channel.closed else [self._channel]
+            left = 0 if self._ended else max(0, deadline - time.monotonic())
+            ready = wait([control, output, *channels], left)
+            if output in ready:
+                self._read_output()
+            if control in ready and not self._ended:
+                self._read_control()
+            elif self._channel in ready:
+                try:
+                    return self._channel.recv()
+                except (EOFError, OSError):
+                    self._channel.close()
+            elif self._ended:
+                raise self._ended
+            elif not left:
+                return None
 
-    def describe_exit(self, frozen: str, after_exit: str, after_signal: str) -> str:
-        """How it ended, with the remedy for that, and its last line since the last request."""
-        code, lines = self.popen.returncode, []
-        with contextlib.suppress(OSError), self._log.open("rb") as log:
-            log.seek(max(self._log_start, self._log.stat().st_size - 2000))
-            lines = log.read().decode(errors="replace").strip().splitlines()
-        last = f" Its last output: {lines[-1][:300]}" if lines else ""
-        if code >= 0:
-            return f"{frozen} exited with status {code}: {after_exit}.{last}"
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        if name == "SIGKILL":
-            return f"{frozen} got SIGKILL, most likely out of memory: shrink the case.{last}"
-        return f"{frozen} died of {name}: {after_signal}.{last}"
+    def is_alive(self) -> bool:
+        """For a child that has no message to send."""
+        with contextlib.suppress(Ended):
+            self.receive(0)
+        return not self._ended and not self._channel.closed
 
-    def is_outdated(self) -> bool:
-        """Whether this process's working directory or environment has changed since it started."""
-        return self._surroundings != _surroundings()
-
-    def kill(self) -> None:
-        if hasattr(os, "killpg"):
-            with contextlib.suppress(OSError):
-                os.killpg(self.popen.pid, signal.SIGKILL)
-        self.popen.kill()
-        kill_marked(self._mark)
-        self.popen.wait()
+    def send_signal(self, number: int) -> None:
         with contextlib.suppress(OSError):
-            assert self.popen.stdin
-            self.popen.stdin.close()
+            if self.pid and not self._ended:
+                os.kill(self.pid, number)
 
-    def _launch(self, scratch: Path, role: str) -> "subprocess.Popen[bytes]":
-        (scratch / "code").mkdir(exist_ok=True)
-        paths = [str(scratch / "code"), *import_paths(), str(Path(__file__).parents[2])]
-        with self._log.open("ab") as output:
-            return subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "toolkit.runner.serve", str(scratch), role],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=output,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), IN_WORKER: self._mark},
-                start_new_session=True,
-            )
+    def kill(self, patience: float = 0) -> None:
+        """Give it that many seconds to end by itself. Returns when all that it started is gone."""
+        with contextlib.suppress(Ended):
+            deadline = time.monotonic() + patience
+            while (left := deadline - time.monotonic()) > 0:
+                self.receive(left)
+            with contextlib.suppress(OSError):
+                self._supervisor.control.send(KILL)
+            while True:
+                self.receive(1)
+
+    def describe_exit(self, subject: str, after_exit: str, after_signal: str) -> str:
+        """A sentence on how it ended, with the remedy for that, and its last line of output."""
+        ended, lines = self._ended, self.output
+        assert ended
+        last = f" Its last output: {lines[-1][:300]}" if lines else ""
+        if not ended.signal_name:
+            return f"{subject} exited with status {ended.status}: {after_exit}.{last}"
+        if ended.signal_name == "SIGKILL":
+            return f"{subject} got SIGKILL, most likely out of memory: shrink the case.{last}"
+        return f"{subject} died of {ended.signal_name}: {after_signal}.{last}"
+
+    def _read_output(self) -> None:
+        chunk = os.read(self._supervisor.output.fileno(), _TAIL_BYTES)
+        self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+        if self.echoes:
+            with contextlib.suppress(OSError, ValueError):  # Nobody may be reading it.
+                print(chunk.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+    def _read_control(self) -> None:
+        try:
+            news = self._supervisor.control.recv()
+        except (EOFError, OSError):  # The supervisor itself is gone, and may not have cleared up.
+            with contextlib.suppress(OSError):
+                if self.pid:
+                    os.killpg(self.pid, signal.SIGKILL)
+            news = Ended(self._supervisor.popen.wait())
+        if isinstance(news, Ended):
+            self._ended = news
+        else:
+            self.pid = news
 
 
-_started_early: list[tuple[Scratch, Process]] = []
+_started_early: list[Supervisor] = []
 
 
-def import_paths() -> list[str]:
-    return [str(Path(path).absolute()) for path in sys.path]
+def worker_supervisor() -> Supervisor:
+    """One whose children have torch imported."""
+    return _started_early.pop() if _started_early else Supervisor(_WORKER_MODULES)
 
 
 @contextlib.contextmanager
-def head_start(wanted: bool = True) -> Iterator[None]:
-    """Start the first worker now, so that it imports torch while this process does."""
-    if wanted and IN_WORKER not in os.environ:
-        scratch = new_scratch()
-        _started_early.append((scratch, Process(Path(scratch.name))))
+def head_start() -> Iterator[None]:
+    """Start the first worker's supervisor now, so that it imports torch while this process does."""
+    if IN_WORKER not in os.environ:
+        _started_early.append(worker_supervisor())
     try:
         yield
     finally:
         while _started_early:
-            scratch, process = _started_early.pop()
-            process.kill()
-            scratch.cleanup()
+            _started_early.pop().close()
 
 
-def next_scratch() -> tuple[Scratch, Process | None]:
-    """A folder for a worker, with its process if that had a head start."""
-    return _started_early.pop() if _started_early else (new_scratch(), None)
-
-
-def new_scratch() -> Scratch:
-    try:
-        return tempfile.TemporaryDirectory(prefix="opgauge-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UsageError(f"Cannot make a temporary folder ({error}): set TMPDIR.") from error
-
-
-def kill_marked(mark: str) -> None:
-    """A daemon leaves its process group and its parent, but keeps its environment."""
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            if pid != os.getpid() and process.environ().get(IN_WORKER) == mark:
-                process.kill()
-
-
-def _surroundings() -> tuple[str, dict[str, str]]:
-    """Without the variables that torch and the backends set in any process that imports them."""
-    variables = {
-        name: value
-        for name, value in os.environ.items()
-        if name != "ORT_DISABLE_TELEMETRY" and not Path(value).name.startswith("torchinductor_")
-    }
-    return str(Path.cwd()), variables
-
-
-def _write(pipe: IO[bytes], data: bytes) -> None:
-    with contextlib.suppress(OSError, ValueError):  # It died; its exit status says how.
-        pipe.write(data)
-        pipe.flush()
-
-
-def _forward(pipe: IO[bytes], events: "queue.SimpleQueue[Event]") -> None:
-    with pipe, contextlib.suppress(EOFError, pickle.UnpicklingError, OSError):
-        while True:
-            events.put(pickle.load(pipe))
+def _joined(paths: Sequence[str]) -> str:
+    return os.pathsep.join(str(Path(path).absolute()) for path in (*paths, _PACKAGE_ROOT))

@@ -4,9 +4,19 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    """One report of progress, as it passes between processes."""
+
+    done: int
+    total: int
+    label: str
+
 
 Progress = Callable[[int, int, str], None]
-"""Hears how many trials are done, how many there are, and which one starts now."""
+"""It is called with how many trials are done, how many there are, and which one starts now."""
 
 
 @contextlib.contextmanager

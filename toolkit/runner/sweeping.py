@@ -14,17 +14,16 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS, Limits
 from toolkit.base.precisions import find_precision
-from toolkit.base.rows import Outcome, Record
-from toolkit.cases.catalog import Maker
-from toolkit.cases.targets import Target, makers
+from toolkit.base.rows import Record
+from toolkit.base.settings import Settings
+from toolkit.cases.targets import Target
 from toolkit.runner import machine
-from toolkit.runner.dispatch import Dispatch
+from toolkit.runner.dispatch import Dispatcher
 from toolkit.runner.executors import LocalPool, Pool
-from toolkit.runner.options import Options, listed, recorded, with_sweep_files
-from toolkit.runner.plan import Trial, plan
+from toolkit.runner.plan import Trial, plan_cases, plan_trials, require_loadable
 from toolkit.runner.progress import Progress, reporter
-from toolkit.runner.rows import Run
-from toolkit.runner.scout import Scout
+from toolkit.runner.request import SweepRequest, read_request
+from toolkit.runner.runs import Run
 from toolkit.runner.timing_lock import TimingLock
 from toolkit.store import database, load
 
@@ -53,6 +52,7 @@ def sweep(
     max_case_bytes: int = MAX_CASE_BYTES,
     progress: bool | Progress = True,
     on_row: Callable[[Record], None] | None = None,
+    keep_going: bool = False,
 ) -> pd.DataFrame:
     """Run every case under every backend and precision, and return one row for each trial.
 
@@ -78,29 +78,28 @@ def sweep(
         run_id: a name for the run, in place of a random one.
         max_trials, max_case_bytes: the limits on the sweep's size and on each case's.
         progress: False for none, or a function of (done, total, label).
-        on_row: hears each row, as a dict, once it is stored.
+        on_row: called with each row, as a dict, once it is stored.
+        keep_going: give `error` rows to a case file that raises or is too large, and sweep the
+            other targets.
 
     Raises:
         UsageError: for a wrong call, before anything runs. A trial that fails is a row, and so
             is each trial of a case file that crashes or hangs as it loads.
     """
-    how: Record = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
-    how |= {"timeout": timeout, "threads": threads, "stress": stress, "seed": seed, "steps": steps}
-    how |= {"lr": lr, "rtol": rtol, "atol": atol, "timing_budget": timing_budget}
-    targets, options = with_sweep_files(target, how)
-    limits, path = Limits(max_trials, max_case_bytes), database.store_path(store)
-    cases = listed(
-        "case", makers(targets, options.settings.seed, options.settings.mode == "train", limits)
-    )
+    given: Record = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
+    given |= {"timeout": timeout, "threads": threads, "stress": stress, "seed": seed}
+    given |= {"steps": steps, "lr": lr, "rtol": rtol, "atol": atol, "timing_budget": timing_budget}
+    request = read_request(target, given, Limits(max_trials, max_case_bytes))
+    path = database.store_path(store)
     if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w.-]+", run_id)):
         raise UsageError(f"run_id must be letters, digits, dots and dashes, not {run_id!r}.")
-    with contextlib.closing(_pool(options, ray)) as pool:
-        trials = _plan(cases, options, pool, limits)
-        turn = None if ray else TimingLock()
+    with contextlib.closing(_pool(request.settings, ray)) as pool:
+        trials = _plan(request, pool, keep_going)
+        lock = None if ray else TimingLock()
         database.prepare(path)
         pool.widen(len(trials), wait=resume)
-        run = Run(run_id or database.new_run_id(), "sweep", recorded(options.settings))
-        finished = run.finished(path, trials, pool.lanes()) if resume else {}
+        run = Run(run_id or database.new_run_id(), "sweep", request.settings)
+        finished = run.finished(path, trials, pool.executors()) if resume else {}
         waiting = [trial for trial in trials if trial.key not in finished]
         run = _settle_id(run, path, waiting, finished, named=run_id is not None)
         with reporter(progress, len(trials)) as report:
@@ -108,46 +107,38 @@ def sweep(
             def say(label: str) -> None:
                 report(len(finished), len(trials), label)
 
-            with contextlib.closing(Dispatch(pool, waiting, turn, say).outcomes()) as outcomes:
-                for outcome, trial, lane in outcomes:
-                    run = _keep(path, run, run.complete(outcome, trial, lane))
+            with contextlib.closing(Dispatcher(pool, waiting, lock, say).outcomes()) as outcomes:
+                for outcome, trial, executor in outcomes:
+                    try:
+                        database.append(path, whole := run.complete(outcome, trial, executor))
+                    except database.AlreadyStored:  # Another sweep is filling the same run.
+                        run = replace(run, run_id=database.new_run_id())
+                        database.append(path, whole := run.complete(outcome, trial, executor))
                     finished[trial.key] = run.run_id
                     if on_row:
-                        on_row(outcome.row)
+                        on_row(whole.row)
             say("")
     return _rows(path, trials, finished)
 
 
-def _pool(options: Options, ray: str | None) -> Pool:
+def _pool(settings: Settings, ray: str | None) -> Pool:
     if ray is None:
-        return LocalPool(
-            machine.find_devices(options.settings.device),
-            options.settings,
-            options.settings.timeout,
-        )
-    from toolkit.runner.cluster import ClusterPool
+        return LocalPool(machine.find_devices(settings.device))
+    from toolkit.runner.cluster import RayPool
 
-    return ClusterPool(ray, options.settings)
+    return RayPool(ray, settings)
 
 
-def _plan(cases: list[Maker], options: Options, pool: Pool, limits: Limits) -> list[Trial]:
-    backends, precisions = options.backends, options.precisions
-    if backends is None:
-        backends = pool.lanes()[0].default_backends(options.settings.mode)
-    if precisions is None:
-        precisions = pool.lanes()[0].default_precisions(options.settings.mode)
-    chosen = [find_backend(spec) for spec in listed("backend", backends)]
-    formats = [find_precision(name) for name in listed("precision", precisions)]
-    with Scout(options.settings.timeout) as scout:
-        return plan(
-            cases,
-            chosen,
-            formats,
-            options.settings,
-            options.settings.stress,
-            limits,
-            scout.try_loading,
-        )
+def _plan(request: SweepRequest, pool: Pool, keep_going: bool) -> list[Trial]:
+    first, settings = pool.executors()[0], request.settings
+    backends = [find_backend(b) for b in request.backends or first.default_backends(settings.mode)]
+    names = request.precisions or first.default_precisions(settings.mode)
+    precisions = [find_precision(name) for name in names]
+    per_case = len(backends) * len(precisions)
+    cases = plan_cases(request.cases, settings, pool.worker.describe, per_case, request.limits)
+    if not keep_going:
+        require_loadable(cases)
+    return plan_trials(cases, backends, precisions)
 
 
 def _settle_id(
@@ -163,17 +154,6 @@ def _settle_id(
         return replace(run, run_id=earlier)
     if named:
         raise UsageError(f"The run {earlier} already has some of these trials: name another.")
-    return run
-
-
-def _keep(store: Path, run: Run, outcome: Outcome) -> Run:
-    """Store the row. If another sweep is filling the same run, go on under a new one."""
-    try:
-        database.append(store, outcome)
-    except database.AlreadyStored:
-        run = replace(run, run_id=database.new_run_id())
-        outcome.row["run_id"] = run.run_id
-        database.append(store, outcome)
     return run
 
 

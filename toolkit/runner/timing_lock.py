@@ -9,6 +9,8 @@ from toolkit.base.home import cache_directory
 
 
 class TimingLock:
+    """A fair lock: a sweep that is waiting goes before the one that has just released it."""
+
     def __init__(self) -> None:
         folder = cache_directory()
         try:
@@ -17,25 +19,31 @@ class TimingLock:
                 (folder / name).touch()
         except OSError as error:
             raise UsageError(f"Cannot write to {folder} ({error}): set OPGAUGE_HOME.") from error
-        self._turn, self._next = FileLock(folder / "turn.lock"), FileLock(folder / "next.lock")
+        self._lock, self._queue = FileLock(folder / "turn.lock"), FileLock(folder / "next.lock")
 
-    def take(self, waiting: Callable[[], None] = lambda: None) -> None:
-        """`waiting` is called if that takes a while. Whoever waits goes before whoever just ran."""
-        if self._turn.is_locked:
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def acquire(self, on_wait: Callable[[], None] = lambda: None) -> None:
+        """`on_wait` is called if this takes more than a few seconds."""
+        if self._lock.is_locked:
             return
-        _acquire(self._next, waiting)
+        _acquire(self._queue, on_wait)
         try:
-            _acquire(self._turn, waiting)
+            _acquire(self._lock, on_wait)
         finally:
-            self._next.release()
+            self._queue.release()
 
-    def give_up(self) -> None:
-        self._turn.release(force=True)
+    def release(self) -> None:
+        self._lock.release(force=True)
 
 
-def _acquire(lock: FileLock, waiting: Callable[[], None]) -> None:
+def _acquire(lock: FileLock, on_wait: Callable[[], None]) -> None:
     try:
         lock.acquire(timeout=3)
     except Timeout:
-        waiting()
+        on_wait()
         lock.acquire()

@@ -11,19 +11,22 @@ import torch
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError, require_count, require_number
+from toolkit.base.limits import USUAL
 from toolkit.base.precisions import Precision, find_precision
 from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.base.specs import format_spec
 from toolkit.cases.case import Case
-from toolkit.cases.files import load_case
+from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.scanning.case_file import case_file_text, require_writable, write_new
 from toolkit.diagnose.scanning.drawing import Draws, Example
 from toolkit.diagnose.scanning.findings import NEEDS_A_SWEEP, Failure, Scan, Signature
 from toolkit.diagnose.scanning.shrinking import Attempt, shrink, size_of
+from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress, reporter
-from toolkit.runner.session import Session, WorkerFailed
+from toolkit.runner.request import require_outside_worker
+from toolkit.runner.session import Session
 from toolkit.store import database, load
 
 # Each costs the whole timeout, and this many are enough to shrink from.
@@ -63,7 +66,8 @@ def scan(
     Raises:
         UsageError: for a wrong call, before anything runs.
     """
-    Settings(mode=mode, seed=seed, timeout=timeout)
+    require_outside_worker("scan")
+    settings = Settings(mode=mode, seed=seed, device=device, timeout=timeout)
     require_count("examples", examples)
     if examples > MOST_EXAMPLES:
         raise UsageError(f"examples must be at most {MOST_EXAMPLES}: split the scan by seed.")
@@ -71,10 +75,10 @@ def scan(
     draws = Draws(family, examples, seed)
     chosen, rounding = find_backend(backend), find_precision(precision)
     folder = require_writable(output)
-    with Session("scan", device=device, store=store, timeout=timeout) as session:
+    with Session("scan", settings, store) as session:
         drawn = draws.examples()
         with reporter(progress, len(drawn)) as report:
-            scanner = _Scanner(session, chosen, rounding, mode, folder, report, len(drawn))
+            scanner = _Scanner(session, chosen, rounding, folder, report, len(drawn))
             kinds, early_end = scanner.run(drawn)
             rows = load(session.store, run_id=session.run_id)
             deadline = time.monotonic() + shrink_time
@@ -94,7 +98,6 @@ class _Scanner:
     session: Session
     backend: Backend
     precision: Precision
-    mode: str
     folder: Path
     report: Progress
     total: int
@@ -136,7 +139,7 @@ class _Scanner:
             notes.append(f"Its case file could not be written to {self.folder} ({error}).")
         else:
             self.report(self.total, self.total, f"confirming {file.name}")
-            again = self._trial(load_case(file, seed=case._origin.seed))
+            again = self._trial(CaseFile(file.absolute(), case._origin.seed, False, USUAL))
             if Signature.of(again) != signature:
                 notes.append(
                     f"A sweep of its case file gave `{again.row['status']}`, not this failure: it "
@@ -151,8 +154,8 @@ class _Scanner:
         self.report(done, self.total, doing + case.name)
         return Attempt(example, size_of(case), self._trial(case))
 
-    def _trial(self, case: Case) -> Outcome:
-        return self.session.trial(case, self.backend, self.precision, self.mode, timed=False)
+    def _trial(self, case: Case | CaseFile) -> Outcome:
+        return self.session.trial(case, self.backend, self.precision, timed=False)
 
 
 def _text(

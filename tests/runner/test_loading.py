@@ -1,6 +1,8 @@
-"""A case file that dies or hangs as it loads costs its own rows, and no others."""
+"""A case file that misbehaves as it loads costs its own rows, and no others."""
 
+import contextlib
 import json
+import os
 
 import psutil
 import pytest
@@ -8,9 +10,11 @@ import pytest
 import toolkit as tk
 from tests.analysis.rows import python
 from toolkit.analysis.commands import repeat_command
-from toolkit.cases.targets import makers
-from toolkit.runner import scout
-from toolkit.runner.processes import WorkerFailed
+from toolkit.base.settings import Settings
+from toolkit.cases.targets import factories
+from toolkit.diagnose import WorkerFailed
+from toolkit.runner import loading
+from toolkit.runner.worker import Worker
 
 CASE = """\
 import ctypes, os, subprocess, sys, time, torch
@@ -37,7 +41,7 @@ def case_file(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(scout, "_LEAST_PATIENCE_S", 2)
+    monkeypatch.setattr(loading, "_LEAST_PATIENCE_S", 2)
 
 
 def test_each_way_of_dying_gives_rows_and_the_other_targets_run(sweep, case_file, impatient):
@@ -80,24 +84,57 @@ def test_a_load_that_keeps_working_may_outlast_the_timeout_but_not_forever(
 ):
     spins = "import time\nend = time.time() + 4\nwhile time.time() < end: sum(range(9999)); "
     spins += "time.sleep(0.001)"
-    (builds,) = makers(
+    (builds,) = factories(
         case_file("builds", top=f"subprocess.run([sys.executable, '-c', {spins!r}])")
     )
-    (sleeps,) = makers(case_file("sleeps", top="time.sleep(1)"))
-    (loops,) = makers(case_file("loops", init="while True: pass"))
-    with scout.Scout(timeout=0.01) as trying:
-        trying.try_loading(builds)
-        trying.try_loading(sleeps)
-        monkeypatch.setattr(scout, "_BUSY_FACTOR", 0.5)
-        with pytest.raises(WorkerFailed, match="stopped after 1 s: fix line 6"):
-            trying.try_loading(loops)
+    (sleeps,) = factories(case_file("sleeps", top="time.sleep(1)"))
+    (loops,) = factories(case_file("loops", init="while True: pass"))
+    settings = Settings(timeout=0.01)
+    with contextlib.closing(Worker("cpu")) as worker:
+        assert worker.describe(builds, settings).name == "builds"
+        assert worker.describe(sleeps, settings).name == "sleeps"
+        monkeypatch.setattr(loading, "_BUSY_FACTOR", 0.5)
+        assert "stopped after 1 s: fix line 6" in worker.describe(loops, settings).message
 
 
-@pytest.mark.slow
-def test_a_file_that_raises_is_still_a_wrong_call(sweep, case_file, tmp_path):
-    with pytest.raises(tk.UsageError, match=r"cannot build .*ZeroDivisionError.*fix line 8"):
-        sweep([case_file("healthy"), case_file("raises", inputs="1 / 0")], "eager", "fp32")
+def test_every_wrong_file_is_named_at_once_and_keep_going_sweeps_the_rest(
+    sweep, case_file, tmp_path
+):
+    raises, large = case_file("raises", inputs="1 / 0"), case_file("large", "torch.ones(10**12)")
+    targets = [raises, case_file("healthy"), large, tmp_path / "missing.py"]
+    with pytest.raises(tk.UsageError) as raised:
+        sweep(targets, "eager", "fp32")
+    raised.match(r"^3 case files .*raises\.py cannot build .*ZeroDivisionError.*fix line 8")
+    raised.match(r"large\.py needs .*no case file at .*missing\.py.*--keep-going")
     assert not (tmp_path / "runs.db").exists()
+    df = sweep(targets, "eager", "fp32", keep_going=True)
+    assert df["status"].tolist() == ["error", "ok", "error", "error"]
+    assert "1 / 0" in df.loc[0, "traceback"]
+
+
+def test_a_file_cannot_reach_the_sweeps_own_process(sweep, case_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["opgauge", "sweep", "--unknown"])
+    daemon = "subprocess.Popen(['sleep', '600'], start_new_session=True).pid"
+    files = [
+        case_file("asks", top="input('Size? ')"),
+        case_file("parses", top="import argparse; argparse.ArgumentParser().parse_args()"),
+        case_file("moves", top="os.chdir('/'); os.environ['SET_BY_A_FILE'] = '1'"),
+        case_file("spawns", top=f"print({daemon}, file=open('daemons', 'a'), flush=True)"),
+    ]
+    df = sweep(files, "eager", "fp32", store="here.db")
+    assert df["status"].tolist() == ["error", "ok", "ok", "ok"]
+    assert "typed input" in df.loc[0, "message"]
+    assert len(tk.load("here.db")) == 4
+    assert "SET_BY_A_FILE" not in os.environ
+    daemons = (tmp_path / "daemons").read_text().split()
+    assert daemons and not any(psutil.pid_exists(int(pid)) for pid in daemons)
+
+
+def test_a_lone_file_is_loaded_once_and_what_it_prints_then_is_shown(sweep, case_file, capsys):
+    df = sweep(case_file("lone", top="print('loading')"), "eager", "fp32", stress=True)
+    assert len(df) == df["distribution"].nunique() > 1
+    assert capsys.readouterr() == ("", "loading\n")
 
 
 @pytest.mark.slow
@@ -108,10 +145,14 @@ def test_a_tool_that_takes_one_case_gets_an_error(case_file, tool):
     assert raised.value.status == "crash"
 
 
-def test_other_targets_start_no_scout(sweep, monkeypatch):
-    monkeypatch.setattr(scout, "Process", lambda *args: pytest.fail("A scout was started."))
-    df = sweep(["conv3d/small", *tk.grid("instance_norm")], "eager", "fp32", device="cuda:63")
-    assert df["status"].tolist() == ["unavailable"] * 2
+@pytest.mark.slow
+def test_explain_runs_a_file_in_its_worker_only(case_file, tmp_path):
+    file = case_file(
+        "noted", top="print(os.getpid(), file=open(__file__ + '.pids', 'a'), flush=True)"
+    )
+    tk.explain(file, "fp16", store=tmp_path / "runs.db", progress=False)
+    (pid,) = (tmp_path / "noted.py.pids").read_text().split()
+    assert int(pid) != os.getpid()
 
 
 @pytest.mark.slow

@@ -1,0 +1,83 @@
+"""A row is the same whatever else is in the sweep."""
+
+import pytest
+import torch
+
+import toolkit as tk
+from toolkit.backends import Backend, Compiled, Evidence
+from toolkit.runner.torch_settings import global_settings
+
+CASE = """
+import torch
+{top}
+class Model(torch.nn.Tanh):
+    pass
+def get_inputs():
+    return [torch.randn(8, device="cpu")]
+"""
+SWITCHES = [
+    "torch.backends.mkldnn.enabled = False",
+    "torch.set_default_dtype(torch.float64)",
+    "torch.set_default_device('meta')",
+    "torch.autograd.set_detect_anomaly(True)",
+    "torch.use_deterministic_algorithms(True)",
+    "torch.set_flush_denormal(True)",
+]
+
+
+class Reporting(Backend):
+    """Puts what it finds of its process into the row's message."""
+
+    name = "reporting"
+
+    def compile(self, program):
+        note = repr((global_settings(), hasattr(torch, "patched")))
+        return Compiled(program.module, lambda rerun: Evidence(note=note))
+
+
+def switching(code):
+    def model(x):
+        exec(code)
+        return x.tanh()
+
+    return tk.Case(model, torch.randn(8), name=code)
+
+
+def test_no_file_or_model_changes_the_process_of_another_case(sweep, tmp_path):
+    files = []
+    for number, top in enumerate([*SWITCHES[:2], "torch.patched = True"]):
+        files.append(tmp_path / f"switch{number}.py")
+        files[-1].write_text(CASE.format(top=top))
+    bystanders = [tk.Case(torch.sin, torch.randn(size + 2)) for size in range(len(SWITCHES) + 2)]
+    culprits = [files, *map(switching, SWITCHES), []]
+    before = global_settings()
+    df = sweep(list(zip(bystanders, culprits, strict=True)), Reporting(), "fp32")
+    assert global_settings() == before
+    assert df.loc[df["case"] == "sin", "status"].tolist() == ["ok"]
+    assert df.loc[df["case"].str.startswith("sin"), "message"].nunique() == 1
+    # Each file's own trials do run as it asks.
+    assert df.loc[df["family"] == "file", "message"].nunique() == len(files)
+
+
+def test_files_in_two_folders_each_get_the_module_beside_them(sweep, tmp_path):
+    for activation in ("Tanh", "ReLU"):
+        (folder := tmp_path / activation).mkdir()
+        (folder / "layers.py").write_text(f"from torch.nn import {activation} as Model")
+        (folder / "case.py").write_text(CASE.format(top="") + "from layers import Model\n")
+    df = sweep([tmp_path / "Tanh/case.py", tmp_path / "ReLU/case.py"], "eager", "fp32")
+    assert df["case"].tolist() == ["case", "case #2"]
+    assert [kernel.partition("[")[0] for kernel in df["kernels"]] == ["tanh", "relu"]
+
+
+@pytest.fixture
+def other_defaults():
+    torch.set_default_dtype(torch.float64)
+    with torch.device("meta"):
+        yield
+    torch.set_default_dtype(torch.float32)
+
+
+def test_a_family_is_the_same_case_under_any_defaults(request):
+    (usual,) = tk.grid("conv3d")
+    request.getfixturevalue("other_defaults")
+    assert tk.grid("conv3d")[0]._origin == usual._origin

@@ -1,0 +1,68 @@
+"""What a sweep knows of a case without holding it."""
+
+from dataclasses import dataclass
+
+from toolkit.base.rows import Record
+from toolkit.cases.case import Case, Origin, content_hash, contents, input_names, input_tensors
+from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
+from toolkit.cases.frozen import FrozenCase
+from toolkit.cases.sources import Code, code_behind
+from toolkit.model.fingerprint import particulars, short_hash
+
+
+@dataclass(frozen=True)
+class Description:
+    """It is plain data, so reading one runs none of the user's code."""
+
+    name: str
+    origin: Origin
+    inputs: Record
+    """The shape of each input and its dynamic range, as they go into the `params` column."""
+    code: Code
+    content: str = ""
+    """The hash of its model and inputs."""
+    is_as_made: bool = True
+    """Whether `origin` still gives this very case. A user may have changed its weights since."""
+    is_repaired: bool = False
+    stresses: tuple[str, ...] = ()
+    """The other distributions that its inputs can be redrawn from."""
+
+    def matches(self, other: "Description") -> bool:
+        """Whether another load gave the same case. Its values may come from an unseeded source."""
+        mine, theirs = ((d.origin.params, d.inputs, d.code.digest) for d in (self, other))
+        return mine == theirs
+
+    @property
+    def changed(self) -> str:
+        """The message for a case that does not match."""
+        return f"{self.name} changed while the sweep ran: run it again."
+
+
+def describe(case: Case, frozen: FrozenCase) -> Description:
+    content = content_hash(case)
+    return Description(
+        case.name,
+        case._origin,
+        input_params(case),
+        code_behind(frozen.snapshot.sources),
+        short_hash(content, particulars(contents(case))),
+        is_as_made=content == case._origin.content,
+        is_repaired=frozen.snapshot.casts_inputs,
+        stresses=stresses(case, frozen),
+    )
+
+
+def input_params(case: Case) -> Record:
+    shapes = zip(input_names(case), input_tensors(case), strict=True)
+    params: Record = {"inputs": {name: list(tensor.shape) for name, tensor in shapes}}
+    if case.dynamic:
+        params["dynamic"] = {name: vars(span) for name, span in case.dynamic.items()}
+    return params
+
+
+def stresses(case: Case, frozen: FrozenCase) -> tuple[str, ...]:
+    """The distributions other than the case's own, if it has data to redraw."""
+    if not any(is_signal(tensor) for tensor in input_tensors(case)):
+        return ()
+    others = (*DISTRIBUTIONS, SMALL_ACTIVATIONS) if frozen.snapshot.biases else DISTRIBUTIONS
+    return tuple(name for name in others if name != case._origin.distribution)

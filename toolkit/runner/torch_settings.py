@@ -1,0 +1,31 @@
+"""The process-wide settings that choose torch's kernels and dtypes."""
+
+import os
+from collections.abc import Hashable
+
+import torch
+from torch import backends
+
+
+def global_settings() -> Hashable:
+    """A value that changes whenever one of them does. TF32 is left out, as each trial sets it."""
+    cuda, cudnn = backends.cuda, backends.cudnn
+    return (
+        (torch.get_default_dtype(), torch.get_default_device(), os.getcwd()),  # noqa: PTH109
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        (torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")),
+        (torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()),
+        (backends.mkldnn.enabled, backends.mkldnn.deterministic, torch._C._get_nnpack_enabled()),
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
+        (cuda.cudnn_sdp_enabled(), backends.mha.get_fastpath_enabled()),
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_accumulation,
+        _flushes_subnormals(),
+    )
+
+
+def _flushes_subnormals(least: float = 5e-324) -> bool:
+    """`torch.set_flush_denormal` has no getter, but it acts on Python's own arithmetic too."""
+    return not least * 2
