@@ -1,5 +1,7 @@
+import functools
 import logging
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -35,6 +37,15 @@ def private_home(tmp_path_factory):
 def no_structured_trace(monkeypatch):
     """pytest's log handlers switch torch's compiler trace on, which slows every compile."""
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "addHandler", lambda handler: None)
+
+
+@pytest.fixture(autouse=True)
+def one_onnx_registry():
+    """The exporter spends most of a small export on its table of ops, so the tests share one."""
+    if module := sys.modules.get("torch.onnx._internal.exporter._registration"):
+        build = module.ONNXRegistry.from_torchlib
+        if not hasattr(build, "cache_info"):
+            module.ONNXRegistry.from_torchlib = staticmethod(functools.cache(build))
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from toolkit.base.precisions import PRECISIONS
 from toolkit.fusion.conv3d_op import CONV3D
+from toolkit.fusion.fc_op import FC_ADD_LAYER_NORM
 from toolkit.fusion.instance_norm_op import INSTANCE_NORM
-from toolkit.fusion.library import FUSED
 from toolkit.precision.arithmetic import tf32_flags
 
 HALF, BF16, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -63,7 +63,9 @@ class Example:
             return CONV3D.default, (*arguments, False)
         if self.plans == "norm_plans":
             return INSTANCE_NORM.stats if arguments[4] else INSTANCE_NORM.default, arguments[:4]
-        return FUSED.stats if len(arguments) == 10 else FUSED.default, arguments
+        return FC_ADD_LAYER_NORM.stats if len(
+            arguments
+        ) == 10 else FC_ADD_LAYER_NORM.default, arguments
 
     def prepare(self, device="cpu"):
         with self.flags():

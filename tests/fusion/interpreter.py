@@ -72,10 +72,10 @@ def start():
 
 def on_a_small_gpu(call):
     """Also for a GPU of one processor, on which small calls get the plans of large ones."""
-    from toolkit.fusion.kernels.plan import Compiled, Gpu
+    from toolkit.fusion.kernels.plan import CompiledPlan, Gpu
 
     plans = [plan for n in (132, 1) for plan in call.planner(call.problem, Gpu(n, 232448))]
-    return [Compiled(plan, call.tensors) for plan in {p.name: p for p in plans}.values()]
+    return [CompiledPlan(plan, call.tensors) for plan in {p.name: p for p in plans}.values()]
 
 
 if __name__ == "__main__":

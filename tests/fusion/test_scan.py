@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from toolkit import ops
 from toolkit.fusion import fuse
-from toolkit.fusion.library import FUSED
+from toolkit.fusion.fc_op import FC_ADD_LAYER_NORM
 
 EXAMPLES = 300
 TOLERANCE = 1e-5
@@ -154,7 +154,7 @@ def test_fused_equals_unfused_on_varied_shapes():
 
 class DropTheBias(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket is FUSED:
+        if op.overloadpacket is FC_ADD_LAYER_NORM:
             args = (*args[:2], None, *args[3:])
         return op(*args, **(kwargs or {}))
 

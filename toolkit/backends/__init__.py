@@ -1,4 +1,4 @@
-"""What runs a case. These names are all that a backend of your own needs."""
+"""Backends compile and run a case. A backend of your own needs only these names."""
 
 from toolkit.backends.contract import Backend, Compiled, Evidence, Probe, Program, Unsupported
 

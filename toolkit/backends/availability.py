@@ -1,4 +1,4 @@
-"""Whether a device is here, and whether a backend can be used on it."""
+"""Check that a device exists, and that a backend can be used on it."""
 
 import torch
 
@@ -7,7 +7,7 @@ from toolkit.base.errors import summarise
 
 
 def device_problem(device: torch.device) -> str:
-    """Why the device is not here and how to get it; empty when it is here."""
+    """Say why the device is missing and how to get it. Return an empty string if it exists."""
     if device.type == "cpu" or device.index < torch.cuda.device_count():
         return ""
     if torch.version.cuda is None:

@@ -22,7 +22,7 @@ from toolkit.base.home import cache_directory
 LIMIT_BYTES = 20 * 2**30
 _RECORD, _DRAFT = "record.json", ".building-"
 _ABANDONED_S = 24 * 3600  # A draft this old was left by a build that was killed.
-_room: dict[tuple[Path, int], int] = {}
+_free_bytes: dict[tuple[Path, int], int] = {}
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def cached(
             draft.rename(folder)
     if root is None:
         with contextlib.suppress(OSError):  # Another process is pruning too.
-            _make_room(parent, folder)
+            _prune_if_full(parent, folder)
     return Entry(folder, seconds, hit=False)
 
 
@@ -120,12 +120,14 @@ def _look_up(folder: Path) -> Entry | None:
     return Entry(folder, seconds, hit=True) if intact else None
 
 
-def _make_room(parent: Path, new: Path) -> None:
-    """Looking at every entry is slow, so it is done only when the new ones may not fit."""
-    _room[parent, LIMIT_BYTES] = room = _room.get((parent, LIMIT_BYTES), 0) - _bytes(new)
+def _prune_if_full(parent: Path, new: Path) -> None:
+    """Prune only when the new entries may not fit, because looking at every entry is slow."""
+    _free_bytes[parent, LIMIT_BYTES] = room = _free_bytes.get((parent, LIMIT_BYTES), 0) - _bytes(
+        new
+    )
     if room < 0:
         # Other processes add entries too, so this one does not count on all the room.
-        _room[parent, LIMIT_BYTES] = (LIMIT_BYTES - _prune(parent, keep=new)) // 8
+        _free_bytes[parent, LIMIT_BYTES] = (LIMIT_BYTES - _prune(parent, keep=new)) // 8
 
 
 def _prune(parent: Path, keep: Path) -> int:

@@ -1,4 +1,4 @@
-"""The backend contract: a program in, a callable and the evidence of what it runs out."""
+"""The backend contract: it takes a program, and returns a callable and evidence of what runs."""
 
 import contextlib
 import dataclasses
@@ -32,11 +32,11 @@ class Program:
     precision: Precision
     device: torch.device
     ranges: tuple[ShapeRange | None, ...] = ()
-    """For each input tensor in order, its range or None. Empty when all are static."""
+    """The range of each input tensor, or None for a static one. It is empty if all are static."""
     needs_grad: bool = False
 
     def tracing_inputs(self) -> tuple[list[Tensor], trees.Spec]:
-        """Private, unaliased copies of the input tensors to trace with, and their structure."""
+        """Return unaliased copies of the input tensors to trace with, and their structure."""
         tensors, spec = trees.flatten((self.args, self.kwargs))
         generator = torch.Generator().manual_seed(0)
         copies = []
@@ -48,7 +48,7 @@ class Program:
 
     @contextlib.contextmanager
     def buffers_restored(self) -> Iterator[None]:
-        """Undo what the calls made inside, to compile or warm up, do to the module's buffers."""
+        """Restore the module's buffers after the calls that compile it or warm it up."""
         kept = [(buffer, buffer.detach().clone()) for buffer in self.module.buffers()]
         try:
             yield
@@ -89,7 +89,7 @@ class Evidence:
     exporter: str = ""
     opset: int | None = None
     own_allocator: bool = False
-    """It takes GPU memory behind torch's back, so torch's peak would understate it."""
+    """It allocates GPU memory outside torch, so torch's peak would understate it."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Compiled:
     A sweep judges every shape anyway. `inference` compiles again for a shape that is not covered.
     """
     bind: Callable[..., Callable[[], object]] | None = None
-    """Given the arguments, the runtime's own call to time, without tensor conversions."""
+    """Takes the arguments, and returns the runtime's own call, to time without conversions."""
     recompiles: Recompiles | None = None
     """None if `run` never compiles."""
 
@@ -233,7 +233,7 @@ def _option_hints(kind: type) -> dict[str, Any]:
 
 
 def compile_something_small(backend: Backend, device: torch.device) -> None:
-    """A `warm_up` for backends whose first compile in a process is the slow one."""
+    """Warm up a backend whose first compile in a process is the slow one."""
     module = nn.Sequential(nn.Linear(4, 4), nn.Softmax(-1)).to(device).eval()
     with torch.no_grad():
         backend.compile(Program(module, (torch.ones(2, 4, device=device),), {}, FP32, device))

@@ -21,21 +21,21 @@ from toolkit.base.errors import summarise
 from toolkit.model import trees
 
 REPLAY = "cuda_graph_replay"
-"""Its name among a row's kernels."""
+"""The name of a replay among a row's kernels."""
 # Each graph keeps its inputs and outputs on the GPU, so the shapes used longest ago are dropped.
 _MOST_GRAPHS = 32
-_DO_WITHOUT = "or leave out cuda_graphs"
+_OR_LEAVE_OUT = "or leave out cuda_graphs"
 
 
 def graph_problem(device: torch.device) -> str:
-    """Why there are no CUDA graphs on this device; empty when there are."""
+    """Say why this device has no CUDA graphs. Return an empty string if it has them."""
     if device.type == "cuda":
         return ""
-    return f"CUDA graphs need an NVIDIA GPU: use --device cuda, {_DO_WITHOUT}."
+    return f"CUDA graphs need an NVIDIA GPU: use --device cuda, {_OR_LEAVE_OUT}."
 
 
 def graphed(compiled: Compiled, program: Program) -> Compiled:
-    """`compiled`, replayed from one CUDA graph for each set of input shapes.
+    """Wrap `compiled` so that it replays one CUDA graph for each set of input shapes.
 
     A call copies its inputs in and its outputs out, so a later call never overwrites a result.
     """
@@ -44,7 +44,7 @@ def graphed(compiled: Compiled, program: Program) -> Compiled:
     if program.needs_grad:
         raise Unsupported(
             "This backend records only the forward pass as a CUDA graph: use "
-            f"inductor:cuda_graphs=true for gradients, {_DO_WITHOUT}."
+            f"inductor:cuda_graphs=true for gradients, {_OR_LEAVE_OUT}."
         )
     graphs = _Graphs(compiled, program)
     graphs.find(*trees.flatten((program.args, program.kwargs)))
@@ -78,11 +78,11 @@ class _Graphs:
         self._call, self._inspect, self._program = compiled.run, compiled.inspect, program
         self._graphs: dict[Any, _Graph] = {}
         self._seconds = 0.0
-        self._watched = False
+        self._inspecting = False
         self._stream = torch.cuda.current_stream(program.device)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._watched:
+        if self._inspecting:
             return self._call(*args, **kwargs)
         tensors, spec = trees.flatten((args, kwargs))
         # All calls share the graphs' buffers, so one on another stream must not overtake the last.
@@ -105,11 +105,11 @@ class _Graphs:
         return graph
 
     def inspect(self, rerun: Callable[[], object]) -> Evidence:
-        self._watched = True  # A replay hides its kernels from the backend that watches them.
+        self._inspecting = True  # A replay hides its kernels from the backend that watches them.
         try:
             evidence = self._inspect(rerun)
         finally:
-            self._watched = False
+            self._inspecting = False
         return replace(
             evidence,
             kernels={REPLAY: 1, **evidence.kernels},
@@ -122,10 +122,10 @@ class _Graphs:
         if any(tensor.device.type != device.type for tensor in tensors):
             raise Unsupported(
                 "A CUDA graph would keep the first value of an input that is on the CPU: move it "
-                f"to {device}, {_DO_WITHOUT}."
+                f"to {device}, {_OR_LEAVE_OUT}."
             )
         with torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
-            self._rehearse(tensors, spec)
+            self._warm_up(tensors, spec)
             buffers = trees.map_aliased(torch.clone, tensors)
             versions = [buffer._version for buffer in buffers]
             outputs, result_spec, recording = self._capture(*trees.unflatten(spec, buffers))
@@ -138,7 +138,7 @@ class _Graphs:
             [weight.detach() for weight in (*module.parameters(), *module.buffers())],
         )
 
-    def _rehearse(self, tensors: list[Tensor], spec: trees.Spec) -> None:
+    def _warm_up(self, tensors: list[Tensor], spec: trees.Spec) -> None:
         """Let libraries set themselves up, then look for what would break a capture.
 
         A capture that fails leaves CUDA's state broken for the rest of the process.
@@ -147,7 +147,7 @@ class _Graphs:
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side), self._program.buffers_restored():
-                for watch in (contextlib.nullcontext, _refusing_to_wait):
+                for watch in (contextlib.nullcontext, _forbidding_synchronization):
                     args, kwargs = trees.unflatten(spec, trees.map_aliased(torch.clone, tensors))
                     with watch():
                         self._call(*args, **kwargs)
@@ -158,7 +158,7 @@ class _Graphs:
         recording, stream = torch.cuda.CUDAGraph(), _streams(self._program.device)[1]
         # Replays never overlap and results are copied out at once, so they can share scratch.
         pool = next((graph.recording.pool() for graph in self._graphs.values()), None)
-        torch.clear_autocast_cache()  # Or the graph would read casts that it did not make.
+        torch.clear_autocast_cache()  # Otherwise the graph would read casts that it did not make.
         try:
             # torch leaves its capture stream current when a capture fails.
             with (
@@ -167,7 +167,7 @@ class _Graphs:
             ):
                 outputs, spec = trees.flatten(self._call(*args, **kwargs))
         except RuntimeError as error:
-            # No `Unsupported`, since only an error gets the next trial a clean worker.
+            # This is not `Unsupported`, since only an error gives the next trial a clean worker.
             raise RuntimeError(
                 f"CUDA could not record the model as a graph, so leave out cuda_graphs "
                 f"({summarise(error.__context__ or error)})"
@@ -179,14 +179,14 @@ class _Graphs:
 
 @functools.cache
 def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    """One to rehearse on and one to record on. cuBLAS keeps a workspace for each stream it sees."""
+    """Return a stream for warm-up and one for recording. cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
+def _forbidding_synchronization() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -196,7 +196,7 @@ def _refusing_to_wait() -> Iterator[None]:
         raise Unsupported(
             "The model makes the CPU wait for the GPU, which a CUDA graph cannot record: remove "
             "its .item(), `if tensor`, boolean indexing or copy to or from the CPU, "
-            f"{_DO_WITHOUT}."
+            f"{_OR_LEAVE_OUT}."
         ) from error
     finally:
         torch.cuda.set_sync_debug_mode(before)

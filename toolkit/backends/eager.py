@@ -1,4 +1,4 @@
-"""PyTorch as it is."""
+"""Plain PyTorch, with no compiler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

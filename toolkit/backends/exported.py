@@ -24,12 +24,12 @@ FlatFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class _Flat(nn.Module):
+class _FlatModule(nn.Module):
     def __init__(self, model: nn.Module, spec: trees.Spec, found: list[trees.Spec]) -> None:
         super().__init__()
         self.model = model
-        self.training = False  # Only this wrapper's flag, which the ONNX exporter warns about.
-        # Functions, because export restores and inspects a module's data attributes.
+        self.training = False  # The ONNX exporter warns about this wrapper's own flag.
+        # These are functions, because export restores and inspects a module's data attributes.
         self.arguments = lambda tensors: trees.unflatten(spec, tensors)
         self.report = lambda result_spec: found.append(result_spec)
 
@@ -48,11 +48,11 @@ class Exported:
     """The shapes that each input may take; one shape where it is static."""
     result_spec: trees.Spec
     program: Program
-    _looked_up: list[str] = field(default_factory=list)
-    """Digests under which a cached conversion may have been found, until `covers` allows for it."""
+    _cache_keys: list[str] = field(default_factory=list)
+    """The digests given out. `covers` has yet to learn what their cached conversions assume."""
 
     def structured(self, function: FlatFunction) -> Callable[..., Any]:
-        """Give a function of flat tensors the module's own arguments and result."""
+        """Make a function of flat tensors take and return what the module does."""
         spec, checked = self.result_spec, set()
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -75,15 +75,15 @@ class Exported:
         return [nodes[str(name)] for name in names]
 
     def digest(self, *more: Any) -> str:
-        """A hash of the graph, its weights and `more`. No name of the user's is part of it."""
+        """Hash the graph, its weights and `more`. The user's names do not affect the hash."""
         stored = self.graph.state_dict | self.graph.constants
         specs = self.graph.graph_signature.input_specs
         weights = [stored.get(spec.target) for spec in specs if spec.target]
         types = [str(node.meta["val"].dtype) for node in self.input_nodes()]
-        graphs = [_anonymous(graph) for graph in _graphs(self.graph)]
+        graphs = [_canonical_text(graph) for graph in _graphs(self.graph)]
         content = graphs, weights, types, repr(self.ranges), str(torch.__version__), more
-        self._looked_up.append(fingerprint(content)[:32])
-        return self._looked_up[-1]
+        self._cache_keys.append(fingerprint(content)[:32])
+        return self._cache_keys[-1]
 
     def covers(self, shapes: Sequence[Shape]) -> bool:
         """Whether the graph, and its ONNX form, compute what the module does at these shapes."""
@@ -95,7 +95,7 @@ class Exported:
         if not symbolic:
             return all(expected == size for expected, size in pairs)
         environment = symbolic[0][0].shape_env
-        facts = self._facts(environment)
+        facts = self._size_assumptions(environment)
         values = {node.expr: size for node, size in symbolic if node.expr.is_Symbol}
 
         def at(size: Any) -> Any:
@@ -113,15 +113,15 @@ class Exported:
         # Tracing takes every dynamic size to be 2 or more, and records no branch that 1 would take.
         return set(values.values()) == {1} and self._traces_alike(shapes, at)
 
-    def _facts(self, environment: Any) -> list[Any]:
-        """What tracing assumed about sizes, and what converting to ONNX assumes on top."""
-        if self._looked_up:
+    def _size_assumptions(self, environment: Any) -> list[Any]:
+        """Return what tracing and the conversion to ONNX assumed about sizes."""
+        if self._cache_keys:
             # Adaptive pooling, say, is rewritten for one size. The conversion notes that in the
             # environment, but a file from the disk cache was converted in another process.
             no_onnx_form = contextlib.suppress(ImportError, torch.onnx.OnnxExporterError)
             with no_onnx_form, quietly():
                 torch.onnx.export(self.graph, dynamo=True, optimize=False, verbose=False)
-            self._looked_up.clear()
+            self._cache_keys.clear()
         asserted = chain(*environment.deferred_runtime_asserts.values())
         return [fact.expr for fact in chain(environment.guards, asserted)]
 
@@ -133,7 +133,7 @@ class Exported:
         except Unsupported:
             return False
         mine, theirs = (
-            ([_anonymous(g, at) for g in _graphs(e.graph)], [*e.graph.constants.values()])
+            ([_canonical_text(g, at) for g in _graphs(e.graph)], [*e.graph.constants.values()])
             for e in (self, other)
         )
         return other.result_spec == self.result_spec and fingerprint(mine) == fingerprint(theirs)
@@ -158,7 +158,7 @@ def export(program: Program) -> Exported:
     try:
         with quietly(), torch.no_grad():
             graph = torch.export.export(
-                _Flat(program.module, spec, found),
+                _FlatModule(program.module, spec, found),
                 tuple(tensors),
                 dynamic_shapes=(axes,) if any(axes) else None,
                 strict=False,
@@ -179,8 +179,8 @@ def _graphs(program: ExportedProgram) -> list[torch.fx.Graph]:
     return [m.graph for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
 
 
-def _anonymous(graph: torch.fx.Graph, at: Callable[[Any], Any] | None = None) -> str:
-    """The graph as text without names. With `at`, numbers replace its arithmetic on sizes."""
+def _canonical_text(graph: torch.fx.Graph, at: Callable[[Any], Any] | None = None) -> str:
+    """Write the graph as text without names. With `at`, numbers replace its arithmetic on sizes."""
     names: dict[torch.fx.Node, Any] = {}
     lines: list[str] = []
     for node in graph.nodes:
@@ -197,7 +197,7 @@ def _anonymous(graph: torch.fx.Graph, at: Callable[[Any], Any] | None = None) ->
 
 
 def _evaluate(expression: Any, values: dict[Any, int]) -> bool | int | float | None:
-    """A symbolic expression at these sizes; None where it depends on a tensor's contents."""
+    """Evaluate a symbolic expression, or return None if it depends on a tensor's contents."""
     try:
         result = expression.subs(values)
     except ZeroDivisionError:

@@ -58,7 +58,7 @@ class Fused(Backend):
         if program.needs_grad:
             raise Unsupported("The fused op has no backward: use eager or inductor for gradients.")
         exported = export(program)
-        fusion = _with_own_names(fuse(exported.graph), program)
+        fusion = _with_user_names(fuse(exported.graph), program)
         if not fusion.count:
             raise Unsupported(f"There is nothing to fuse ({fusion.reason}).")
         forward = _flat_forward(fusion.module, static=not any(program.ranges))
@@ -80,7 +80,7 @@ class _Residual(nn.Module):
         return self.norm(self.fc(x) + x)
 
 
-def _with_own_names(fusion: Fusion, program: Program) -> Fusion:
+def _with_user_names(fusion: Fusion, program: Program) -> Fusion:
     """Name the sites as the user's module does, without the wrappers for export and autocast."""
     wrappers = "model.model." if isinstance(program.module, Autocast) else "model."
     sites = (replace(site, name=site.name.removeprefix(wrappers)) for site in fusion.sites)
@@ -88,7 +88,7 @@ def _with_own_names(fusion: Fusion, program: Program) -> Fusion:
 
 
 def _flat_forward(module: GraphModule, static: bool) -> Callable[..., Any]:
-    """The bare graph. Export's pytree handling and hooks would cost more than a small op does."""
+    """Return the bare graph. Export's pytrees and hooks would cost more than a small op does."""
     if static:  # `structured` then admits only the traced shapes, which leaves nothing to guard.
         for guard in module.graph.find_nodes(op="call_module", target="_guards_fn"):
             module.graph.erase_node(guard)
@@ -98,7 +98,7 @@ def _flat_forward(module: GraphModule, static: bool) -> Callable[..., Any]:
 
 
 def _build_kernels(forward: Callable[..., Any], program: Program) -> None:
-    """Triton compiles in the first call, so make it here, and let the kernels' plans race."""
+    """Triton compiles in the first call, so make that call here, with tuning turned on."""
     tuning: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     if program.device.type == "cuda":
         from toolkit.fusion.kernels import choice
@@ -111,8 +111,8 @@ def _build_kernels(forward: Callable[..., Any], program: Program) -> None:
 
 
 def _inspect(fusion: Fusion, program: Program, rerun: Callable[[], object]) -> Evidence:
-    """The graph's ops, and on a GPU the Triton kernels that they were seen to launch."""
-    kernels, note = Counter(fusion.ops), _left_alone(fusion)
+    """List the graph's ops, and on a GPU the Triton kernels that they launch."""
+    kernels, note = Counter(fusion.ops), _describe_unfused(fusion)
     if program.device.type != "cuda":
         return Evidence(kernels, note=f"{note} {_NO_TRITON}".strip())
     from toolkit.fusion.kernels import choice
@@ -128,7 +128,7 @@ def _inspect(fusion: Fusion, program: Program, rerun: Callable[[], object]) -> E
     return Evidence(kernels, _NO_TF32 if in_float32 and only_fused else "", note=note)
 
 
-def _left_alone(fusion: Fusion) -> str:
+def _describe_unfused(fusion: Fusion) -> str:
     if fusion.count == len(fusion.sites):
         return ""
     kinds = " and ".join(dict.fromkeys(f"{site.kind}s" for site in fusion.sites))

@@ -38,7 +38,7 @@ LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _CUDA = "CUDAExecutionProvider"
-# ONNX Runtime's name for a value that it widened because it has no float16 kernel for the node.
+# ONNX Runtime gives this name to a value that it widens for lack of a float16 kernel.
 _WIDENED = "InsertedPrecisionFreeCast"
 
 

@@ -34,14 +34,14 @@ def backend_names() -> list[str]:
 
 
 def built_in_name(backend: Backend) -> str:
-    """Empty for a plug-in, and for a subclass of a built-in backend, which may do anything."""
+    """Return the name, or an empty string for a plug-in or a subclass of a built-in backend."""
     kind = type(backend)
     is_own = BUILT_IN.get(backend.name) == f"{kind.__module__}:{kind.__name__}"
     return backend.name if is_own else ""
 
 
 def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
-    """The backend for `name:key=value`, with its options checked."""
+    """Return the backend for `name:key=value`, after checking its options."""
     if isinstance(spec, Backend) and not overrides:
         return spec
     if not isinstance(spec, str):

@@ -24,7 +24,7 @@ def output_shape(
     dilation: Sequence[int],
     groups: int,
 ) -> tuple[int, ...]:
-    """Also refuses what would make a kernel read past a tensor."""
+    """Return the result's shape, and refuse arguments that would make a kernel read too far."""
     (batch, channels, *sizes), (filters, per_group, *kernel) = x.shape, weight.shape
     if len(sizes) != 3 or is_certain(channels != per_group * groups) or filters % groups:
         raise RuntimeError(

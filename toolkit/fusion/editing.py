@@ -18,7 +18,7 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 
 def substitute(old: Node, new: Node, absorbed: Iterable[Node] = ()) -> None:
-    """Give `old`'s readers to `new`, and erase it with the nodes that only it needed."""
+    """Replace `old` with `new`, and erase the nodes that only `old` needed."""
     new.meta = old.meta
     old.replace_all_uses_with(new)
     for node in sorted({old, *absorbed}, reverse=True):

@@ -1,4 +1,4 @@
-"""In-place ops, which can make it unsafe to delay a read or to drop a write.
+"""Find the in-place ops that make it unsafe to delay a read or to drop a write.
 
 The fused op runs where the norm was, so it reads x, the weights and the addend later than the
 fc and the add did. And it never writes to the addend, as `addend += fc` did.
@@ -18,14 +18,14 @@ _ALLOCATING_COMPOSITES = {
     *("linear", "matmul", "conv1d", "conv2d", "conv3d", "softmax"),
     *("layer_norm", "group_norm", "rms_norm", "scaled_dot_product_attention"),
 }
-# One name for the memory of all inputs and weights, since a caller may pass the same tensor twice.
+# All inputs and weights count as one allocation, since a caller may pass the same tensor twice.
 _OUTSIDE = "outside"
 
 Memory = dict[Node, set[Node | str]]
 
 
-def overwritten(absorbed: Collection[Node], place: Node) -> str:
-    """Why the `absorbed` nodes' operands cannot be read as late as `place`; empty if they can."""
+def why_overwritten(absorbed: Collection[Node], place: Node) -> str:
+    """Say why the `absorbed` nodes' operands cannot be read as late as `place`, if they cannot."""
     start = min(absorbed)
     writes = [
         (node, target)
@@ -44,9 +44,9 @@ def overwritten(absorbed: Collection[Node], place: Node) -> str:
     return ""
 
 
-def hazard(absorbed: Collection[Node], add: Node, addend: Node, norm: Node) -> str:
-    """Why one op at `norm` would not do what the `absorbed` nodes did; empty if it would."""
-    if reason := overwritten(absorbed, norm):
+def why_unsafe(absorbed: Collection[Node], add: Node, addend: Node, norm: Node) -> str:
+    """Say why one op at `norm` cannot replace the `absorbed` nodes, if it cannot."""
+    if reason := why_overwritten(absorbed, norm):
         return f"{reason} before the norm"
     if addend not in _written(add):
         return ""
@@ -62,7 +62,7 @@ def hazard(absorbed: Collection[Node], add: Node, addend: Node, norm: Node) -> s
 
 
 def _written(node: Node) -> list[Node]:
-    """The tensors that `node` may change."""
+    """Return the tensors that `node` may change."""
     if node.op != "call_function":
         return []
     schema = schema_of(node)
@@ -79,7 +79,7 @@ def _written(node: Node) -> list[Node]:
 
 
 def _memory(graph: Graph) -> Memory:
-    """For each node, the allocations that its result may live in."""
+    """Map each node to the allocations that its result may live in."""
     memory: Memory = {}
     for node in graph.nodes:
         if nodes.is_size(node):

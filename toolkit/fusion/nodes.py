@@ -1,4 +1,4 @@
-"""What one node of an exported graph is and does."""
+"""Inspect one node of an exported graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _COPIES = ("alias", "clone", "contiguous", "detach")
 
 
 def aten_name(node: Any) -> str:
-    """`"add"` for any overload of `aten.add`; empty for whatever is not an ATen call."""
+    """Return `"add"` for any overload of `aten.add`, or `""` if the node is not an ATen call."""
     schema = schema_of(node)
     namespace, _, name = schema.name.partition("::") if schema else ("", "", "")
     return name if namespace == "aten" else ""
@@ -28,31 +28,31 @@ def schema_of(node: Any) -> Any:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """An op's arguments by name, defaults included."""
+    """Return an op's arguments by name, defaults included."""
     declared = schema_of(node).arguments
     given = {argument.name: arg for argument, arg in zip(declared, node.args, strict=False)}
     return {argument.name: argument.default_value for argument in declared} | given | node.kwargs
 
 
 def value(node: Node) -> Tensor:
-    """The fake tensor that export recorded: shape, dtype and device."""
+    """Return the fake tensor in which export recorded the shape, dtype and device."""
     return node.meta["val"]
 
 
 def source(node: Node) -> Any:
-    """The first argument."""
+    """Return the node's first argument."""
     return node.args[0]
 
 
 def regions(node: Node) -> dict[str, GraphModule]:
-    """The subgraphs that `node` runs, by attribute name: an autocast or no_grad block, a branch."""
+    """Return the subgraphs that `node` runs, such as an autocast block or a branch, by name."""
     names = [str(arg.target) for arg in node.all_input_nodes if arg.op == "get_attr"]
     found = {name: getattr(node.graph.owning_module, name, None) for name in names}
     return {name: region for name, region in found.items() if isinstance(region, GraphModule)}
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Equal for every value of the symbolic sizes. Asking adds no guard."""
+    """Whether the shapes are equal for every value of the symbolic sizes. This adds no guard."""
     return len(a) == len(b) and all(
         statically_known_true(i == j) for i, j in zip(a, b, strict=True)
     )
@@ -76,7 +76,7 @@ def is_identity(node: Node) -> bool:
 
 
 def is_assertion(node: Node) -> bool:
-    """Export's check of a dtype before a cast. It reads no data."""
+    """Whether this is export's check of a dtype before a cast, which reads no data."""
     return aten_name(node) == "_assert_tensor_metadata"
 
 
@@ -85,7 +85,7 @@ def is_size(node: Node) -> bool:
 
 
 def describe(node: Any) -> str:
-    """A few words on where a value comes from, for a reason."""
+    """Say where a value comes from, to explain why a site is not fused."""
     if not isinstance(node, Node):
         return f"the number {node}"
     name = aten_name(node)

@@ -18,8 +18,8 @@ _PRODUCTS = {
 }
 
 
-class Refusal(Exception):
-    """Why a site stays as it is."""
+class NotFusible(Exception):
+    """A site cannot be fused. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,17 @@ class Match:
 
 
 def candidates(norm: Node) -> list[Match]:
-    """Each way to read `norm`'s input as fc + addend: two, when both operands are an fc."""
+    """List the ways to read `norm`'s input as fc + addend. There are two if both are an fc."""
     if aten_name(norm) != "layer_norm":
-        raise Refusal("the graph is decomposed; fuse it before run_decompositions()")
+        raise NotFusible("the graph is decomposed; fuse it before run_decompositions()")
     add, between = _skip(source(norm), reshapes=False)
     if aten_name(add) not in nodes.ADDS:
-        raise Refusal(f"its input is {describe(add)}, not an add")
+        raise NotFusible(f"its input is {describe(add)}, not an add")
     left, right = _operands(add)
     if not isinstance(right, Node) or nodes.is_size(right):
-        raise Refusal("the addend is a number, not a tensor of the fc result's shape")
+        raise NotFusible("the addend is a number, not a tensor of the fc result's shape")
     if arguments(add).get("alpha", 1) != 1:
-        raise Refusal("the add scales its second operand by alpha")
+        raise NotFusible("the add scales its second operand by alpha")
     total = (*between, add)
     stats = _statistics(norm, total)
     matches = [
@@ -71,7 +71,7 @@ def candidates(norm: Node) -> list[Match]:
     ]
     if not matches:
         origins = " and ".join(describe(_skip(operand)[0]) for operand in (left, right))
-        raise Refusal(f"neither operand of the add is an fc result: they are {origins}")
+        raise NotFusible(f"neither operand of the add is an fc result: they are {origins}")
     return matches
 
 
@@ -80,7 +80,7 @@ def norm_rank(norm: Node) -> int:
 
 
 def _skip(node: Node, reshapes: bool = True) -> tuple[Node, tuple[Node, ...]]:
-    """The first node behind `node` that computes something, and the nodes on the way."""
+    """Return the first node behind `node` that computes something, and the nodes in between."""
     passed = []
     while nodes.is_identity(node) or (reshapes and nodes.is_reshape(node)):
         passed.append(node)
@@ -115,7 +115,7 @@ def _product(node: Node) -> Fc | None:
 
 
 def _product_plus_bias(add: Node) -> Fc | None:
-    """`x @ w + b`, either way round; in place only into the product."""
+    """Match `x @ w + b` in either order. An in-place add must write to the product."""
     left, right = _operands(add)
     if not isinstance(right, Node) or nodes.is_size(right) or arguments(add)["alpha"] != 1:
         return None
@@ -135,7 +135,7 @@ def _is_row(node: Node, width: int) -> bool:
 
 
 def _statistics(norm: Node, total: tuple[Node, ...]) -> Node | None:
-    """A later `var_mean` of the sum that asks for just what the norm works out anyway."""
+    """Find a later `var_mean` of the sum that asks only for what the norm computes anyway."""
     rank = value(norm).dim()
     for user in (user for node in total for user in node.users):
         if user.target is not torch.ops.aten.var_mean.correction or user < norm:

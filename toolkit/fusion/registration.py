@@ -1,4 +1,4 @@
-"""How an op of the `opgauge` namespace gets its CPU, CUDA and fake versions."""
+"""Register the CPU, CUDA and fake implementations of an op in the `opgauge` namespace."""
 
 import functools
 import importlib
@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-# The plain Library API, because `torch.library.custom_op` adds its own checks to every timed call.
+# `torch.library.custom_op` would add its own checks to every timed call.
 _LIBRARY = torch.library.Library("opgauge", "FRAGMENT")
 
-Version = Callable[..., Any]
+Implementation = Callable[..., Any]
 
 
-def define(schema: str, cpu: Version, cuda: Version, fake: Version) -> None:
+def define(schema: str, cpu: Implementation, cuda: Implementation, fake: Implementation) -> None:
     op, name = _LIBRARY.define(schema), schema.partition("(")[0]
     _LIBRARY.impl(name, functools.partial(_run, op, cpu), "CPU")
     _LIBRARY.impl(name, functools.partial(_run, op, cuda), "CUDA")
@@ -45,13 +45,13 @@ def _kernels(module: str) -> Any:
 
 
 class _NoBackward(torch.autograd.Function):
-    """Torch's own answer to an op with no derivative is a warning and missing gradients."""
+    """Raises in the backward pass, where torch would only warn and leave gradients out."""
 
     @staticmethod
-    def forward(context: Any, op: str, version: Version, *arguments: Any) -> Any:
+    def forward(context: Any, op: str, implementation: Implementation, *arguments: Any) -> Any:
         context.op = op
-        # Detached, since autograd forbids later in-place ops on a view that was made in here.
-        result = version(*arguments)
+        # Detach, since autograd forbids later in-place ops on a view that was made in here.
+        result = implementation(*arguments)
         return result.detach() if isinstance(result, Tensor) else tuple(t.detach() for t in result)
 
     @staticmethod
@@ -59,8 +59,8 @@ class _NoBackward(torch.autograd.Function):
         raise RuntimeError(f"{context.op} is for inference: train the unfused model")
 
 
-def _run(op: str, version: Version, *arguments: Any) -> Any:
+def _run(op: str, implementation: Implementation, *arguments: Any) -> Any:
     # `register_autograd` would double the cost of a small call, with gradients on or off.
     if torch.is_grad_enabled():
-        return _NoBackward.apply(op, version, *arguments)
-    return version(*arguments)
+        return _NoBackward.apply(op, implementation, *arguments)
+    return implementation(*arguments)

@@ -12,9 +12,9 @@ from torch.fx import GraphModule, Node
 
 from toolkit.fusion import conditions, mutation, nodes, pattern, swaps
 from toolkit.fusion.editing import cast, substitute
-from toolkit.fusion.library import FUSED
+from toolkit.fusion.fc_op import FC_ADD_LAYER_NORM
 from toolkit.fusion.nodes import arguments, aten_name, value
-from toolkit.fusion.pattern import Match, Refusal
+from toolkit.fusion.pattern import Match, NotFusible
 
 _Replace = Callable[[Node, bool], None]
 
@@ -103,8 +103,8 @@ def _fuse_site(node: Node, kind: str, replace: _Replace, in_autocast: bool) -> S
     name = paths[-1] if paths and paths[-1] else node.name
     try:
         replace(node, in_autocast)
-    except Refusal as refusal:
-        return Site(name, str(refusal), kind)
+    except NotFusible as error:
+        return Site(name, str(error), kind)
     return Site(name, "", kind)
 
 
@@ -113,14 +113,14 @@ def _is_layer_norm(node: Node) -> bool:
 
 
 def _fuse_layer_norm(norm: Node, in_autocast: bool) -> None:
-    refusals = []
+    errors = []
     for match in pattern.candidates(norm):
         try:
             conditions.check(match, in_autocast)
             return _replace(match)
-        except Refusal as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+        except NotFusible as error:
+            errors.append(error)
+    raise errors[0]
 
 
 _KINDS = {
@@ -138,17 +138,17 @@ def _replace(match: Match) -> None:
         _before_reshape(node, reader, absorbed)
         for node, reader in ((fc.x, fc.chain[-1]), (given["weight"], norm), (given["bias"], norm))
     )
-    if reason := mutation.hazard(absorbed, match.add, match.addend, norm):
-        raise Refusal(reason)
+    if reason := mutation.why_unsafe(absorbed, match.add, match.addend, norm):
+        raise NotFusible(reason)
 
     with graph.inserting_before(norm):
-        # The casts that autocast and type promotion made out of sight.
+        # Make the casts of autocast and type promotion explicit.
         fc_dtype = value(fc.chain[-1]).dtype
         operands = [node and cast(node, fc_dtype) for node in (x, fc.weight, fc.bias)]
         addend = cast(match.addend, value(norm).dtype)
         args = (*operands, addend, scale, shift, given["eps"], fc.relu, fc.transposed)
         if match.stats is None:
-            y = graph.call_function(FUSED.default, args)
+            y = graph.call_function(FC_ADD_LAYER_NORM.default, args)
         else:
             y = _call_with_stats(args, norm, match.stats)
             absorbed |= {match.stats, *match.stats.users}
@@ -158,7 +158,9 @@ def _replace(match: Match) -> None:
 def _call_with_stats(args: tuple[Any, ...], norm: Node, var_mean: Node) -> Node:
     """Emit the `stats` overload, hand its statistics to `var_mean`'s readers, and return y."""
     y, graph = value(norm), norm.graph
-    results = graph.call_function(FUSED.stats, (*args, y.dim() - pattern.norm_rank(norm)))
+    results = graph.call_function(
+        FC_ADD_LAYER_NORM.stats, (*args, y.dim() - pattern.norm_rank(norm))
+    )
     row = var_mean.meta["val"][0].to(y.dtype)
     results.meta["val"] = (y, row, row)
     for old in var_mean.users:

@@ -1,4 +1,4 @@
-"""Swap an instance norm or a conv3d for its op, with the nodes in front that the op makes idle."""
+"""Replace an instance norm or a conv3d with its fused op, and drop the nodes that it absorbs."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,14 +13,14 @@ from toolkit.fusion.conv3d_op import CONV3D
 from toolkit.fusion.editing import cast, substitute
 from toolkit.fusion.instance_norm_op import INSTANCE_NORM
 from toolkit.fusion.nodes import arguments, aten_name, same_shape, source, value
-from toolkit.fusion.pattern import Refusal
+from toolkit.fusion.pattern import NotFusible
 from toolkit.ops.arguments import FLOAT_DTYPES, is_certain
 
 _aten = torch.ops.aten
 
 
 def is_instance_norm(node: Node) -> bool:
-    """Also a batch norm of one sample by its own statistics: torch's spelling that returns them."""
+    """This includes a batch norm of one sample, which is how torch returns the statistics."""
     if aten_name(node) not in ("native_batch_norm", "_native_batch_norm_legit"):
         return aten_name(node) == "instance_norm" or _is_lone_element_norm(node)
     given = arguments(node)
@@ -29,7 +29,7 @@ def is_instance_norm(node: Node) -> bool:
 
 
 def _is_lone_element_norm(node: Node) -> bool:
-    """`x - x`, to which `ops.instance_norm` reduces a single spatial element."""
+    """Match `x - x`, which `ops.instance_norm` computes for a single spatial element."""
     if aten_name(node) != "sub" or node.kwargs or node.args != (source(node), source(node)):
         return False
     x = value(node)
@@ -48,15 +48,15 @@ def swap_instance_norm(norm: Node, in_autocast: bool) -> None:
         given = {"input": source(norm), "weight": None, "bias": None, "eps": 1.0}
     if given.get("running_mean") is not None or given.get("running_var") is not None:
         verb = "updates" if given["use_input_stats"] else "normalises by"
-        raise Refusal(f"it {verb} running statistics (track_running_stats=True)")
+        raise NotFusible(f"it {verb} running statistics (track_running_stats=True)")
     x, parameters = given["input"], [given["weight"], given["bias"]]
     _check_floats(x, *parameters)
     if any(node and value(node).dim() != 1 for node in parameters):
-        raise Refusal("its scale or bias is not flat")
+        raise NotFusible("its scale or bias is not flat")
     y = value(norm) if plain else value(norm)[0]
     strides = [step for n, step in zip(y.shape, y.stride(), strict=True) if not is_certain(n == 1)]
     if any(is_certain(outer < inner) for outer, inner in pairwise(strides)):
-        raise Refusal("its result is not contiguous, which later views may rely on")
+        raise NotFusible("its result is not contiguous, which later views may rely on")
     repeats = _repeats([node for node in parameters if node], norm)
     if repeats:
         parameters = [node and source(node) for node in parameters]
@@ -70,19 +70,19 @@ def swap_instance_norm(norm: Node, in_autocast: bool) -> None:
 def swap_conv3d(conv: Node, in_autocast: bool) -> None:
     given, y, graph = arguments(conv), value(conv), conv.graph
     if aten_name(conv) == "conv_transpose3d" or given.get("transposed"):
-        raise Refusal("it is a transposed convolution")
+        raise NotFusible("it is a transposed convolution")
     x, weight, bias = given["input"], given["weight"], given["bias"]
     _check_floats(x, weight, bias)
     if not in_autocast and any(node and value(node).dtype != y.dtype for node in (x, weight, bias)):
-        raise Refusal(
+        raise NotFusible(
             "it mixes dtypes outside an autocast block; if autocast was on during the export, "
             "enter it inside forward() instead"
         )
     geometry = [*given["stride"], *given["dilation"], given["groups"], *value(weight).shape[1:]]
     if not all(isinstance(number, int) for number in geometry):
-        raise Refusal("its kernel size, stride, dilation or groups depend on a dynamic size")
+        raise NotFusible("its kernel size, stride, dilation or groups depend on a dynamic size")
     if 0 in value(weight).shape[1:]:
-        raise Refusal("its filters are empty")
+        raise NotFusible("its filters are empty")
     stride, dilation = _per_axis(given["stride"]), _per_axis(given["dilation"])
     padding = _own_padding(given["padding"], value(weight).shape[2:], dilation)
     absorbed: list[Node] = []
@@ -109,11 +109,11 @@ def _check_floats(x: Node, *others: Node | None) -> None:
     check_device(value(x))
     for tensor in (value(node) for node in (x, *others) if node):
         if tensor.dtype not in FLOAT_DTYPES or tensor.layout != torch.strided or tensor.is_nested:
-            raise Refusal(f"it takes dense tensors of real floats, not this {tensor.dtype} one")
+            raise NotFusible(f"it takes dense tensors of real floats, not this {tensor.dtype} one")
 
 
 def _repeats(parameters: list[Node], norm: Node) -> list[Node]:
-    """The parameters, if they only repeat equally long vectors, which the op does by itself."""
+    """Return the parameters if they only repeat equally long vectors, as the op does itself."""
     for node in parameters:
         if aten_name(node) != "repeat" or not _can_absorb(node, [norm]):
             return []
@@ -126,7 +126,7 @@ def _per_axis(numbers: Sequence[Any]) -> list[Any]:
 
 
 def _own_padding(padding: Any, kernel: Sequence[int], dilation: list[int]) -> list[Any]:
-    """Before and after each axis, depth first."""
+    """Return the padding before and after each axis, depth first."""
     if padding == "same":
         totals = [step * (size - 1) for size, step in zip(kernel, dilation, strict=True)]
         return [cells for total in totals for cells in (total // 2, total - total // 2)]
@@ -134,7 +134,7 @@ def _own_padding(padding: Any, kernel: Sequence[int], dilation: list[int]) -> li
 
 
 def _with_pad(node: Node, padding: list[Any], readers: list[Node]) -> list[Any] | None:
-    """`padding` together with that of `node`, if it is a zero pad that the op can take over."""
+    """Add `node`'s padding to `padding`, if it is a zero pad that the op can absorb."""
     if aten_name(node) not in ("pad", "constant_pad_nd"):
         return None
     given = arguments(node)
@@ -155,7 +155,7 @@ def _can_absorb(node: Node, readers: list[Node]) -> bool:
     users = [user for user in node.users if not nodes.is_assertion(user)]
     if len(users) != 1 or users[0] not in readers or users[0].args.count(node) != 1:
         return False
-    return not mutation.overwritten([node], readers[-1])
+    return not mutation.why_overwritten([node], readers[-1])
 
 
 def _view(op: Any, node: Node, result: torch.Tensor) -> Node:

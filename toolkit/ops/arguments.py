@@ -1,7 +1,7 @@
 """Argument checks. Each raises a ValueError that starts with the argument's name.
 
 They run inside timed and traced calls, so they read only metadata, never turn a symbolic size
-into an int, and build a message only on the way out.
+into an int, and build a message only when they raise.
 """
 
 import math
@@ -50,24 +50,24 @@ def check_tensor(name: str, value: Any) -> None:
 
 
 def check_input(name: str, value: Any) -> None:
-    """A float tensor with something in it."""
+    """Require a float tensor that is not empty."""
     check_tensor(name, value)
     if is_certain(value.numel() == 0):
         raise ValueError(f"{name} must not be empty, got shape {list(value.shape)}")
 
 
 def check_operand(name: str, value: Any, x: Tensor) -> None:
-    """A tensor that is multiplied with x or added to it."""
-    _check_beside(name, value, x)
+    """Check a tensor that is multiplied with x or added to it."""
+    _check_same_device(name, value, x)
     if value.dtype != x.dtype and not _autocast_reconciles(value, x):
         raise ValueError(f"{name} must be {x.dtype} like x, got {value.dtype}")
 
 
 def check_norm_parameter(name: str, value: Any, x: Tensor, size: int) -> None:
-    """An optional flat scale or shift, which may stay float32 beside a 16-bit x."""
+    """Check an optional flat scale or shift, which may stay float32 beside a 16-bit x."""
     if value is None:
         return
-    _check_beside(name, value, x)
+    _check_same_device(name, value, x)
     if value.dtype != x.dtype and not (value.dtype == torch.float32 and x.dtype in HALF_DTYPES):
         also = " (or torch.float32)" if x.dtype in HALF_DTYPES else ""
         raise ValueError(f"{name} must be {x.dtype} like x{also}, got {value.dtype}")
@@ -76,13 +76,13 @@ def check_norm_parameter(name: str, value: Any, x: Tensor, size: int) -> None:
 
 
 def same_dtype(scale: Tensor | None, shift: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    """Torch's norm kernels want one dtype for both; of a checked pair, float32 is the wider."""
+    """Cast both to float32 if they differ, since torch's norm kernels need one dtype."""
     if scale is None or shift is None or scale.dtype == shift.dtype:
         return scale, shift
     return scale.float(), shift.float()
 
 
-def _check_beside(name: str, value: Any, x: Tensor) -> None:
+def _check_same_device(name: str, value: Any, x: Tensor) -> None:
     check_tensor(name, value)
     if value.device != x.device:
         raise ValueError(f"{name} must be on {x.device} like x, got {value.device}")

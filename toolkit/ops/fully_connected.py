@@ -105,14 +105,14 @@ def _fc_shape(x: Tensor, weight: Tensor, bias: Tensor | None, row_axes: int) -> 
 
 
 def _aligned(addend: Tensor, x: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
-    """The addend, shaped so that torch's broadcasting lines it up as `axis` asks."""
+    """Reshape the addend so that torch's broadcasting aligns it as `axis` asks."""
     check_operand("addend", addend, x)
     if not is_int(axis) or (axis != -1 and axis != 0):
         raise ValueError(f"axis must be -1 (trailing axes) or 0 (leading axes), got {axis!r}")
     sizes = tuple(addend.shape)
     missing = len(shape) - len(sizes)
-    facing = shape[: len(sizes)] if axis == 0 else shape[missing:]
-    if missing < 0 or not _broadcasts(sizes, facing):
+    target = shape[: len(sizes)] if axis == 0 else shape[missing:]
+    if missing < 0 or not _broadcasts(sizes, target):
         raise ValueError(
             f"addend must match the {'leading' if axis == 0 else 'trailing'} axes (axis={axis}) "
             f"of the fc result {list(shape)} or be 1 there, got shape {list(sizes)}"

@@ -58,7 +58,7 @@ def instance_norm(
 def _batch_norm(
     x: Tensor, scale: Tensor | None, bias: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel behind F.instance_norm, which sees each (n, c) as a channel of one sample."""
+    """Call the kernel behind F.instance_norm, which sees each (n, c) as a channel of one sample."""
     batch = x.shape[0]
     y, mean, inv_std = torch.native_batch_norm(
         x.contiguous().view(1, batch * x.shape[1], -1),
@@ -86,7 +86,7 @@ def _single_element(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Ten
 
 
 class _StrictInstanceNorm(nn.modules.instancenorm._InstanceNorm):
-    """Derived from torch's layer, so that code which keeps norms in float32 recognises it."""
+    """This derives from torch's layer, so code that keeps norms in float32 recognises it."""
 
     layouts: ClassVar[dict[int, str]]
 

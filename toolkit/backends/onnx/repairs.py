@@ -1,4 +1,4 @@
-"""Places where the exporter's ONNX graph would not mean what the torch graph means."""
+"""Repair the places where the exporter's ONNX graph would differ from the torch graph."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from torch.export import ExportedProgram
 
 # The exporter mixes float32 into these beside 16-bit values: a norm's weights under autocast, and
 # the epsilon of its saved statistics.
-_MIXING = ("InstanceNormalization", "LayerNormalization", "GroupNormalization", "Add")
+_MIXED_TYPE_OPS = ("InstanceNormalization", "LayerNormalization", "GroupNormalization", "Add")
 
 
 def zero_fully_masked_rows(program: ExportedProgram) -> None:
     """torch's attention gives zeros for a query that may see nothing, as left padding makes.
 
-    The exporter's attends to everything instead.
+    The exporter's version attends to everything instead.
     """
     aten = torch.ops.aten
     attention = aten.scaled_dot_product_attention.default
@@ -44,7 +44,7 @@ def widen_mixed_types(graph: Any) -> None:
     """ONNX wants one type for all of a node's operands. Widen them, as torch does inside."""
     from onnxscript import ir
 
-    for node in [node for node in graph if node.op_type in _MIXING]:
+    for node in [node for node in graph if node.op_type in _MIXED_TYPE_OPS]:
         types = {value.dtype for value in node.inputs if value is not None} - {None}
         if len(types) < 2 or ir.DataType.FLOAT not in types:
             continue

@@ -82,7 +82,7 @@ class TensorRT(Backend):
             raise Unsupported("TensorRT has no float64 type: use fp32.")
         model = to_onnx(program, self.opset)
         torch.cuda.empty_cache()  # TensorRT cannot use the memory that torch keeps in reserve.
-        entry = self._plan(trt, model, program, rebuild=not self.reload)
+        entry = self._cached_engine(trt, model, program, rebuild=not self.reload)
         start, engine, refusal = time.perf_counter(), None, probe.builds_only
         try:
             engine = None if refusal else _load(trt, entry, program)
@@ -91,7 +91,9 @@ class TensorRT(Backend):
         except RuntimeError:
             if not entry.hit:
                 raise
-            entry = self._plan(trt, model, program, rebuild=True)  # The saved one may be damaged.
+            entry = self._cached_engine(
+                trt, model, program, rebuild=True
+            )  # The saved one may be damaged.
             start, engine = time.perf_counter(), _load(trt, entry, program)
         evidence = Evidence(
             note=refusal,
@@ -111,7 +113,7 @@ class TensorRT(Backend):
             model.exported.covers,
         )
 
-    def _plan(self, trt: Any, model: OnnxModel, program: Program, rebuild: bool) -> Entry:
+    def _cached_engine(self, trt: Any, model: OnnxModel, program: Program, rebuild: bool) -> Entry:
         device = program.device if program.device.type == "cuda" else None
         gpu = torch.cuda.get_device_name(device) if torch.cuda.is_available() else None
         tf32 = program.precision.tf32
@@ -169,7 +171,7 @@ def _load(trt: Any, entry: Entry, program: Program) -> Engine:
 
 
 def _profile_shapes(network: Any, model: OnnxModel) -> dict[str, list[Shape]]:
-    """The least, usual and largest shape of each input that the graph has left dynamic."""
+    """Return the min, opt and max shape of each input that is dynamic in the graph."""
     spans = {input_name(index): span for index, span in enumerate(model.exported.ranges)}
     found = {}
     for port in map(network.get_input, range(network.num_inputs)):

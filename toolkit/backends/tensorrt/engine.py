@@ -1,6 +1,6 @@
-"""Running a TensorRT engine on torch's own buffers.
+"""Run a TensorRT engine on torch's own buffers.
 
-Written against NVIDIA's documentation and unverified on a GPU.
+This follows NVIDIA's documentation, and is unverified on a GPU.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ _DTYPES = {
     "INT64": torch.int64,
     "BOOL": torch.bool,
 }
-_ALIGNMENT = 256  # What `set_tensor_address` demands. A fresh CUDA tensor has it; a slice may not.
+_ALIGNMENT = 256  # `set_tensor_address` needs it. A new CUDA tensor has it, but a slice may not.
 # TensorRT 10 gives a type as the end of a sentence about the format, and 11 as a word of its own.
 _LAYER_TYPE = re.compile(r"\b(FP32|FP16|BF16|FP8|Float|Half|BFloat16|U?Int\d+|Bool)\b", re.I)
 _TYPE_NAMES = {
@@ -54,11 +54,11 @@ class Engine:
         # On the default stream, TensorRT synchronises the whole device in every call.
         self._stream = torch.cuda.Stream(device)
         self._allocator = _output_allocator(trt, device)
-        self._parts: dict[str, Any] = {"allocator": self._allocator}
-        weakref.finalize(self, _release, self._parts, self._stream)
+        self._objects: dict[str, Any] = {"allocator": self._allocator}
+        weakref.finalize(self, _release, self._objects, self._stream)
         with torch.cuda.device(device):
             self._load(plan)
-        engine = self._parts["engine"]
+        engine = self._objects["engine"]
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._dtypes = {name: _DTYPES[engine.get_tensor_dtype(name).name] for name in names}
         self._on_host = {
@@ -69,7 +69,7 @@ class Engine:
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        trt, context, device = self._trt, self._parts["context"], self._device
+        trt, context, device = self._trt, self._objects["context"], self._device
         with torch.cuda.device(device):
             buffers = {
                 name: _bindable(tensor.to(device, self._dtypes[name]))
@@ -82,7 +82,7 @@ class Engine:
                 if -1 not in (shape := self._shapes[name]):
                     place = "cpu" if name in self._on_host else device
                     buffers[name] = torch.empty(shape, dtype=self._dtypes[name], device=place)
-            # An empty tensor has no address, and TensorRT takes none for "not set".
+            # An empty tensor has no address, and TensorRT reads a null one as "not set".
             bound = {name: t if t.numel() else t.new_empty(1) for name, t in buffers.items()}
             for name, tensor in bound.items():
                 checked(trt, context.set_tensor_address(name, tensor.data_ptr()), "bind a buffer")
@@ -102,35 +102,39 @@ class Engine:
             ]
 
     def layers(self) -> Counter[str]:
-        """What the engine inspector lists, each with its result's type where that is given."""
+        """List the engine's layers, each with its result's type where the inspector gives it."""
         trt = self._trt
         with torch.cuda.device(self._device):
-            inspector = checked(trt, self._parts["engine"].create_engine_inspector(), "inspect it")
-            inspector.execution_context = self._parts["context"]
+            inspector = checked(
+                trt, self._objects["engine"].create_engine_inspector(), "inspect it"
+            )
+            inspector.execution_context = self._objects["context"]
             report = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
         layers = json.loads(checked(trt, report, "list the layers"), strict=False)["Layers"]
         return Counter(map(_layer_name, layers))
 
     def _load(self, plan: bytes) -> None:
-        trt, parts = self._trt, self._parts
-        parts["runtime"] = runtime = create(trt, "Runtime")
+        trt, objects = self._trt, self._objects
+        objects["runtime"] = runtime = create(trt, "Runtime")
         engine = runtime.deserialize_cuda_engine(plan)
         if engine is None and trt.__name__ == RTX:
-            _require_fitting(trt, runtime.get_engine_validity(plan)[1])
-        parts["engine"] = checked(trt, engine, "load the engine")
+            _require_compatible(trt, runtime.get_engine_validity(plan)[1])
+        objects["engine"] = checked(trt, engine, "load the engine")
         if trt.__name__ == RTX:
             # By default a new shape runs a slower stand-by kernel while its own is being built.
-            parts["config"] = config = checked(trt, engine.create_runtime_config(), "configure it")
+            objects["config"] = config = checked(
+                trt, engine.create_runtime_config(), "configure it"
+            )
             strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             config.dynamic_shapes_kernel_specialization_strategy = strategy
             context = engine.create_execution_context(config)
         else:
             context = engine.create_execution_context()
-        parts["context"] = checked(trt, context, "create a context")
+        objects["context"] = checked(trt, context, "create a context")
         context.nvtx_verbosity = trt.ProfilingVerbosity.NONE  # The inspector's detail slows calls.
 
     def _set_shapes(self, inputs: dict[str, Tensor]) -> None:
-        trt, context = self._trt, self._parts["context"]
+        trt, context = self._trt, self._objects["context"]
         self._shapes = {}  # Should a step fail, the context holds neither the old nor the new.
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         for name, shape in shapes.items():
@@ -181,7 +185,7 @@ def _output_allocator(trt: Any, device: torch.device) -> Any:
     return Allocator()
 
 
-def _require_fitting(trt: Any, diagnostics: int) -> None:
+def _require_compatible(trt: Any, diagnostics: int) -> None:
     reasons = trt.EngineInvalidityDiagnostics
     if diagnostics & int(reasons.UNSUPPORTED_CC):
         raise Refused(wrong_gpu(trt, logged_errors(trt)))
@@ -189,12 +193,12 @@ def _require_fitting(trt: Any, diagnostics: int) -> None:
         raise Refused(old_driver(trt))
 
 
-def _release(parts: dict[str, Any], stream: torch.cuda.Stream) -> None:
-    """Each part must outlive those made from it, and the context the work that it queued."""
+def _release(objects: dict[str, Any], stream: torch.cuda.Stream) -> None:
+    """Free the newest object first, once the context's queued work has finished."""
     with contextlib.suppress(RuntimeError):  # CUDA has failed, and some call has said so.
         stream.synchronize()
-    while parts:
-        parts.popitem()
+    while objects:
+        objects.popitem()
 
 
 def _layer_name(layer: Any) -> str:

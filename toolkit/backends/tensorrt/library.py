@@ -1,4 +1,4 @@
-"""Which of NVIDIA's builds serves a device, and what it says when a call fails.
+"""Choose among NVIDIA's builds of TensorRT, and turn their failures into exceptions.
 
 TensorRT reports a failure by returning None or False and logging the cause.
 """
@@ -27,7 +27,7 @@ class Refused(RuntimeError):
 
 
 def find_library(device: torch.device) -> tuple[Any, Probe]:
-    """The build that does most on the device, or None, and what it can do there."""
+    """Return the build that can do most on the device, or None, and its probe."""
     # `tensorrt` is preferred, but only `tensorrt-rtx` builds without a GPU.
     order = ("tensorrt", RTX) if device.type == "cuda" else (RTX, "tensorrt")
     found = []
@@ -68,7 +68,7 @@ def _why_it_cannot_run(trt: Any, device: torch.device) -> str:
 
 @functools.cache
 def shared_logger(trt: Any) -> Any:
-    """A logger that keeps errors. TensorRT holds on to the first one, so there is only one."""
+    """Return the one logger, which keeps errors. TensorRT would ignore a second one."""
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
@@ -86,7 +86,7 @@ def shared_logger(trt: Any) -> Any:
 
 
 def logged_errors(trt: Any) -> str:
-    """The errors since the last time of asking. The first ones name the cause."""
+    """Return and clear the logged errors. The first ones name the cause."""
     errors = shared_logger(trt).errors
     text = " ".join("; ".join(errors[:3]).split())[:600]
     errors.clear()
@@ -105,7 +105,7 @@ def checked(trt: Any, result: Any, action: str) -> Any:
 
 
 def create(trt: Any, kind: str) -> Any:
-    """A `Builder` or a `Runtime`. Where C++ returns null, the bindings raise a bare TypeError."""
+    """Create a `Builder` or a `Runtime`. The bindings raise a bare TypeError if that fails."""
     logged_errors(trt)
     try:
         made = getattr(trt, kind)(shared_logger(trt))

@@ -1,4 +1,4 @@
-"""Which plan serves a call. Plans race only inside `tuning()`, so a timed call never tunes."""
+"""Choose a plan for each call. Plans are timed only inside `tuning()`, never in a timed call."""
 
 import contextlib
 import functools
@@ -12,21 +12,21 @@ import torch
 from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
-from toolkit.fusion.kernels.plan import Call, Compiled, Gpu
+from toolkit.fusion.kernels.plan import Call, CompiledPlan, Gpu
 
 # A smaller call takes about as long as its launch, whatever the plan.
 _WORTH_TUNING_BYTES = 2**21
 _TUNING_ROUNDS = 15
-# About half a millisecond, in which the CPU queues a call behind the GPU's back.
+# About half a millisecond, during which the GPU sleeps and the CPU queues a call.
 _HEAD_START_CYCLES = 10**6
 
 Race = dict[str, float]
 """Microseconds by plan name."""
 
-_chosen: dict[Hashable, Compiled] = {}
+_chosen: dict[Hashable, CompiledPlan] = {}
 _raced: dict[Hashable, Race] = {}
 _races: ContextVar[list[Race] | None] = ContextVar("races", default=None)
-_used: ContextVar[Counter[Compiled] | None] = ContextVar("used", default=None)
+_used: ContextVar[Counter[CompiledPlan] | None] = ContextVar("used", default=None)
 
 
 def run(call: Call) -> Any:
@@ -54,7 +54,7 @@ def run(call: Call) -> Any:
 
 @contextlib.contextmanager
 def tuning() -> Iterator[list[Race]]:
-    """Calls in here time all their plans, and keep the fastest for the rest of the process."""
+    """Make calls in this block time all their plans, and keep the fastest from then on."""
     races: list[Race] = []
     token = _races.set(races)
     try:
@@ -64,9 +64,9 @@ def tuning() -> Iterator[list[Race]]:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Counter[Compiled]]:
-    """How often each plan runs in here."""
-    used: Counter[Compiled] = Counter()
+def watching() -> Iterator[Counter[CompiledPlan]]:
+    """Count how often each plan runs in this block."""
+    used: Counter[CompiledPlan] = Counter()
     token = _used.set(used)
     try:
         yield used
@@ -74,12 +74,12 @@ def watching() -> Iterator[Counter[Compiled]]:
         _used.reset(token)
 
 
-def usable(call: Call) -> Iterator[Compiled]:
-    """The plans that this GPU has the resources for, each compiled when it is asked for."""
+def usable(call: Call) -> Iterator[CompiledPlan]:
+    """Compile and yield, one at a time, the plans that this GPU has the resources for."""
     plans, refused = call.planner(call.problem, _gpu(driver.active.get_current_device())), []
     for plan in plans:
         try:
-            yield Compiled(plan, call.tensors)
+            yield CompiledPlan(plan, call.tensors)
         except OutOfResources as error:
             refused.append(f"{plan.name} needs {error.required} of {error.name}")
     if len(refused) == len(plans):
@@ -87,19 +87,19 @@ def usable(call: Call) -> Iterator[Compiled]:
 
 
 def cold_times(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """Each call's median microseconds between two events, taken in turns, with L2 flushed.
+    """Time the calls in turn with L2 flushed, and return each one's median in microseconds.
 
     The GPU is kept busy while the CPU queues a call, so the time has no launch cost in it.
     """
     device = torch.cuda.current_device()
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
-    eraser = torch.empty(4 * cache_bytes, dtype=torch.uint8, device=device)
+    flush_buffer = torch.empty(4 * cache_bytes, dtype=torch.uint8, device=device)
     marks: list[list[Any]] = [[] for _ in calls]
     for _ in range(1 + rounds):
         for call, pairs in zip(calls, marks, strict=True):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda._sleep(_HEAD_START_CYCLES)
-            eraser.zero_()
+            flush_buffer.zero_()
             start.record()
             call()
             end.record()
@@ -119,7 +119,7 @@ def _is_worth_tuning(call: Call) -> bool:
     return size >= _WORTH_TUNING_BYTES and not torch.cuda.is_current_stream_capturing()
 
 
-def _race(call: Call) -> tuple[Compiled, Race]:
+def _race(call: Call) -> tuple[CompiledPlan, Race]:
     runners = list(usable(call))
     times = cold_times(
         [functools.partial(runner, call.tensors) for runner in runners], _TUNING_ROUNDS

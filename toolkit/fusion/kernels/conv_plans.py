@@ -1,4 +1,4 @@
-"""From the arguments of `fused_conv3d` to the plans worth trying."""
+"""List the plans worth trying for a call of `fused_conv3d`."""
 
 import math
 from collections.abc import Sequence
@@ -66,16 +66,16 @@ def plans(problem: Problem, gpu: Gpu) -> list[Plan]:
     filters, channels, *kernel = problem.weight
     span = (kernel[2] - 1) * problem.dilation[2] + problem.stride[2]
     if channels >= _DOT_CHANNELS or span > _MOST_CELLS:
-        return _products(problem)
-    direct = _directs(problem, gpu)
+        return _gemm_plans(problem)
+    direct = _direct_plans(problem, gpu)
     per_group = filters * channels // problem.x[1]
     if per_group < 8:
         return direct
-    products = _products(problem)
+    products = _gemm_plans(problem)
     return [*products, direct[0]] if channels >= 4 else [*direct, products[0]]
 
 
-def _directs(problem: Problem, gpu: Gpu) -> list[Plan]:
+def _direct_plans(problem: Problem, gpu: Gpu) -> list[Plan]:
     (depth, _, width), stride = problem.weight[2:], problem.stride
     rolls = stride[0] == problem.dilation[0] == 1 and depth * width <= _MOST_PRODUCTS
     roll = depth if rolls and depth <= _MOST_SUMS else 1
@@ -93,11 +93,11 @@ def _directs(problem: Problem, gpu: Gpu) -> list[Plan]:
     waves, least = (blocks(each * gpu.processors, threads) for each in (4096, 256))
     runs = min(max(min(waves, planes // max(1, 2 * (roll - 1))), least), planes)
     choices = [(vector, runs, 4), (vector, blocks(runs, 3), 2), (max(1, vector // 2), runs, 4)]
-    found = (_direct(problem, roll, *choice) for choice in choices)
+    found = (_direct_plan(problem, roll, *choice) for choice in choices)
     return list({plan.name: plan for plan in found}.values())
 
 
-def _direct(problem: Problem, roll: int, vector: int, runs: int, warps: int) -> Plan:
+def _direct_plan(problem: Problem, roll: int, vector: int, runs: int, warps: int) -> Plan:
     batch, filters, depth, height, width = problem.y
     run = blocks(depth, runs)
     lanes = batch * blocks(depth, run) * height * (width // vector)
@@ -117,15 +117,15 @@ def _direct(problem: Problem, roll: int, vector: int, runs: int, warps: int) -> 
     return Plan(f"direct {run}x{vector} w{warps}", (launch,))
 
 
-def _products(problem: Problem) -> list[Plan]:
+def _gemm_plans(problem: Problem) -> list[Plan]:
     if problem.dtype.itemsize == 2:
         tiles = [(128, 64, 32, 4), (128, 128, 32, 8), (64, 64, 64, 4)]
     else:
         tiles = [(64, 64, 16, 4), (128, 64, 16, 8)]
-    return list({plan.name: plan for plan in (_product(problem, *t) for t in tiles)}.values())
+    return list({plan.name: plan for plan in (_gemm_plan(problem, *t) for t in tiles)}.values())
 
 
-def _product(problem: Problem, positions: int, filters: int, channels: int, warps: int) -> Plan:
+def _gemm_plan(problem: Problem, positions: int, filters: int, channels: int, warps: int) -> Plan:
     values = _values(problem)
     per_group, weights = values["FILTERS"] // values["GROUPS"], math.prod(problem.weight)
     filters, channels = block(per_group, 16, filters), block(values["CHANNELS"], 16, channels)

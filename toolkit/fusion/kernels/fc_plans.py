@@ -1,4 +1,4 @@
-"""From the arguments of `fused_fc_add_layer_norm` to the plans worth trying."""
+"""List the plans worth trying for a call of `fused_fc_add_layer_norm`."""
 
 from typing import Any, NamedTuple
 
@@ -44,8 +44,8 @@ class Tile(NamedTuple):
         return f"{self.m}x{self.n}x{self.k} w{self.warps} s{self.stages}"
 
 
-# By the bytes of an operand. 16-bit tiles of 64 rows or more run on Hopper's wgmma. The last of
-# each fits the 99 KiB of shared memory of the smallest GPUs since Ampere.
+# The keys are an operand's bytes. 16-bit tiles of 64 rows or more run on Hopper's wgmma. The last
+# of each group fits the 99 KiB of shared memory of the smallest GPUs since Ampere.
 _TILES = {
     2: (
         Tile(128, 256, 64, 8, 3),
@@ -100,30 +100,30 @@ def _row(tensor: Tensor | None, n: int) -> Tensor | None:
 
 
 def plans(problem: Problem, gpu: Gpu) -> list[Plan]:
-    tiles = list(dict.fromkeys(_fitted(tile, problem) for tile in _TILES[problem.dtype.itemsize]))
-    owning = [_owning(problem, tile) for tile in tiles]
-    small = _fitted(Tile(_FEW_ROWS, 256, 32, 4, 2), problem)
+    tiles = list(dict.fromkeys(_shrink(tile, problem) for tile in _TILES[problem.dtype.itemsize]))
+    whole_rows = [_whole_rows(problem, tile) for tile in tiles]
+    small = _shrink(Tile(_FEW_ROWS, 256, 32, 4, 2), problem)
     if problem.dtype.itemsize == 8:
         small = small._replace(n=min(small.n, 64))
     if blocks(problem.m, 64) >= gpu.processors:
         splits = [_split(problem, tile) for tile in tiles if tile.m == tiles[0].m]
         if problem.n > max(tile.n for tile in tiles):
-            return [*splits, *owning]
-        return [*_resident(problem, gpu), *owning, splits[0]]
+            return [*splits, *whole_rows]
+        return [*_resident(problem, gpu), *whole_rows, splits[0]]
     # Too few rows to give each processor a large tile.
-    narrow = _fitted(Tile(64, 64, 128 // problem.dtype.itemsize, 4, 3), problem)
-    few = [_owning(problem, small), _split(problem, narrow)]
-    return [*(few if problem.n <= small.n else few[::-1]), owning[-1]]
+    narrow = _shrink(Tile(64, 64, 128 // problem.dtype.itemsize, 4, 3), problem)
+    few = [_whole_rows(problem, small), _split(problem, narrow)]
+    return [*(few if problem.n <= small.n else few[::-1]), whole_rows[-1]]
 
 
-def _fitted(tile: Tile, problem: Problem) -> Tile:
-    """No larger than the problem, down to the 16 that `tl.dot` needs."""
+def _shrink(tile: Tile, problem: Problem) -> Tile:
+    """Shrink the tile to the problem, but not below the 16 that `tl.dot` needs."""
     m, n = block(problem.m, 16, tile.m), block(problem.n, 16, tile.n)
     warps = tile.warps if m * n >= 8192 else 4
     return Tile(m, n, block(problem.k, 16, tile.k), warps, tile.stages)
 
 
-def _owning(problem: Problem, tile: Tile) -> Plan:
+def _whole_rows(problem: Problem, tile: Tile) -> Plan:
     launch = _launch(fc_kernels.fc_add_layer_norm_kernel, blocks(problem.m, tile.m), problem, tile)
     return Plan(f"rows {tile}", (launch,))
 

@@ -1,4 +1,4 @@
-"""From the arguments of `fused_instance_norm` to the plans worth trying."""
+"""List the plans worth trying for a call of `fused_instance_norm`."""
 
 import math
 from typing import Any, NamedTuple
@@ -29,8 +29,8 @@ class Problem(NamedTuple):
     epsilon: float
 
 
-class Walk(NamedTuple):
-    """How a program goes over a chunk."""
+class Tiling(NamedTuple):
+    """How a program divides a chunk into tiles."""
 
     block: int
     steps: int
@@ -70,19 +70,22 @@ def prepare(
 
 def plans(problem: Problem, gpu: Gpu) -> list[Plan]:
     # Registers run out sooner for float64, and for scalar loads, which each need an address.
-    roomy = problem.dtype.itemsize < 8 and vector_width(problem.dtype, problem.size) > 1
-    if problem.size <= _LARGEST_TILE // (1 if roomy else 2):
+    has_spare_registers = (
+        problem.dtype.itemsize < 8 and vector_width(problem.dtype, problem.size) > 1
+    )
+    if problem.size <= _LARGEST_TILE // (1 if has_spare_registers else 2):
         return list({p.name: p for p in (_whole(problem, each) for each in (16, 32))}.values())
-    tile = min(4096, 16384 // problem.dtype.itemsize) // (1 if roomy else 2)
+    tile = min(4096, 16384 // problem.dtype.itemsize) // (1 if has_spare_registers else 2)
     found = [
-        _two_launches(problem, Walk(tile, 8, 4, 3)),
-        _two_launches(problem, Walk(tile, 2, 4, 1)),
+        _two_launches(problem, Tiling(tile, 8, 4, 3)),
+        _two_launches(problem, Tiling(tile, 2, 4, 1)),
     ]
-    for walk, each in ((Walk(tile, 4, 4, 3), 3), (Walk(tile, 2, 4, 1), 6)):
-        found.append(_trailing(problem, walk, each * gpu.processors))
+    for tiling, each in ((Tiling(tile, 4, 4, 3), 3), (Tiling(tile, 2, 4, 1), 6)):
+        found.append(_trailing(problem, tiling, each * gpu.processors))
     if problem.instances >= gpu.processors:
         wide = [
-            _rereading(problem, Walk(n * tile, 0, 4 * n, stages)) for n, stages in ((4, 3), (2, 4))
+            _rereading(problem, Tiling(n * tile, 0, 4 * n, stages))
+            for n, stages in ((4, 3), (2, 4))
         ]
         found = [*wide, *found] if problem.size <= 2**17 else [*found, wide[0]]
     return list({plan.name: plan for plan in found}.values())
@@ -98,48 +101,50 @@ def _whole(problem: Problem, per_thread: int) -> Plan:
     return Plan(f"whole {rows}x{width} w{warps}", (launch,))
 
 
-def _rereading(problem: Problem, walk: Walk) -> Plan:
-    walk = walk._replace(steps=blocks(problem.size, walk.block))
-    kernel, values = norm_kernels.instance_norm_rereading_kernel, _walking(problem, walk)
-    return Plan(f"rereading {walk}", (Launch(kernel, problem.instances, values, walk.warps),))
+def _rereading(problem: Problem, tiling: Tiling) -> Plan:
+    tiling = tiling._replace(steps=blocks(problem.size, tiling.block))
+    kernel, values = norm_kernels.instance_norm_rereading_kernel, _tiled_values(problem, tiling)
+    return Plan(f"rereading {tiling}", (Launch(kernel, problem.instances, values, tiling.warps),))
 
 
-def _two_launches(problem: Problem, walk: Walk) -> Plan:
-    walk = _with_few_chunks(problem, walk)
-    values = _walking(problem, walk)
+def _two_launches(problem: Problem, tiling: Tiling) -> Plan:
+    tiling = _with_few_chunks(problem, tiling)
+    values = _tiled_values(problem, tiling)
     programs = problem.instances * values["chunks"]
     kernels = norm_kernels.instance_norm_statistics_kernel, norm_kernels.instance_norm_apply_kernel
-    launches = tuple(Launch(kernel, programs, values, walk.warps) for kernel in kernels)
-    return Plan(f"two launches {walk}", launches, _partials(problem, programs))
+    launches = tuple(Launch(kernel, programs, values, tiling.warps) for kernel in kernels)
+    return Plan(f"two launches {tiling}", launches, _partials(problem, programs))
 
 
-def _trailing(problem: Problem, walk: Walk, slack: int) -> Plan:
+def _trailing(problem: Problem, tiling: Tiling, slack: int) -> Plan:
     """With `slack` near the number of programs that run at once, hardly any of them waits."""
-    walk = _with_few_chunks(problem, walk)
-    values = _walking(problem, walk)
+    tiling = _with_few_chunks(problem, tiling)
+    values = _tiled_values(problem, tiling)
     total = problem.instances * values["chunks"]
     lag = min(values["chunks"] + slack, total)
     kernel = norm_kernels.instance_norm_trailing_kernel
-    launch = Launch(kernel, total + lag, values | {"lag": lag}, walk.warps)
-    name = f"trailing {walk} lag {lag}"
+    launch = Launch(kernel, total + lag, values | {"lag": lag}, tiling.warps)
+    name = f"trailing {tiling} lag {lag}"
     return Plan(name, (launch,), _partials(problem, total), counters=1 + problem.instances)
 
 
-def _with_few_chunks(problem: Problem, walk: Walk) -> Walk:
-    return walk._replace(steps=max(walk.steps, blocks(problem.size, walk.block * _MOST_CHUNKS)))
+def _with_few_chunks(problem: Problem, tiling: Tiling) -> Tiling:
+    return tiling._replace(
+        steps=max(tiling.steps, blocks(problem.size, tiling.block * _MOST_CHUNKS))
+    )
 
 
 def _partials(problem: Problem, chunks: int) -> dict[str, tuple[int, torch.dtype]]:
     return {"partials": (2 * chunks, sum_dtype(problem.dtype))}
 
 
-def _walking(problem: Problem, walk: Walk) -> dict[str, Any]:
-    chunks = blocks(problem.size, walk.block * walk.steps)
+def _tiled_values(problem: Problem, tiling: Tiling) -> dict[str, Any]:
+    chunks = blocks(problem.size, tiling.block * tiling.steps)
     return _values(problem) | {
         "chunks": chunks,
-        "steps": walk.steps,
-        "BLOCK": walk.block,
-        "STAGES": walk.stages,
+        "steps": tiling.steps,
+        "BLOCK": tiling.block,
+        "STAGES": tiling.stages,
         "CHUNKS": block(chunks, 32, _MOST_CHUNKS),
     }
 

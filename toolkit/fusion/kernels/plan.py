@@ -48,13 +48,13 @@ class Call(NamedTuple):
     planner: Callable[[Any, Gpu], list[Plan]]
     """Gives the plans for `problem`, the likeliest first."""
     problem: Hashable
-    """All that the plans depend on."""
+    """Everything that the plans depend on."""
     tensors: Tensors
-    """By the kernels' parameter names. `y` is the main result."""
+    """The keys are the kernels' parameter names. `y` is the main result."""
     result: Any
 
 
-class Compiled:
+class CompiledPlan:
     """A plan compiled for tensors of these dtypes and alignments, to call with any like them.
 
     It skips Triton's own dispatch, which would inspect some thirty arguments on every call.
@@ -81,7 +81,7 @@ class Compiled:
             run(*map(tensors.get, names), *values)
 
     def _with_scratch(self, tensors: Tensors) -> Tensors:
-        """Fresh for each call, so that streams and CUDA graphs never share any."""
+        """Allocate new scratch for each call, so that streams and CUDA graphs never share it."""
         plan, y = self.plan, tensors["y"]
         assert y is not None
         for name, (size, dtype) in plan.scratch.items():
@@ -96,7 +96,7 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def types(dtype: torch.dtype, *extents: int) -> dict[str, Any]:
-    """The kernels' SUM and INDEX types. 64-bit offsets cost registers, so only big tensors pay."""
+    """Choose the SUM and INDEX types. Only big tensors get 64-bit offsets, which cost registers."""
     return {
         "SUM": tl.float64 if dtype == torch.float64 else tl.float32,
         "INDEX": tl.int64 if max(extents) > _LARGEST_32_BIT_OFFSET else tl.int32,

@@ -85,4 +85,4 @@ define(
     _cuda,
     _fake_stats,
 )
-FUSED = torch.ops.opgauge.fused_fc_add_layer_norm
+FC_ADD_LAYER_NORM = torch.ops.opgauge.fused_fc_add_layer_norm
