@@ -81,3 +81,20 @@ def test_a_full_disk_is_not_blamed_on_the_model(exporter, monkeypatch):
     with pytest.raises(torch.onnx.OnnxExporterError) as caught:
         OnnxRuntime().compile(program_of(torch.sinh, X))
     assert is_disk_full(caught.value)
+
+
+def test_a_full_disk_shows_behind_a_write_that_the_runtime_does_not_explain(monkeypatch):
+    def fail(*args):
+        raise RuntimeError("Failed to write")
+
+    def write_to_full_disk(*args):
+        raise OSError(errno.ENOSPC, "")
+
+    compiled = OnnxRuntime().compile(program_of(torch.cosh, X))
+    monkeypatch.setattr(OnnxRuntime, "_session", fail)
+    with pytest.raises(RuntimeError, match="Failed to write"):
+        compiled.inspect(lambda: None)
+    monkeypatch.setattr("pathlib.Path.write_bytes", write_to_full_disk)
+    with pytest.raises(OSError) as caught:
+        compiled.inspect(lambda: None)
+    assert is_disk_full(caught.value)

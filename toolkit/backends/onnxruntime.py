@@ -144,7 +144,12 @@ class OnnxRuntime(Backend):
 
         with tempfile.TemporaryDirectory() as folder:
             optimised = Path(folder) / "optimised.onnx"
-            self._session(model.path, program, optimised)
+            try:
+                self._session(model.path, program, optimised)
+            except Exception:
+                # ONNX Runtime does not say why a write failed. On a full disk, this one does.
+                optimised.with_name("probe").write_bytes(bytes(2**20))
+                raise
             nodes = list(onnx.load(optimised, load_external_data=False).graph.node)
         widened = {
             node.op_type: None
