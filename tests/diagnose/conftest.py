@@ -1,5 +1,6 @@
 import contextlib
 import uuid
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,8 +25,8 @@ class InProcess(contextlib.ExitStack):
             backend, precision, timed=False
         )
         names = {"case": case.name, "backend": backend.name, "precision": precision.name}
-        outcome.row |= names | {"run_id": self.run_id, "trial_key": uuid.uuid4().hex}
-        return outcome
+        keys = {"run_id": self.run_id, "trial_key": uuid.uuid4().hex}
+        return replace(outcome, row=outcome.row | names | keys)
 
     def keep(self, outcome):
         database.append(self.store, outcome)

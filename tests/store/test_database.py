@@ -23,8 +23,9 @@ def store(tmp_path):
     return path
 
 
-def outcome(key, **row):
-    return Outcome({"run_id": "r", "trial_key": key, "created_at": datetime.now(UTC), **row})
+def outcome(key, details=None, **row):
+    row = {"run_id": "r", "trial_key": key, "created_at": datetime.now(UTC), **row}
+    return Outcome(row, details or {})
 
 
 def test_columns_keep_their_types_whether_empty_or_full(store):
@@ -52,8 +53,8 @@ def test_text_stays_text(store, name):
 
 
 def test_a_row_and_its_details_are_committed_together_or_not_at_all(store):
-    good, bad = outcome("a", case="c"), outcome("b")
-    good.details, bad.details = {"steps": [{"step": 1, "loss": 0.5}]}, {"steps": [{"step": "x"}]}
+    good = outcome("a", {"steps": [{"step": 1, "loss": 0.5}]}, case="c")
+    bad = outcome("b", {"steps": [{"step": "x"}]})
     database.append(store, good)
     with pytest.raises(ValueError, match="invalid literal"):
         database.append(store, bad)
@@ -63,9 +64,8 @@ def test_a_row_and_its_details_are_committed_together_or_not_at_all(store):
 
 def test_chosen_columns_and_trials_are_that_part_of_the_whole(store):
     for run, key in [("r", "a"), ("r", "b"), ("s", "a")]:
-        trial = outcome(key, run_id=run, case=run + key, error=0.1)
-        trial.details = {"steps": [{"step": 2}, {"step": 1}]}
-        database.append(store, trial)
+        details = {"steps": [{"step": 2}, {"step": 1}]}
+        database.append(store, outcome(key, details, run_id=run, case=run + key, error=0.1))
     assert tk.load(store, columns=["error", "case"]).equals(tk.load(store)[["error", "case"]])
     assert tk.load(store, trial_key="a")["case"].tolist() == ["ra", "sa"]
     steps = tk.load(store, "steps", run_id="s", trial_key="a", columns=["step", "case"])
@@ -155,9 +155,7 @@ def test_a_store_of_format_1_opens_whole_and_takes_more_rows(tmp_path):
     assert path.read_bytes() == Path(__file__).with_name("format-1.db").read_bytes()
     database.prepare(path)
     assert all(tk.load(path, table).equals(rows) for table, rows in before.items())
-    new = outcome("new", tool="explain")
-    new.details = {"blame": [{"module": "conv"}]}
-    database.append(path, new)
+    database.append(path, outcome("new", {"blame": [{"module": "conv"}]}, tool="explain"))
     assert tk.load(path)["tool"].tolist() == ["", "", "explain"]
     assert tk.load(path, "blame")["module"].tolist() == ["conv"]
 

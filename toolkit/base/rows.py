@@ -1,7 +1,7 @@
-"""What a trial yields: a status, a row and detail records. `store/schema.py` lists the columns."""
+"""A trial's result: its status, row and detail records. `store/schema.py` lists the columns."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 STATUSES = {
     "ok": "it ran, and rounding explains the error",
@@ -16,7 +16,7 @@ STATUSES = {
     "crash": "it killed its worker",
     "timeout": "it ran too long",
 }
-"""Where several apply, the later one wins."""
+"""If several statuses apply, the row gets the one that is listed last."""
 
 FAILURES = ("inaccurate", "nonfinite", "fallback", "error", "crash", "timeout")
 """The statuses that fail `opgauge sweep --check`."""
@@ -30,7 +30,22 @@ Record = dict[str, Any]
 """Values by column name."""
 
 
-@dataclass
+@dataclass(frozen=True)
+class Cause:
+    """What went wrong in a trial, for code that must tell one failure from another."""
+
+    kind: Literal["exception", "exit", "fallback", "stale", "mismatch", "values"]
+    """`mismatch` is a wrong shape, dtype or number of results. `values` is wrong numbers."""
+    subject: str = ""
+    """The exception's type, the signal or exit status, the eager ops, or `output` or `derived`."""
+    text: str = ""
+    """The exception's own text."""
+    file: str = ""
+    line: int = 0
+    """With `file`, where the exception was raised."""
+
+
+@dataclass(frozen=True)
 class Outcome:
     """A trial's row and its detail records. A column that is left out is empty."""
 
@@ -38,3 +53,5 @@ class Outcome:
     details: dict[str, list[Record]] = field(default_factory=dict)
     retry: bool = False
     """The machine's state caused the result, as a full disk does, so `resume` must not reuse it."""
+    cause: Cause | None = None
+    """It is not stored. It is None if the trial passed, or if its status and stage say it all."""

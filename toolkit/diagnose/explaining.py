@@ -1,6 +1,7 @@
 """`explain`: which submodule causes a trial's error, and at which op it starts."""
 
 import math
+from dataclasses import replace
 
 import pandas as pd
 import torch
@@ -86,7 +87,7 @@ def explain(
                 sentences = [about] if at_fault else [*sentences, about]
             elif compiler.name != "eager":
                 sentences.append("The ranking is that of eager PyTorch; nothing was bisected.")
-            outcome.details["blame"] = records
+            outcome = replace(outcome, details=outcome.details | {"blame": records})
         finally:
             session.keep(outcome)
     frame = pd.DataFrame(records)

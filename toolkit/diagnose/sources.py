@@ -14,7 +14,7 @@ import toolkit
 
 _OURS = Path(toolkit.__file__).parent
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{_OURS}/")
-_MODELS = (f"{_OURS / 'ops'}/", f"{_OURS / 'cases' / 'families'}/")
+BUILT_IN_MODELS = (f"{_OURS / 'ops'}/", f"{_OURS / 'cases' / 'families'}/")
 _LAYERS = f"{Path(torch.__file__).parent / 'nn' / 'modules'}/"
 _RUNNERS = ("run", "_run")
 
@@ -42,7 +42,7 @@ def _users(frames: Iterable[tuple[FrameType, int]]) -> Source:
     layer = Source()
     for frame, line in frames:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
-        if file.startswith(_MODELS) or not file.startswith(_LIBRARIES):
+        if file.startswith(BUILT_IN_MODELS) or not file.startswith(_LIBRARIES):
             return Source(file, line)
         if file.startswith(f"{_OURS}/") and function in _RUNNERS:
             break

@@ -1,7 +1,7 @@
 """What a sweep and its workers send each other."""
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -129,5 +129,6 @@ def as_error(cause: Failure) -> Exception:
     return WorkerFailed(cause.status, cause.message)
 
 
-def as_outcome(cause: Failure) -> Outcome:
-    return failure(cause.status, cause.stage, cause.message, cause.traceback)
+def as_outcome(failed: Failure) -> Outcome:
+    outcome = failure(failed.status, failed.stage, failed.message, failed.traceback)
+    return replace(outcome, cause=failed.cause)

@@ -34,9 +34,9 @@ class Session:
         self.settings, self.store = settings, database.store_path(store)
         self.device, self.run_id = machine.find_device(settings.device), database.new_run_id()
         self._run, self._lock = Run(self.run_id, tool, settings), TimingLock()
-        database.prepare(self.store)
         self._executor = LocalExecutor(self.device)
         self._kept: set[str] = set()
+        self._has_store = False
         self._latest: tuple[Case | CaseFile, PlannedCase] | None = None
 
     def __enter__(self) -> Self:
@@ -87,5 +87,8 @@ class Session:
             (planned,) = plan_cases([factory], settings, self._executor.worker.describe)
             if planned.failure:
                 raise as_error(planned.failure)
+            if not self._has_store:  # A case that is refused must leave no store behind.
+                database.prepare(self.store)
+                self._has_store = True
             self._latest = case, planned
         return self._latest[1]

@@ -10,7 +10,7 @@ from typing import Any
 from toolkit.backends.registry import cache_environment
 from toolkit.base.home import IN_WORKER
 from toolkit.base.precisions import Precision
-from toolkit.base.rows import Outcome
+from toolkit.base.rows import Cause, Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.description import Description
 from toolkit.cases.files import CaseFile, import_paths
@@ -170,10 +170,11 @@ class Worker:
             limit = loading.START_UP_S if stage == "setup" else timeout
             advice = "raise the timeout or shrink the case"
             lost = Failure("timeout", stage, f"It was stopped after {limit:g} s: {advice}.")
-        except Ended:
+        except Ended as ended:
             remedies = "look for an exit in the model", "try another backend or precision"
             message = process.describe_exit("The worker", *remedies)
-            lost = Failure("crash", stage, message, loading.last_stack(self._case))
+            cause = Cause("exit", ended.signal_name or f"exit status {ended.status}")
+            lost = Failure("crash", stage, message, loading.last_stack(self._case), cause=cause)
         self._stop()
         return provisional or lost
 

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from toolkit.backends.contract import Unsupported
 from toolkit.base.errors import is_disk_full, summarise
+from toolkit.base.rows import Cause
 from toolkit.trial.health import is_out_of_memory
 from toolkit.trial.records import Failure
 from toolkit.trial.reference import ModelError
@@ -31,10 +32,10 @@ def describe_failure(error: BaseException, stage: str) -> Failure:
     if isinstance(error, ModelError):
         template, place = _BAD_INPUTS, error.place
         error = error.error
-    details = format_traceback(error)
+    details, cause = format_traceback(error), root_cause(error)
     if is_disk_full(error):
         message = _DISK_FULL.format(summarise(error.__cause__ or error))
-        return Failure("error", stage, message, details, retry=True)
+        return Failure("error", stage, message, details, retry=True, cause=cause)
     if is_out_of_memory(error):
         status, message = "crash", _OUT_OF_MEMORY.format(summarise(error.__cause__ or error))
     elif isinstance(error, Unsupported):
@@ -43,7 +44,19 @@ def describe_failure(error: BaseException, stage: str) -> Failure:
         status, message = "unsupported", _FAILED_TO_RUN.format(summarise(error))
     else:
         status, message = "error", template.format(summarise(error), place)
-    return Failure(status, stage, message, details)
+    return Failure(status, stage, message, details, cause=cause)
+
+
+def root_cause(error: BaseException) -> Cause:
+    """Describe the first exception of a `raise ... from` chain."""
+    seen = {id(error)}
+    while error.__cause__ is not None and id(error.__cause__) not in seen:
+        error = error.__cause__
+        seen.add(id(error))
+    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    file, line = places[-1] if places else ("", 0)
+    text = Text.from_ansi(str(error)[:_LONGEST_ENTRY]).plain
+    return Cause("exception", type(error).__name__, text, file, line)
 
 
 def format_traceback(error: BaseException) -> str:

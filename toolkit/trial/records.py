@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from toolkit.backends.contract import Compiled, Evidence
 from toolkit.base.precisions import Precision
-from toolkit.base.rows import Record
+from toolkit.base.rows import Cause, Record
 from toolkit.cases.frozen import InputSet
 from toolkit.judge.accuracy import Verdict
 from toolkit.judge.modes import Forward, Observation
@@ -25,6 +25,7 @@ class Failure:
     message: str
     traceback: str = ""
     retry: bool = False
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from toolkit.backends.contract import Evidence
-from toolkit.base.rows import Outcome, Record, worst_status
+from toolkit.base.rows import Cause, Outcome, Record, worst_status
 from toolkit.cases.frozen import InputSet
 from toolkit.judge.accuracy import Verdict
 from toolkit.judge.modes import Observation
@@ -40,7 +40,7 @@ def make_outcome(known: Preparation, result: Finished | BuiltOnly | Failure) -> 
         "bytes": known.eager.bytes,
     }
     if isinstance(result, Failure):
-        return Outcome(row | _failure_columns(result), retry=result.retry)
+        return Outcome(row | _failure_columns(result), retry=result.retry, cause=result.cause)
     if isinstance(result, BuiltOnly):
         built = {
             "status": "built",
@@ -50,16 +50,33 @@ def make_outcome(known: Preparation, result: Finished | BuiltOnly | Failure) -> 
         }
         return Outcome(row | _compile_columns(result.evidence, result.build.seconds) | built)
     evidence = result.inspection.evidence
+    columns = _finished_columns(known, result)
     return Outcome(
-        row | _finished_columns(known, result),
+        row | columns,
         _details(result),
         retry=isinstance(evidence, Failure) and evidence.retry,
+        cause=_cause(result, columns["status"]),
     )
 
 
 def failure(status: str, stage: str, message: str, traceback: str = "") -> Outcome:
     """The outcome of a trial that has no measurements, such as one whose worker died."""
     return Outcome(_failure_columns(Failure(status, stage, message, traceback)))
+
+
+def _cause(trial: Finished, status: str) -> Cause | None:
+    evidence = trial.inspection.evidence
+    if isinstance(evidence, Failure):
+        return evidence.cause
+    if status == "fallback":
+        return Cause("fallback", ", ".join(sorted(evidence.fallback)))
+    if status not in ("inaccurate", "nonfinite"):
+        return None
+    wrong = [f for f in _combined(trial.judgement.checks).findings if f.status == status]
+    if not wrong:  # The first results were right, and a later one was not.
+        return Cause("stale")
+    kind = "output" if wrong[0].is_output else "derived"
+    return Cause("mismatch" if any(f.mismatch for f in wrong) else "values", kind)
 
 
 def _failure_columns(failed: Failure) -> Record:

@@ -4,6 +4,7 @@ import ast
 import os
 import runpy
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import toolkit as tk
 from tests.analysis.rows import python
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import PRECISIONS
-from toolkit.base.rows import Outcome
+from toolkit.base.rows import Cause, Outcome
 from toolkit.base.settings import MODES, Settings
 from toolkit.cases.catalog import FAMILIES
 from toolkit.cases.frozen import FrozenCase
@@ -28,9 +29,10 @@ CPU = torch.device("cpu")
 
 def written(folder, case, backend="eager", precision="fp32", mode="forward", outcome=None):
     outcome = outcome or Outcome({"status": "error", "message": "It broke."})
-    outcome.row |= {"stage": "run", "mode": mode, "device": "cpu", "machine": "Test", "seed": 0}
-    outcome.row |= {"family": case._origin.family, "target": case.name}
-    outcome.row |= {"versions": {"backend": "tensorrt_rtx 1"}, "params": {"steps": 5, "lr": 0.1}}
+    row = {"stage": "run", "mode": mode, "device": "cpu", "machine": "Test", "seed": 0}
+    row |= {"family": case._origin.family, "target": case.name}
+    row |= {"versions": {"backend": "tensorrt_rtx 1"}, "params": {"steps": 5, "lr": 0.1}}
+    outcome = replace(outcome, row=outcome.row | row)
     text = case_file_text(case, outcome, find_backend(backend), PRECISIONS[precision])
     return write_new(folder, "found", text)
 
@@ -71,8 +73,8 @@ def test_the_file_has_the_same_data_and_results_for_many_examples(family, tmp_pa
 def test_the_script_computes_what_a_trial_does(mode, precision, tmp_path):
     (case,) = tk.grid("conv_norm_pool", shape=(2, 2, 6, 5))
     wanted = observed(case, precision, mode)
-    outcome = Outcome({"status": "error", "message": ""})
-    outcome.details["steps"] = [{"loss_scale": step.loss_scale} for step in wanted.steps]
+    steps = [{"loss_scale": step.loss_scale} for step in wanted.steps]
+    outcome = Outcome({"status": "error", "message": ""}, {"steps": steps})
     main = runpy.run_path(str(written(tmp_path, case, "eager", precision, mode, outcome)))["main"]
     main.__globals__["check"] = lambda names, _, actual, limits: dict(
         zip(names, actual, strict=True)
@@ -138,7 +140,7 @@ def test_a_message_stays_text_and_only_torch_is_imported(tmp_path):
 
 def test_the_file_of_a_stale_result_does_not_promise_to_show_it(tmp_path):
     (case,) = tk.grid("softmax_linear", hidden=2, batch=1)
-    stale = Outcome({"status": "inaccurate", "message": "Other inputs gave the same result."})
+    stale = Outcome({"status": "inaccurate", "message": "It is stale."}, cause=Cause("stale"))
     assert "only a sweep shows" in written(tmp_path, case, outcome=stale).read_text()
     assert "only a sweep shows" not in written(tmp_path, case).read_text()
 

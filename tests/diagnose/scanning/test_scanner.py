@@ -9,11 +9,9 @@ import pytest
 import toolkit as tk
 from tests.analysis.rows import frame, python, refused, row
 from tests.diagnose.scanning.faults import Moody, OddSame
-from toolkit.base.rows import Outcome
 from toolkit.cases.targets import resolve
 from toolkit.cli import main
 from toolkit.diagnose.scanning import Scan
-from toolkit.diagnose.scanning.findings import Signature
 
 DIE = "lambda x, *_: x if x.is_meta else os.kill(os.getpid(), 15)"
 PLANTS = {
@@ -72,6 +70,7 @@ def test_it_outlives_crashes_and_hangs_and_shrinks_only_for_so_long(scan, fault,
     (failure,) = result.failures
     assert (failure.status, len(result.rows)) == (status, 8) and result.passed
     assert params(failure)["batch"] >= 16
+    assert ("SIGTERM" in failure.kind) == (status == "crash")
     assert failure.notes == ("Shrinking ran out of time, so a smaller one may fail too.",)
 
 
@@ -104,19 +103,6 @@ def test_only_a_real_test_counts_as_run():
     assert (nothing.ran, nothing.ok) == (0, False)
     assert "0 of 4 examples really ran" in str(nothing) and "no success" in str(nothing)
     assert Scan("title", 5, frame(*rows, row()).convert_dtypes(), []).ok
-
-
-def test_failures_differ_by_their_cause_and_not_by_their_sizes():
-    def signature(cause, status="error", stage="run"):
-        message = f"Running it failed ({cause}): try another backend or precision."
-        return Signature.of(Outcome({"status": status, "stage": stage, "message": message}))
-
-    first = signature("IndexError: 7 is outside [1, 2] at 0x7f in /tmp/a/b.cpp")
-    assert first == signature("IndexError: -12 is outside [3, 44, 5] at 0xabc in /tmp/c.cpp")
-    assert first != signature("KeyError: 7 is outside [1, 2] at 0x7f in /tmp/a/b.cpp")
-    assert signature("RuntimeError: no kernel") != signature("RuntimeError: bad stride")
-    assert signature("x", stage="compile") != signature("x")
-    assert signature("x", status="unsupported") is None
 
 
 def test_the_command_fails_its_check_when_nothing_can_run(tmp_path, capfd):

@@ -23,7 +23,7 @@ from toolkit.base.texts import visible
 from toolkit.cases.case import Case, input_names
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.scanning import standalone
-from toolkit.diagnose.scanning.findings import NEEDS_A_SWEEP, Signature
+from toolkit.diagnose.scanning.signature import NEEDS_A_SWEEP, Signature
 from toolkit.diagnose.scanning.transcript import Transcript, data_source
 from toolkit.judge.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
 from toolkit.model import trees

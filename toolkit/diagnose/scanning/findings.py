@@ -1,6 +1,5 @@
-"""What a scan found: how many examples really ran, and each kind of failure."""
+"""The result of a scan: how many examples really ran, and each kind of failure."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,53 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from toolkit.analysis.wording import counted
-from toolkit.base.rows import FAILURES, Outcome
+from toolkit.base.rows import FAILURES
 from toolkit.base.texts import visible
-
-_KIND_WORDS = 12
-_STALE = "a result that depends on earlier calls"
-NEEDS_A_SWEEP = "Run with python, the file calls the backend once, so only a sweep shows this."
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What makes two failures the same one."""
-
-    status: str
-    stage: str
-    kind: str
-
-    @classmethod
-    def of(cls, outcome: Outcome) -> "Signature | None":
-        row = outcome.row
-        if row["status"] not in FAILURES:
-            return None
-        judged = row["status"] in ("inaccurate", "nonfinite")
-        kind = _wrong_part(outcome) if judged else _cause(row.get("message") or "")
-        return cls(row["status"], row.get("stage") or "", kind)
-
-    @property
-    def needs_a_sweep(self) -> bool:
-        return self.kind == _STALE
-
-
-def _wrong_part(outcome: Outcome) -> str:
-    records = outcome.details.get("outputs", [])
-    wrong = [record["tensor"] for record in records if record["status"] == outcome.row["status"]]
-    if not wrong:
-        return _STALE
-    if re.search(r" has shape \(| came back", outcome.row["message"]):
-        return "the result's shape"
-    return "an output" if re.match(r"output|step 1 loss", wrong[0]) else "a gradient or an update"
-
-
-def _cause(message: str) -> str:
-    """The start of a message, without the sizes, addresses and paths of this one example."""
-    text = re.sub(r"^[^(]*(failed|fails[^(]*) \(", "", message.partition(" Its last output")[0])
-    text = re.split(r"\)?: (?:try|look|shrink|raise|check|loosen) ", text)[0]
-    text = re.sub(r"\S*[/\\]\S+|0x[0-9a-f]+|-?\d[\d.]*(e[-+]?\d+)?", "#", text)
-    text = re.sub(r"[(\[]?#([\s,x]+#)*,?[)\]]?", "#", text)
-    return " ".join(text.split()[:_KIND_WORDS])
 
 
 @dataclass(frozen=True)

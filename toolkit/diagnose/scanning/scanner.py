@@ -21,8 +21,9 @@ from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.scanning.case_file import case_file_text, require_writable, write_new
 from toolkit.diagnose.scanning.drawing import Draws, Example
-from toolkit.diagnose.scanning.findings import NEEDS_A_SWEEP, Failure, Scan, Signature
+from toolkit.diagnose.scanning.findings import Failure, Scan
 from toolkit.diagnose.scanning.shrinking import Attempt, shrink, size_of
+from toolkit.diagnose.scanning.signature import NEEDS_A_SWEEP, Signature
 from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress, reporter
 from toolkit.runner.request import require_outside_worker
@@ -140,13 +141,14 @@ class _Scanner:
         else:
             self.report(self.total, self.total, f"confirming {file.name}")
             again = self._trial(CaseFile(file.absolute(), case._origin.seed, False, USUAL))
-            if Signature.of(again) != signature:
+            repeated = Signature.of(again)  # The file makes the same calls from other lines.
+            if not repeated or repeated.without_place() != signature.without_place():
                 notes.append(
                     f"A sweep of its case file gave `{again.row['status']}`, not this failure: it "
                     "comes and goes, or depends on more than the ops and their data."
                 )
         message = smallest.outcome.row["message"]
-        status, stage, kind = signature.status, signature.stage, signature.kind
+        status, stage, kind = signature.status, signature.stage, signature.description
         return Failure(status, stage, kind, len(failed), case.name, message, file, tuple(notes))
 
     def _attempt(self, example: Example, done: int, doing: str = "") -> Attempt:

@@ -10,7 +10,7 @@ from toolkit.base.precisions import find_precision
 from toolkit.base.rows import Outcome
 from toolkit.cases.case import Case, input_tensors
 from toolkit.diagnose.scanning.drawing import Draws, Example
-from toolkit.diagnose.scanning.findings import Signature
+from toolkit.diagnose.scanning.signature import Signature
 from toolkit.judge.accuracy import excess_limit
 
 # An error this far over the limit is no accident of rounding. Tiny tensors have such accidents,
