@@ -32,7 +32,7 @@ from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import stressed
 from toolkit.judge.oracle import routine_for
 from toolkit.judge.prepared import PreparedModel, Reference, rounded
-from toolkit.precision.arithmetic import dtype_of
+from toolkit.precision.cast import dtype_of
 from toolkit.runner.machine import find_device, machine_name, probe, versions
 from toolkit.trial.stages import CaseRunner
 

@@ -5,7 +5,10 @@ import torch
 from torch import nn
 
 import toolkit as tk
+from toolkit.base.precisions import PRECISIONS
+from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.snapshot import freeze
+from toolkit.judge.prepared import PreparedModel
 
 X = torch.ones(4, 8)
 RANGE = tk.ShapeRange(min=(1, 8), opt=(4, 8), max=(16, 8))
@@ -41,7 +44,7 @@ def test_checkpoints_hold_the_corners_and_odd_sizes_inside_the_range():
 
 
 def as_half(case):
-    return freeze(case).copy(lambda index, weight: weight.half())[0].module
+    return PreparedModel(FrozenCase.of(case), PRECISIONS["fp16"], torch.device("cpu")).module
 
 
 def test_a_copy_casts_what_a_function_closes_over_and_leaves_the_original():

@@ -13,8 +13,8 @@ from toolkit.backends.eager import Eager
 from toolkit.backends.exported import export
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import FP32
-from toolkit.cases.snapshot import Function
 from toolkit.deploy.sizes import Sizes
+from toolkit.model.copying import Function
 
 SLOW = pytest.mark.slow
 

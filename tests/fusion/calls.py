@@ -12,7 +12,7 @@ from toolkit.base.precisions import PRECISIONS
 from toolkit.fusion.conv3d_op import CONV3D
 from toolkit.fusion.fc_op import FC_ADD_LAYER_NORM
 from toolkit.fusion.instance_norm_op import INSTANCE_NORM
-from toolkit.precision.arithmetic import tf32_flags
+from toolkit.precision.tf32 import tf32_flags
 
 HALF, BF16, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 TF32_EPS = 2.0**-10

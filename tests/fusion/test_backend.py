@@ -7,7 +7,7 @@ from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import FP32, PRECISIONS
 from toolkit.model.shapes import ShapeRange
-from toolkit.precision.arithmetic import with_autocast
+from toolkit.precision.recipes import recipe_for
 
 CPU = torch.device("cpu")
 
@@ -66,7 +66,7 @@ def test_one_graph_serves_a_range_and_nothing_outside_it():
 @torch.no_grad()
 def test_under_autocast_the_product_stays_in_16_bits():
     precision, x = PRECISIONS["amp-bf16"], torch.randn(3, 4)
-    model = with_autocast(Model(), precision, CPU)
+    model = recipe_for(precision).wrap(Model(), CPU)
     compiled = find_backend("fused").compile(Program(model, (x,), {}, precision, CPU))
     y = compiled.run(x)["y"]
     torch.testing.assert_close(y, model(x)["y"])

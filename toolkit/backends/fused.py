@@ -25,7 +25,7 @@ from toolkit.backends.cuda_graphs import graph_problem, graphed
 from toolkit.backends.exported import export
 from toolkit.base.precisions import FP32
 from toolkit.fusion import Fusion, fuse
-from toolkit.precision.arithmetic import Autocast
+from toolkit.precision.autocast import Autocast
 
 _NO_TRITON = "Triton needs a GPU, so the fused ops ran torch's own CPU kernels."
 _NO_TF32 = "Its kernels use no tensor cores here, so it computed in float32."

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
-    "toolkit.arithmetic": "toolkit.precision.arithmetic",
+    "toolkit.arithmetic": "toolkit.precision.autocast",
     "toolkit.cases.shapes": "toolkit.model.shapes",
     "toolkit.errors": "toolkit.base.errors",
     "toolkit.home": "toolkit.base.home",

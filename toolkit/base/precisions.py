@@ -1,7 +1,8 @@
-"""The nine precisions. Dtypes are given by name, so that this file needs no torch."""
+"""The table of precisions. Dtypes are given by name, so that this file needs no torch."""
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from toolkit.base.errors import unknown
 
@@ -18,8 +19,21 @@ class Precision:
     """The dtype that matmuls and convolutions take."""
     bits: int
     """Significand bits of the arithmetic, the implicit one included."""
-    autocast: bool = False
-    tf32: bool = False
+    recipe: str = "cast"
+    """The file of `toolkit.precision` that prepares a model for it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle from the first release has no recipe.
+        known = vars(PRECISIONS[state["name"]]) if "recipe" not in state else state
+        vars(self).update(known)
+
+    @property
+    def autocast(self) -> bool:
+        return self.recipe == "autocast"
+
+    @property
+    def tf32(self) -> bool:
+        return self.recipe == "tf32"
 
     @property
     def is_16_bit(self) -> bool:
@@ -41,14 +55,16 @@ PRECISIONS = {
     for precision in (
         Precision("fp64", "everything in float64", "float64", "float64", 53),
         Precision("fp32", "everything in float32, TF32 off", "float32", "float32", 24),
-        Precision("tf32", "float32 with TF32 tensor cores", "float32", "float32", 11, tf32=True),
+        Precision("tf32", "float32 with TF32 tensor cores", "float32", "float32", 11, "tf32"),
         Precision("fp16", "everything in float16", "float16", "float16", 11),
         Precision("bf16", "everything in bfloat16", "bfloat16", "bfloat16", 8),
-        Precision("amp-fp16", "autocast to float16 (O1)", "float32", "float16", 11, True),
-        Precision("amp-bf16", "autocast to bfloat16 (O1)", "float32", "bfloat16", 8, True),
-        Precision("o2-fp16", "float16 weights, float32 norms (O2)", "float16", "float16", 11, True),
+        Precision("amp-fp16", "autocast to float16 (O1)", "float32", "float16", 11, "autocast"),
+        Precision("amp-bf16", "autocast to bfloat16 (O1)", "float32", "bfloat16", 8, "autocast"),
         Precision(
-            "o2-bf16", "bfloat16 weights, float32 norms (O2)", "bfloat16", "bfloat16", 8, True
+            "o2-fp16", "float16 weights, float32 norms (O2)", "float16", "float16", 11, "autocast"
+        ),
+        Precision(
+            "o2-bf16", "bfloat16 weights, float32 norms (O2)", "bfloat16", "bfloat16", 8, "autocast"
         ),
     )
 }
@@ -63,18 +79,18 @@ _SPELLINGS = {
     "fp16": ("float16", "f16", "half"),
     "bf16": ("bfloat16",),
 }
-_RECIPES = {"": "", "amp": "amp-", "o1": "amp-", "autocast": "amp-", "o2": "o2-"}
-_BY_SPELLING = {
-    prefix + spelling: PRECISIONS[recipe + short]
+_PREFIXES = {"": "", "amp": "amp-", "o1": "amp-", "autocast": "amp-", "o2": "o2-"}
+_BY_SPELLING = {name.replace("-", ""): precision for name, precision in PRECISIONS.items()} | {
+    typed + spelling: PRECISIONS[prefix + short]
     for short, others in _SPELLINGS.items()
     for spelling in (short, *others)
-    for prefix, recipe in _RECIPES.items()
-    if recipe + short in PRECISIONS
+    for typed, prefix in _PREFIXES.items()
+    if prefix + short in PRECISIONS
 }
 
 
 def find_precision(name: object) -> Precision:
-    """The precision under any usual spelling: `fp16`, `FP16`, `half`, or `torch.float16` itself."""
+    """Find a precision by any usual spelling: `fp16`, `FP16`, `half`, or `torch.float16` itself."""
     spelling = re.sub(r"torch\.|[\s_-]", "", str(name).lower())
     if spelling not in _BY_SPELLING:
         raise unknown("precision", name, PRECISIONS)

@@ -14,6 +14,8 @@ from toolkit.model import trees
 from toolkit.model.fingerprint import fingerprint
 from toolkit.model.shapes import ShapeRange, align_ranges
 
+_RELEASED_HASH_LENGTH = 64
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -80,6 +82,14 @@ class Case:
         if any(tensor.is_nested for tensor in input_tensors(self)):
             raise UsageError(f"An input of {self.name} is a nested tensor: pad it, and add a mask.")
         input_ranges(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if len(self._origin.content) == _RELEASED_HASH_LENGTH:
+            from toolkit.cases.released import is_as_its_family_makes_it
+
+            if is_as_its_family_makes_it(self):
+                vars(self)["_origin"] = made_from(self, self._origin)._origin
 
     def __repr__(self) -> str:
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in input_tensors(self))

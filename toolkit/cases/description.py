@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from toolkit.base.rows import Record
-from toolkit.cases.case import Case, Origin, content_hash, contents, input_names, input_tensors
+from toolkit.cases.case import Case, Origin, content_hash, input_names, input_tensors
 from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
 from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.sources import Code, code_behind
-from toolkit.model.fingerprint import particulars, short_hash
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def describe(case: Case, frozen: FrozenCase) -> Description:
         case._origin,
         input_params(case),
         code_behind(frozen.snapshot.sources),
-        short_hash(content, particulars(contents(case))),
+        content,
         is_as_made=content == case._origin.content,
         is_repaired=frozen.snapshot.casts_inputs,
         stresses=stresses(case, frozen),

@@ -33,7 +33,7 @@ class InputSet:
 class FrozenCase:
     snapshot: Snapshot
     names: list[str]
-    """Of the input tensors."""
+    """The names of the input tensors."""
     ranges: tuple[ShapeRange | None, ...]
     seed: int
     settings: Settings
@@ -48,10 +48,7 @@ class FrozenCase:
         snapshot = freeze(case)
         redrawn = case._origin.distribution != "given" and case._origin.family not in FAMILIES
         if case._origin.distribution == SMALL_ACTIVATIONS:
-            weights = [
-                w * SMALL if i in snapshot.biases else w for i, w in enumerate(snapshot.weights)
-            ]
-            snapshot = replace(snapshot, weights=weights)
+            snapshot = replace(snapshot, bias_scale=SMALL)
         return cls(snapshot, names, ranges, case._origin.seed, settings, redrawn)
 
     @property
@@ -59,7 +56,7 @@ class FrozenCase:
         return self.settings.mode
 
     def generator(self, purpose: int) -> torch.Generator:
-        """Draws for one purpose, unrelated to those that made the case from the same seed."""
+        """A generator for one purpose, unrelated to the one that made the case from its seed."""
         return torch.Generator().manual_seed(1_000_003 * (purpose + 1) + self.seed)
 
     @cached_property

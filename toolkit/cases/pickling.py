@@ -3,6 +3,7 @@
 import importlib
 import io
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,15 +13,18 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from toolkit.cases.files import import_file, seeded
+from toolkit.model.origins import is_importable
 
 
 class Saver(cloudpickle.Pickler):
     """Notes the file of every module that it refers to by name."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_value: Iterable[FunctionType] = ()) -> None:
+        """The functions in `by_value` are saved whole, even if they could be imported."""
         self.stream = io.BytesIO()
         super().__init__(self.stream)
         self.sources: dict[str, str] = {}
+        self._by_value = set(map(id, by_value))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
@@ -31,10 +35,8 @@ class Saver(cloudpickle.Pickler):
         module = sys.modules.get(getattr(value, "__module__", None) or "")
         if not isinstance(value, type | FunctionType) or module is None:
             return super().reducer_override(value)
-        # Importing a module that is still running would run its sweep again.
-        running = getattr(module.__spec__, "_initializing", False)
-        file = getattr(module, "__file__", None)
-        if module.__name__ != "__main__" and (running or not (file or module.__spec__)):
+        file, name = getattr(module, "__file__", None), module.__name__
+        if name != "__main__" and (id(value) in self._by_value or not is_importable(name)):
             cloudpickle.register_pickle_by_value(module)
             try:
                 return super().reducer_override(value)
@@ -42,7 +44,7 @@ class Saver(cloudpickle.Pickler):
                 cloudpickle.unregister_pickle_by_value(module)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented and file:
-            self.sources[module.__name__] = file
+            self.sources[name] = file
         return reduced
 
     def _note_module(self, module: ModuleType) -> None:

@@ -1,7 +1,6 @@
 """Running one compiled program so that it looks like the model from outside."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,23 +8,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from toolkit.backends.contract import Compiled
+from toolkit.backends.contract import Compiled, Traits
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import Precision
-from toolkit.deploy.internals import recompile_limit
-from toolkit.deploy.rehearsal import Effects
+from toolkit.deploy.locks import process_lock
 from toolkit.deploy.request import Request
-from toolkit.deploy.settings import Traits
+from toolkit.deploy.side_effects import Effects
 from toolkit.deploy.sizes import Ranges
-from toolkit.deploy.source import Original, Replica, held_as
+from toolkit.deploy.source import Original, Replica
 from toolkit.model import trees
-from toolkit.precision.arithmetic import dtype_of, tf32_flags
+from toolkit.precision.cast import dtype_of, stored_dtype
+from toolkit.precision.tf32 import tf32_flags
 
 # A model that fills a cache on its first call is compiled twice, and one more is a margin.
 _COMPILES_TO_SETTLE = 3
-
-process_lock = threading.RLock()
-"""Held while torch's process-wide state is in use: by compilers, and for the TF32 flags."""
 
 
 @contextlib.contextmanager
@@ -35,14 +31,14 @@ def arithmetic(precision: Precision, device: torch.device) -> Iterator[None]:
         if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
-            stack.enter_context(process_lock)
+            stack.enter_context(process_lock.current)
             stack.enter_context(tf32_flags(precision))
         yield
 
 
 @dataclass(frozen=True)
-class Casts:
-    """Into the precision on the way in, and back to the caller's dtype on the way out."""
+class CallCasts:
+    """Casts a call's inputs to the precision, and its results back to the caller's dtype."""
 
     inputs: tuple[torch.dtype | None, ...]
     results: dict[torch.dtype, torch.dtype]
@@ -50,10 +46,10 @@ class Casts:
     @classmethod
     def of(
         cls, precision: Precision | None, inputs: list[Tensor], weights: list[Tensor]
-    ) -> "Casts":
+    ) -> "CallCasts":
         if precision is None:
             return cls((None,) * len(inputs), {})
-        held = [(t.dtype, held_as(t.dtype, precision.storage)) for t in inputs]
+        held = [(t.dtype, stored_dtype(t.dtype, precision.storage)) for t in inputs]
         floats = (t.dtype for t in (*inputs, *weights) if t.is_floating_point())
         callers = next(floats, torch.get_default_dtype())
         made = {dtype_of(precision.storage), dtype_of(precision.compute)} - {callers}
@@ -77,7 +73,7 @@ class Artifact:
         source: Original | Replica,
         traits: Traits,
         precision: Precision,
-        casts: Casts,
+        casts: CallCasts,
         effects: Effects,
         request: Request,
         ranges: Ranges,
@@ -93,9 +89,10 @@ class Artifact:
         self._buffers = [index for index, weight in enumerate(own) if id(weight) in changed]
         # A model that sets attributes may keep its result as one.
         self._fresh = traits.fresh_results and not effects.objects
-        self.may_recompile = traits.live_weights
-        self.spare_compiles = max(2, recompile_limit() - _COMPILES_TO_SETTLE)
-        """How often Dynamo may yet compile it again, inside a call, before it would give up."""
+        self.recompiles = compiled.recompiles
+        limit = compiled.recompiles.limit if compiled.recompiles else 0
+        self.spare_compiles = max(2, limit - _COMPILES_TO_SETTLE)
+        """How often the backend may yet compile it again, inside a call, before it gives up."""
 
     def serves(self, request: Request) -> bool:
         shapes = request.shapes
@@ -109,7 +106,7 @@ class Artifact:
             )
 
     def route(self, request: Request) -> "Route":
-        """The shortest path for calls like this one."""
+        """Choose the shortest path for calls like this one."""
         dense = not self._traits.follows_python
         prepares = not self._effects.arguments and (
             self._adapted
@@ -150,7 +147,7 @@ class Artifact:
         return result
 
     def _released(self, result: Tensor) -> Tensor:
-        """The caller's to keep and to change: no gradient, and no memory of ours or a weight's."""
+        """Make a result the caller's own. It has no gradient, and shares no memory that we use."""
         if dtype := self._casts.results.get(result.dtype):
             return result.detach().to(dtype)
         fresh = self._fresh and type(result) is Tensor and result.layout is torch.strided
@@ -175,5 +172,5 @@ def _require_apart(tensors: list[Tensor], changed: list[int]) -> None:
         if any(t is not tensor and t.untyped_storage().data_ptr() == memory for t in tensors):
             raise UsageError(
                 "The model changes an input that shares memory with another: pass a .clone() of "
-                "it, or use inductor without a precision."
+                "it, or use the default backend without a precision."
             )

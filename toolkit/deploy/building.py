@@ -5,22 +5,28 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toolkit.backends.contract import Backend, Compiled, Program, Unsupported
+from toolkit.backends.contract import Backend, Compiled, Program, Recompiles, Traits, Unsupported
+from toolkit.backends.registry import DEPLOYMENT_ORDER
 from toolkit.base.errors import UsageError, summarise
 from toolkit.base.precisions import FP32, PRECISIONS, Precision
-from toolkit.deploy import internals
-from toolkit.deploy.artifact import Artifact, Casts, arithmetic
-from toolkit.deploy.reach import CapturedState
-from toolkit.deploy.rehearsal import Effects, detect_side_effects, undone
+from toolkit.deploy.artifact import Artifact, CallCasts, arithmetic
+from toolkit.deploy.locks import inside_compiler
 from toolkit.deploy.request import Request
-from toolkit.deploy.settings import Traits, cannot_run
+from toolkit.deploy.results import DataDependence, difference, form_of
+from toolkit.deploy.settings import cannot_run
+from toolkit.deploy.side_effects import Effects, detect_side_effects, undone
 from toolkit.deploy.sizes import Ranges
 from toolkit.deploy.source import Original, Replica
 from toolkit.model import trees
-from toolkit.precision.arithmetic import Autocast, dtype_of, with_autocast
+from toolkit.model.state import CapturedState
+from toolkit.precision.autocast import Autocast
+from toolkit.precision.cast import dtype_of
 from toolkit.precision.mixed import casts_its_inputs
+from toolkit.precision.recipes import recipe_for
 
-_AS_IT_IS = "use inductor without a precision"
+# The first choice is the backend that takes any model.
+_USE_DEFAULT = f"use {DEPLOYMENT_ORDER[0]}"
+_AS_IT_IS = f"{_USE_DEFAULT} without a precision"
 
 
 class Builder:
@@ -34,24 +40,20 @@ class Builder:
     ) -> None:
         self._source, self._backend, self._traits = source, backend, traits
         self._request, device = request, request.device
-        weights = source.watch.reach.tensors
+        weights = source.watch.state.tensors
         own_casts = precision and precision.is_16_bit and casts_its_inputs(source.module.function)
-        self._casts = Casts.of(None if own_casts else precision, request.tensors, weights)
+        self._casts = CallCasts.of(None if own_casts else precision, request.tensors, weights)
         self._tensors = self._casts.inputs_of(request.tensors, dense=not traits.follows_python)
         self._module: nn.Module = source.module
         if precision:
-            self._module = with_autocast(source.module, precision, device)
+            self._module = recipe_for(precision).wrap(source.module, device)
         elif request.autocast:
             self._module = Autocast(source.module, device.type, request.autocast)
         self._precision = precision or _precision_in_use(request, weights)
-        self._reach = CapturedState(source.module.function)
-        with arithmetic(self._precision, device):
-            effects = detect_side_effects(
-                self._module, self._reach, request.spec, self._tensors, device
-            )
-        if problem := self._problem(effects):
+        self._state = CapturedState(source.module.function)
+        self._effects = self._run_eagerly()
+        if problem := self._problem(self._effects):
             raise UsageError(problem)
-        self._effects = effects
 
     def build(self, ranges: Ranges) -> Artifact:
         request, effects = self._request, self._effects
@@ -81,10 +83,34 @@ class Builder:
             adapted,
         )
 
+    def require_like_eager(self, result: Any) -> None:
+        """Refuse an artifact whose first result differs from eager's in more than its values."""
+        found, eager, casts = form_of(result), self._effects.result, self._casts.results
+        problem = difference(found, eager, casts, sizes=True)
+        if problem and not difference(found, eager, casts, sizes=False):
+            with DataDependence() as dependence:
+                self._run_eagerly()
+            if dependence.found or self._effects.random:
+                return
+        if problem:
+            raise UsageError(
+                f"{self._backend.name} does not return what the model does ({problem}): use "
+                "another backend, or sweep the model to see where this one goes wrong."
+            )
+
+    def _run_eagerly(self) -> Effects:
+        spec, device = self._request.spec, self._request.device
+        with arithmetic(self._precision, device):
+            return detect_side_effects(self._module, self._state, spec, self._tensors, device)
+
     def _compile(self, program: Program) -> Compiled:
-        name, graphs = self._backend.name, internals.graphs_compiled()
+        name, device = self._backend.name, program.device
         try:
-            with undone(self._reach, program.device), arithmetic(self._precision, program.device):
+            with (
+                inside_compiler(),
+                undone(self._state, device),
+                arithmetic(self._precision, device),
+            ):
                 compiled = self._backend.compile(program)
         except Unsupported as error:
             raise UsageError(f"{name} cannot compile this. {error}") from error
@@ -99,29 +125,28 @@ class Builder:
         if compiled.run is None:
             note = compiled.inspect(lambda: None).note or "it gave nothing to call"
             raise UsageError(cannot_run(self._backend, program.device, note))
-        if name == "inductor":
-            self._require_compiled(compiled, internals.graphs_compiled() - graphs)
+        if compiled.recompiles:
+            self._require_compiled(compiled.recompiles)
         return compiled
 
-    def _require_compiled(self, compiled: Compiled, graphs: int) -> None:
-        """Dynamo leaves a whole model to eager with no more than a log line."""
-        if not graphs:
+    def _require_compiled(self, recompiles: Recompiles) -> None:
+        """A backend that compiles inside calls may leave a model to eager without an error."""
+        name = self._backend.name
+        if not recompiles.count():
             warnings.warn(
-                "inductor found nothing that it can compile, so the model runs eagerly: run with "
+                f"{name} found nothing that it can compile, so the model runs eagerly: run with "
                 "TORCH_LOGS=graph_breaks to see why, or try another backend.",
                 stacklevel=2,
             )
-        limit = internals.recompile_limit()
-        # Graph breaks make for many graphs too.
-        if graphs >= limit and compiled.inspect(lambda: None).compiles >= limit:
+        if recompiles.count() >= recompiles.limit:
             changing = next(iter(self._effects.objects), "Something that the model reads")
             raise UsageError(
-                f"{changing} changes on every call, so inductor would give up and run eagerly: "
+                f"{changing} changes on every call, so {name} would give up and run eagerly: "
                 "keep it in a buffer, or change it outside the decorated function."
             )
 
     def _problem(self, effects: Effects) -> str:
-        """What the model does that its artifact would silently leave out."""
+        """Describe anything that the model does and that its artifact would silently leave out."""
         name, traits, request = self._backend.name, self._traits, self._request
         original = isinstance(self._source, Original)
         if effects.parameters:
@@ -146,12 +171,12 @@ class Builder:
         if effects.buffers:
             return (
                 f"A call changes {next(iter(effects.buffers))}, which {name} holds as a constant: "
-                "call .eval() on the model, or use inductor."
+                f"call .eval() on the model, or {_USE_DEFAULT}."
             )
         if effects.random:
             return (
                 f"The model draws random numbers, which {name} would not draw as torch does: call "
-                ".eval() on it, pass the noise in as an input, or use inductor."
+                f".eval() on it, pass the noise in as an input, or {_USE_DEFAULT}."
             )
         if any(tensor.device != request.device for tensor in request.tensors):
             return f"{name} needs all inputs on one device: move them to {request.device}."
@@ -180,7 +205,7 @@ class _Functional(nn.Module):
 
 
 def _precision_in_use(request: Request, weights: list[Tensor]) -> Precision:
-    """The name, for the backend's flags and messages, of dtypes that are left as they are."""
+    """Name the precision of dtypes that stay as they are, for the backend's flags and messages."""
     floats = [t.dtype for t in (*request.tensors, *weights) if t.is_floating_point()]
     compute = request.autocast or next(iter(floats), None)
     fitting = (p for p in PRECISIONS.values() if dtype_of(p.compute) == compute)

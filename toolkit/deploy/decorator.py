@@ -10,7 +10,7 @@ from torch import nn
 
 from toolkit.backends.contract import Backend
 from toolkit.base.errors import UsageError
-from toolkit.deploy.settings import Settings
+from toolkit.deploy.settings import InferenceSettings
 from toolkit.deploy.wrapper import Wrapper, wrappers_of
 from toolkit.model.shapes import ShapeRange
 
@@ -61,7 +61,7 @@ class _Inference:
         dynamic: Mapping[str, ShapeRange] | None = None,
         **options: Any,
     ) -> Any:
-        settings = Settings.of(backend, precision, dynamic, options)
+        settings = InferenceSettings.of(backend, precision, dynamic, options)
         if target is _NO_TARGET:
             return functools.partial(_apply, settings)
         return _apply(settings, target)
@@ -91,7 +91,7 @@ class _Inference:
 inference = _Inference()
 
 
-def _apply(settings: Settings, target: Any) -> Any:
+def _apply(settings: InferenceSettings, target: Any) -> Any:
     if isinstance(target, staticmethod | classmethod):
         return type(target)(_wrap(settings, target.__func__))
     if not callable(target) or isinstance(target, type):
@@ -111,7 +111,7 @@ def _apply(settings: Settings, target: Any) -> Any:
     return target
 
 
-def _wrap(settings: Settings, function: Callable[..., Any]) -> Wrapper:
+def _wrap(settings: InferenceSettings, function: Callable[..., Any]) -> Wrapper:
     if isinstance(function, Wrapper):
         if function.active and function.dispatcher.settings == settings:
             return function

@@ -10,17 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from toolkit.base.errors import UsageError
+from toolkit.backends.contract import Traits
+from toolkit.backends.registry import shared_caches
+from toolkit.base.errors import UsageError, is_disk_full
 from toolkit.deploy import internals
-from toolkit.deploy.artifact import Artifact, Route, process_lock
+from toolkit.deploy.artifact import Artifact, Route
 from toolkit.deploy.building import Builder
-from toolkit.deploy.reach import CapturedState
+from toolkit.deploy.locks import Lock, process_lock
 from toolkit.deploy.request import Request, route_key
-from toolkit.deploy.settings import Settings, Traits
+from toolkit.deploy.settings import InferenceSettings
 from toolkit.deploy.sizes import Sizes
 from toolkit.deploy.source import Original, Replica, needs_casts
 from toolkit.model import trees
 from toolkit.model.shapes import align_ranges
+from toolkit.model.state import CapturedState
 
 _MOST_ROUTES = 4096
 # Flags, dtypes and sizes seldom add up to this many, so something changes on every call.
@@ -45,12 +48,12 @@ def plainly() -> Iterator[None]:
 
 
 class Dispatcher:
-    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, function: Callable[..., Any], settings: InferenceSettings) -> None:
         self._function, self.settings = function, settings
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.compiles = 0
         # One call at a time: TensorRT contexts and CUDA graphs each have one set of buffers.
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._sizes: dict[Hashable, Sizes] = {}
         self._sources: dict[Traits, Original | Replica] = {}
         self._artifacts: dict[Hashable, list[Artifact]] = {}
@@ -58,13 +61,13 @@ class Dispatcher:
         self._cause = ""
 
     def refresh(self) -> None:
-        with self._lock:
+        with self._lock.current:
             self._sources, self._artifacts, self._routes = {}, {}, {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors, spec = trees.flatten((args, kwargs))
         key = route_key(spec, tensors)
-        with self._lock:
+        with self._lock.current:
             this_thread.runs_plainly, grad = True, torch.is_grad_enabled()
             internals.set_grad_enabled(False)
             try:
@@ -73,10 +76,8 @@ class Dispatcher:
                         self._catch_up(source)
                 if route := self._routes.get(key):
                     return self._follow(route, args, kwargs, tensors)
-                with process_lock, internals.shared_inductor_cache():
-                    before = self.compiles
-                    route = self._find_route(key, spec, tensors, args, kwargs)
-                    return self._follow(route, args, kwargs, tensors, self.compiles > before)
+                with process_lock.current, shared_caches(), _naming_a_full_disk():
+                    return self._first_call(key, spec, tensors, args, kwargs)
             finally:
                 this_thread.runs_plainly = False
                 internals.set_grad_enabled(grad)
@@ -85,13 +86,14 @@ class Dispatcher:
         self, route: Route, args: Any, kwargs: Any, tensors: list[Tensor], counted: bool = False
     ) -> Any:
         artifact = route.artifact
-        graphs = internals.graphs_compiled() if artifact.may_recompile else None
+        recompiles = artifact.recompiles
+        before = recompiles and recompiles.count()
         if route.guarded:
             with artifact.context():
                 result = artifact.call(args, kwargs, tensors, route.prepares)
         else:
             result = artifact.call(args, kwargs, tensors, route.prepares)
-        if graphs is not None and internals.graphs_compiled() != graphs:
+        if recompiles and recompiles.count() != before:
             self._note_recompile(artifact, counted)
         return result
 
@@ -99,7 +101,7 @@ class Dispatcher:
         artifact.spare_compiles -= 1
         if not counted:
             self._count("something that the model reads (TORCH_LOGS=recompiles names it)")
-        if artifact.spare_compiles <= 0:  # Dynamo is about to give up on it and run eagerly.
+        if artifact.spare_compiles <= 0:  # The backend is about to give up on it and run eagerly.
             self._routes = {k: r for k, r in self._routes.items() if r.artifact is not artifact}
 
     def _catch_up(self, source: Original | Replica) -> None:
@@ -108,44 +110,52 @@ class Dispatcher:
                 self._cause = cause
                 self.refresh()
 
-    def _find_route(
+    def _first_call(
         self, key: Hashable, spec: trees.Spec, tensors: list[Tensor], args: Any, kwargs: Any
-    ) -> Route:
+    ) -> Any:
+        """Make a call that has no route yet, with an artifact that serves it or a new one."""
         names = trees.argument_names(self._function, args, kwargs)
         declared = align_ranges(self.settings.dynamic, names, tensors)
         known = next(iter(self._sources.values()), None)
-        reach = known.watch.reach if known else CapturedState(self._function)
-        request = Request(spec, tensors, _device(tensors, reach))
+        state = known.watch.state if known else CapturedState(self._function)
+        request = Request(spec, tensors, _device(tensors, state))
         kind = request.kind()
         sizes = self._sizes.setdefault(kind, Sizes(request.shapes, declared))
         built = self._artifacts.setdefault(kind, [])
         # The last spare compile is kept for the calls that already lead to an artifact.
         usable = (a for a in built if a.spare_compiles > 1 and a.serves(request))
-        if (artifact := next(usable, None)) is None:
-            try:
-                artifact = self._compile(request, reach, sizes, first=not built)
-            except BaseException:
-                if not built:  # Inputs that the model rejects say nothing about which axes vary.
-                    del self._sizes[kind]
-                raise
-            built.append(artifact)
-            self._count(self._cause or "an argument")
-            self._cause = ""
+        if artifact := next(usable, None):
+            return self._follow(self._add_route(key, artifact, request), args, kwargs, tensors)
+        try:
+            builder, artifact = self._compile(request, state, sizes, first=not built)
+            result = self._follow(artifact.route(request), args, kwargs, tensors, counted=True)
+            builder.require_like_eager(result)
+        except BaseException:
+            if not built:  # Inputs that the model rejects say nothing about which axes vary.
+                del self._sizes[kind]
+            raise
+        built.append(artifact)
+        self._add_route(key, artifact, request)
+        self._count(self._cause or "an argument")
+        self._cause = ""
+        return result
+
+    def _add_route(self, key: Hashable, artifact: Artifact, request: Request) -> Route:
         if len(self._routes) >= _MOST_ROUTES:
             self._routes.clear()
         route = self._routes[key] = artifact.route(request)
         return route
 
     def _compile(
-        self, request: Request, reach: CapturedState, sizes: Sizes, first: bool
-    ) -> Artifact:
+        self, request: Request, state: CapturedState, sizes: Sizes, first: bool
+    ) -> tuple[Builder, Artifact]:
         backend, precision = self.settings.backend_on(request.device), self.settings.precision
-        traits = Traits.of(backend, request.device)
+        traits = backend.traits(request.device)
         if traits not in self._sources:
             with torch.inference_mode(False), torch.no_grad():
                 self._sources[traits] = (
                     Original(self._function, precision)
-                    if traits.follows_python and not needs_casts(reach, precision)
+                    if traits.follows_python and not needs_casts(state, precision)
                     else Replica(self._function, precision, traits.live_weights)
                 )
         builder = Builder(self._sources[traits], backend, traits, precision, request)
@@ -153,12 +163,15 @@ class Dispatcher:
         *dynamic, static = sizes.candidates(request.shapes, traits.reserves_for_range, first)
         for ranges in dynamic:
             # Failing for a range is no reason to fail the call, whose own shape may compile.
-            with contextlib.suppress(UsageError, RuntimeError):
+            try:
                 if (artifact := builder.build(ranges)).serves(request):
-                    return artifact
+                    return builder, artifact
+            except (UsageError, RuntimeError) as error:
+                if is_disk_full(error):
+                    raise
         artifact = builder.build(static)
         sizes.stays_static |= bool(dynamic) and not any(1 in shape for shape in request.shapes)
-        return artifact
+        return builder, artifact
 
     def _count(self, cause: str) -> None:
         self.compiles += 1
@@ -170,11 +183,24 @@ class Dispatcher:
             )
 
 
-def _device(tensors: list[Tensor], reach: CapturedState) -> torch.device:
-    """Where the call computes, once its weights are known to be real."""
-    if any(map(is_lazy, reach.tensors)):
+@contextlib.contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        raise UsageError(
+            "The disk is full, so the model cannot be compiled: free some space, or move "
+            "OPGAUGE_HOME and TMPDIR to another disk."
+        ) from error
+
+
+def _device(tensors: list[Tensor], state: CapturedState) -> torch.device:
+    """Find the device on which the call computes, and refuse weights that have no data."""
+    if any(map(is_lazy, state.tensors)):
         raise UsageError("The model has lazy layers: call it once before decorating it.")
-    devices = [tensor.device for tensor in (*tensors, *reach.tensors)]
+    devices = [tensor.device for tensor in (*tensors, *state.tensors)]
     if any(device.type == "meta" for device in devices):
         raise UsageError("There are tensors on the meta device: load their data first.")
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

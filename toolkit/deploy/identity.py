@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from toolkit.deploy.internals import dict_version
-from toolkit.deploy.reach import CONTENTS, HOOKS, Slot
+from toolkit.model.state import CONTENTS, HOOKS, Slot
 
 
 class _Exact:
@@ -33,9 +33,9 @@ class _Exact:
 
 
 class Identities:
-    """Modules hold most slots, and those need no look while cheaper signs of a change are absent.
+    """Skips the slots of modules, which are most of them, while no cheaper sign shows a change.
 
-    The signs are each dict's stamp, and the count of hooks ever registered in the process.
+    The signs are each dict's version, and the count of hooks ever registered in the process.
     """
 
     def __init__(self, slots: list[Slot], containers: list[Any], modules: list[nn.Module]) -> None:

@@ -1,15 +1,11 @@
 """All that `inference` needs from torch's private APIs."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
 import torch
-
-from toolkit.backends.inductor.cache import CACHE_VARIABLE, cache_folder
 
 version = attrgetter("_version")
 """How often a tensor has been changed in place. A tensor made in inference mode has none."""
@@ -21,7 +17,7 @@ any_autocast = torch._C._is_any_autocast_enabled
 
 @functools.cache
 def dict_version() -> Callable[[dict[Any, Any]], int] | None:
-    """Gives a number that changes with a module's dict, if that works on this Python."""
+    """Return a function whose result changes with a module's dict, if that works on this Python."""
     read = getattr(torch._C._dynamo.guards, "dict_version", None)
     if read is None:
         return None
@@ -41,32 +37,3 @@ def is_being_recorded() -> bool:
 def has_several_users(storage: torch.UntypedStorage) -> bool:
     """Whether more than one tensor uses this memory. The storage object counts as a user too."""
     return torch._C._storage_Use_Count(storage._cdata) > 2
-
-
-def graphs_compiled() -> int:
-    """Dynamo's count for the process. It compiles again inside a call when its guards fail."""
-    return torch._dynamo.utils.counters["stats"].get("unique_graphs", 0)
-
-
-def recompile_limit() -> int:
-    """After this many compiles of one function, Dynamo runs it eagerly."""
-    return int(torch._dynamo.config.recompile_limit)
-
-
-def inductor_uses_cuda_graphs(mode: str) -> bool:
-    from torch._inductor import config, list_mode_options
-
-    return bool(list_mode_options(mode).get("triton.cudagraphs", config.triton.cudagraphs))
-
-
-@contextlib.contextmanager
-def shared_inductor_cache() -> Iterator[None]:
-    """Use the cache that sweeps fill, unless the user has chosen another."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    before = cache_dir()
-    os.environ[CACHE_VARIABLE] = cache_folder()
-    try:
-        yield
-    finally:
-        os.environ[CACHE_VARIABLE] = before

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from toolkit.deploy.internals import any_autocast
-from toolkit.deploy.reach import CapturedState
 from toolkit.model import trees
 from toolkit.model.shapes import Shape
+from toolkit.model.state import CapturedState
 
 _IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, type(None), type(...), slice, range, frozenset),
@@ -68,6 +68,6 @@ class Request:
         for value in trees.constants(self.spec):
             if isinstance(value, _IMMUTABLE):
                 continue
-            if not callable(value) or (reach := CapturedState(value)).tensors or reach.modules:
+            if not callable(value) or (state := CapturedState(value)).tensors or state.modules:
                 return value
         return None

@@ -1,25 +1,21 @@
-"""What the caller asked for, and what the chosen backend needs done for it."""
+"""The backend, precision and shape ranges that the caller asked for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from toolkit.backends.availability import probe
 from toolkit.backends.contract import Backend
-from toolkit.backends.registry import built_in_name, find_backend
+from toolkit.backends.registry import DEPLOYMENT_ORDER, find_backend
 from toolkit.base.errors import UsageError, unknown
 from toolkit.base.precisions import Precision, find_precision
-from toolkit.deploy import internals
 from toolkit.model.shapes import ShapeRange
-
-# Inductor comes first because it takes every model, and the others only what exports whole.
-_PREFERRED = ("inductor", "tensorrt", "onnxruntime")
 
 
 @dataclass(frozen=True)
-class Settings:
+class InferenceSettings:
     backend: Backend | None
     """None for the best one on the device, which only the first call reveals."""
     precision: Precision | None
@@ -27,7 +23,7 @@ class Settings:
     dynamic: dict[str, ShapeRange]
 
     @classmethod
-    def of(cls, backend: Any, precision: Any, dynamic: Any, options: dict[str, Any]) -> "Settings":
+    def of(cls, backend: Any, precision: Any, dynamic: Any, options: dict[str, Any]) -> Self:
         if options and not isinstance(backend, str):
             error = unknown("option", next(iter(options)), ("backend", "precision", "dynamic"))
             raise UsageError(f"{error} A backend's own options need its name, as backend='...'.")
@@ -43,9 +39,9 @@ class Settings:
         )
 
     def backend_on(self, device: torch.device) -> Backend:
-        """A backend that really runs on the device; eager never stands in for one."""
+        """Choose a backend that really runs on the device. Eager never stands in for one."""
         problems = []
-        for backend in [self.backend] if self.backend else map(find_backend, _PREFERRED):
+        for backend in [self.backend] if self.backend else map(find_backend, DEPLOYMENT_ORDER):
             found = probe(backend, device)
             if not (found.problem or found.builds_only):
                 return backend
@@ -57,31 +53,12 @@ class Settings:
         raise UsageError(" ".join(problems))
 
 
+Settings = InferenceSettings
+"""The name under which released pickles look for it."""
+
+
 def cannot_run(backend: Backend, device: torch.device, reason: str) -> str:
     return (
         f"{backend.name} can build but not run on {device} ({reason.rstrip('.')}): move the model "
         "and its inputs to a device that it runs on, or choose another backend."
     )
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What may be relied on. Of a plug-in, nothing is assumed beyond the contract."""
-
-    live_weights: bool
-    """It reads the module's tensors on each call."""
-    follows_python: bool
-    """It also notices replaced tensors and attributes, and carries out the model's side effects."""
-    fresh_results: bool
-    """A later call never overwrites a result."""
-    reserves_for_range: bool
-    """It sets memory aside for the largest shape of a range."""
-
-    @classmethod
-    def of(cls, backend: Backend, device: torch.device) -> "Traits":
-        name, live = built_in_name(backend), backend.live_weights
-        fresh = built_in = bool(name)
-        if name == "inductor":
-            mode = backend.options.get("mode", "default")
-            fresh = device.type != "cuda" or not internals.inductor_uses_cuda_graphs(mode)
-        return cls(live, live and built_in, fresh, reserves_for_range=name == "tensorrt")

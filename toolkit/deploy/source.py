@@ -5,19 +5,18 @@ from itertools import zip_longest
 from operator import is_
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from toolkit.base.errors import UsageError
 from toolkit.base.precisions import Precision
-from toolkit.cases.snapshot import Function, is_norm
 from toolkit.deploy.identity import Identities
 from toolkit.deploy.internals import has_several_users
-from toolkit.deploy.reach import CONTENTS, CapturedState
-from toolkit.deploy.replication import replicate
-from toolkit.deploy.watch import Watch, has_storage
+from toolkit.deploy.watch import Watch, has_storage, outline
 from toolkit.model import trees
-from toolkit.precision.arithmetic import dtype_of
-from toolkit.precision.mixed import Scheme
+from toolkit.model.copying import Copier, Function
+from toolkit.model.state import CONTENTS, MOST_FUNCTIONS, CapturedState
+from toolkit.precision.cast import Weight, stored_dtype
+from toolkit.precision.recipes import changes_model, prepare, recipe_for, weights_of
 
 
 class Original:
@@ -26,18 +25,18 @@ class Original:
     def __init__(self, function: Callable[..., Any], precision: Precision | None) -> None:
         self._function, self._precision = function, precision
         self.module = Function(function, [])
-        self._look()
+        self._capture()
 
     def is_current(self) -> bool:
         return self._unguarded.same() and (self._precision is None or self.watch.same_memory())
 
     def catch_up(self) -> str:
         """Follow a change. If the artifacts cannot, say what changed."""
-        hooks = self.watch.reach.hooks
-        self._look()
-        if self.watch.reach.hooks != hooks:
+        hooks = self.watch.state.hooks
+        self._capture()
+        if self.watch.state.hooks != hooks:
             return "a hook"
-        return "a weight's dtype" if needs_casts(self.watch.reach, self._precision) else ""
+        return "a weight's dtype" if needs_casts(self.watch.state, self._precision) else ""
 
     def holds(self, result: Tensor) -> bool:
         """Whether a result shares memory with a weight."""
@@ -45,23 +44,23 @@ class Original:
         if not has_several_users(storage):
             return id(result) in self._tensors
         if not (self.watch.same_objects() and self.watch.same_memory()):
-            self._look()
+            self._capture()
         return storage.data_ptr() in self.watch.storages
 
-    def _look(self) -> None:
+    def _capture(self) -> None:
         """Watch only what the backend leaves to us: hooks, casts, and which tensors are weights."""
         # A hook that records would otherwise look like a change on every call.
-        reach = CapturedState(self._function, into_hooks=False)
-        self.watch, self._tensors = Watch(reach, values=False), set(map(id, reach.tensors))
-        owners = [vars(module) for module in reach.modules]
+        state = CapturedState(self._function, into_hooks=False)
+        self.watch, self._tensors = Watch(state, values=False), set(map(id, state.tensors))
+        owners = [vars(module) for module in state.modules]
         left = {id(owner) for owner in owners}
         left |= {id(o[name]) for o in owners for name in CONTENTS if o.get(name) == {}}
         if self._precision is None:  # A result that is a parameter shows it by its type.
             left |= {id(owner["_parameters"]) for owner in owners}
         self._unguarded = Identities(
-            [s for s in reach.slots if id(s.container) not in left or _holds_a_buffer(s.value)],
-            [container for container, _ in reach.containers if id(container) not in left],
-            reach.modules,
+            [s for s in state.slots if id(s.container) not in left or _holds_a_buffer(s.value)],
+            [container for container, _ in state.containers if id(container) not in left],
+            state.modules,
         )
 
 
@@ -76,15 +75,9 @@ class Replica:
         self, function: Callable[..., Any], precision: Precision | None, live_weights: bool
     ) -> None:
         self._function, self._precision, self._live = function, precision, live_weights
-        self.watch = Watch(reach := CapturedState(function))
-        self.weights = [
-            nn.Parameter(weight, old.requires_grad) if isinstance(old, nn.Parameter) else weight
-            for old, weight in zip(reach.tensors, self._converted(), strict=True)
-        ]
-        self.module = replicate(function, reach, self.weights)
-        if precision and _schemes(reach):
-            for scheme in _schemes(CapturedState(self.module.function)):
-                scheme.use(precision if precision.is_16_bit else None)
+        self._take(CapturedState(function))
+        copy = prepare(self._copier, precision, self._converted())
+        self.module, self.weights = copy.model, copy.weights
         self._storages = self._all_storages()
 
     def is_current(self) -> bool:
@@ -94,16 +87,16 @@ class Replica:
     def catch_up(self) -> str:
         """Follow a change. If the artifacts cannot, say what changed."""
         before, now = self.watch, CapturedState(self._function)
-        for old, new in zip_longest(before.reach.outline, now.outline):
+        for old, new in zip_longest(self._outline, outline(now)):
             if old != new:
                 return (new or old)[0] or "the function"
-        if now.hooks != before.reach.hooks:
+        if now.hooks != before.state.hooks:
             return "a hook"
-        same_tensors = all(map(is_, now.tensors, before.reach.tensors))
+        same_tensors = all(map(is_, now.tensors, before.state.tensors))
         same_weights = same_tensors and before.same_memory() and before.same_values()
         if not (same_weights or self._live):
             return "a weight"
-        self.watch = Watch(now)
+        self._take(now)
         if not same_weights:
             for weight, converted in zip(self.weights, self._converted(), strict=True):
                 weight.data = converted
@@ -117,49 +110,32 @@ class Replica:
     def hand_back(self, changed: list[int]) -> None:
         """Give the user's buffers what a call did to their copies."""
         for index in changed:
-            self.watch.reach.tensors[index].copy_(self.weights[index])
+            self._copier.tensors[index].copy_(self.weights[index])
+
+    def _take(self, state: CapturedState) -> None:
+        if state.unfollowed:
+            raise UsageError(
+                f"The model may run more than {MOST_FUNCTIONS:,} of your own functions, so a "
+                f"change to what {state.unfollowed} reads could not be seen: decorate a smaller "
+                "part of it, or install its package without --editable."
+            )
+        self.watch, self._outline = Watch(state), outline(state)
+        self._copier = Copier(state, same_classes=self._precision is None)
 
     def _converted(self) -> list[Tensor]:
-        reach = self.watch.reach
-        recast = _recast(reach, self._precision)
-        unrounded = {key: t for s in recast for key, t in s.originals.unrounded().items()}
-        return [
-            unrounded.get(id(tensor), tensor).detach().to(dtype, copy=tensor.is_inference())
-            for tensor, dtype in zip(reach.tensors, _dtypes(reach, self._precision), strict=True)
-        ]
+        return [self._convert(weight) for weight in weights_of(self._copier)]
+
+    def _convert(self, weight: Weight) -> Tensor:
+        tensor, dtype = weight.tensor, weight.tensor.dtype
+        if self._precision:
+            dtype = stored_dtype(dtype, recipe_for(self._precision).storage(weight))
+        values = tensor if dtype == tensor.dtype else weight.original
+        return values.detach().to(dtype, copy=tensor.is_inference())
 
     def _all_storages(self) -> frozenset[int]:
         own = (w.untyped_storage().data_ptr() for w in self.weights if has_storage(w))
         return self.watch.storages.union(own)
 
 
-def needs_casts(reach: CapturedState, precision: Precision | None) -> bool:
-    as_they_are = [tensor.dtype for tensor in reach.tensors]
-    return _dtypes(reach, precision) != as_they_are or bool(_recast(reach, precision))
-
-
-def _schemes(reach: CapturedState) -> set[Scheme]:
-    return {slot.value for slot in reach.slots if isinstance(slot.value, Scheme)}
-
-
-def _recast(reach: CapturedState, precision: Precision | None) -> list[Scheme]:
-    """Those of mixed-precision models that were made for another precision."""
-    return [s for s in _schemes(reach) if s.precision_name != precision.name] if precision else []
-
-
-def held_as(dtype: torch.dtype, name: str) -> torch.dtype:
-    """What a tensor's dtype becomes in a precision that stores floats as `name`."""
-    if dtype.is_complex:
-        return torch.complex128 if name == "float64" else torch.complex64
-    return dtype_of(name) if dtype.is_floating_point else dtype
-
-
-def _dtypes(reach: CapturedState, precision: Precision | None) -> list[torch.dtype]:
-    if precision is None:
-        return [tensor.dtype for tensor in reach.tensors]
-    norms = filter(is_norm, reach.modules)
-    wide = {id(t) for norm in norms for t in (*norm.parameters(False), *norm.buffers(False))}
-    names = dict.fromkeys(wide, precision.master)
-    if precision.is_16_bit:
-        names |= {key: "float32" for scheme in _schemes(reach) for key in scheme.originals.kept()}
-    return [held_as(t.dtype, names.get(id(t), precision.storage)) for t in reach.tensors]
+def needs_casts(state: CapturedState, precision: Precision | None) -> bool:
+    return precision is not None and changes_model(Copier(state), precision)

@@ -14,15 +14,15 @@ from toolkit.base.errors import UsageError
 from toolkit.base.home import IN_WORKER
 from toolkit.deploy import internals
 from toolkit.deploy.dispatcher import Dispatcher, this_thread
-from toolkit.deploy.reach import INSTANCE_WRAPPERS, Transparent
-from toolkit.deploy.settings import Settings
+from toolkit.deploy.settings import InferenceSettings
+from toolkit.model.state import INSTANCE_WRAPPERS, Transparent
 
 # A sweep names the backend itself, and its eager rows and reference must be plain PyTorch.
 _IN_SWEEP = IN_WORKER in os.environ
 
 
 class Wrapper(Transparent):
-    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, function: Callable[..., Any], settings: InferenceSettings) -> None:
         functools.update_wrapper(self, function, updated=())
         self.dispatcher = Dispatcher(function, settings)
         self.active = True
@@ -119,11 +119,13 @@ class Wrapper(Transparent):
             function = MethodType(_plain(method), instance)
         self._start(function, *definition)
 
-    def _definition(self) -> tuple[Settings, bool, bool]:
+    def _definition(self) -> tuple[InferenceSettings, bool, bool]:
         """What a copy keeps. It compiles for itself, from its own weights."""
         return self.dispatcher.settings, self.active, self._in_class
 
-    def _start(self, function: Any, settings: Settings, active: bool, in_class: bool) -> None:
+    def _start(
+        self, function: Any, settings: InferenceSettings, active: bool, in_class: bool
+    ) -> None:
         Wrapper.__init__(self, function, settings)
         self.active, self._in_class = active, in_class
 

@@ -20,7 +20,7 @@ from toolkit.diagnose.survey import MASKED, entries, floats
 from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
-from toolkit.precision.arithmetic import dtype_of
+from toolkit.precision.cast import dtype_of
 from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session

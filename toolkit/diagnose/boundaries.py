@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from toolkit.cases.snapshot import Function
 from toolkit.model import trees
-from toolkit.model.fingerprint import global_names
+from toolkit.model.code import globals_read
+from toolkit.model.copying import Function
 from toolkit.precision.mixed import Port
 
 ROOT, INPUTS = "(root)", "(inputs)"
@@ -84,5 +84,5 @@ def _variables(function: Callable[..., Any]) -> dict[str, Any]:
     if not inspect.isfunction(function):
         return {}
     scope = function.__globals__
-    used = {name: scope[name] for name in global_names(function.__code__) if name in scope}
+    used = {name: scope[name] for name in globals_read(function.__code__) if name in scope}
     return used | dict(inspect.getclosurevars(function).nonlocals)

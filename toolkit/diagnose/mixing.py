@@ -13,11 +13,10 @@ from toolkit.base.errors import UsageError, summarise
 from toolkit.base.precisions import FP64, Precision
 from toolkit.cases.case import Case
 from toolkit.cases.frozen import FrozenCase, InputSet
-from toolkit.cases.snapshot import freeze
+from toolkit.cases.snapshot import Loaded
 from toolkit.cases.targets import Target
 from toolkit.deploy import inference
 from toolkit.deploy.dispatcher import plainly
-from toolkit.deploy.reach import CapturedState
 from toolkit.diagnose.boundaries import named_modules
 from toolkit.diagnose.placement import place_casts, remove_casts
 from toolkit.diagnose.selection import Selection, units
@@ -26,8 +25,11 @@ from toolkit.diagnose.targets import loaded, narrow_precision, single_case
 from toolkit.judge.noise import Float64, in_float64
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
-from toolkit.precision.arithmetic import dtype_of, with_autocast
+from toolkit.model.copying import Copier, with_data
+from toolkit.model.state import CapturedState
+from toolkit.precision.cast import dtype_of
 from toolkit.precision.mixed import Originals, Scheme
+from toolkit.precision.recipes import recipe_for, weights_of
 
 _Slot = tuple[str, dict[str, Any], str]
 """A module's name, one of its dicts of tensors, and a key."""
@@ -53,11 +55,14 @@ def mixed_precision(
 
 
 def mixed_model(case: Case, precision: Precision, selection: Selection) -> nn.Module:
-    tensors = [*CapturedState(case.model).tensors, *trees.flatten((case.args, case.kwargs))[0]]
-    device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
-    case = replace(case, dynamic=None)
-    frozen = replace(FrozenCase.of(case), snapshot=freeze(case, local=True))
-    prepared = Mixer(frozen, precision, device).mixed(selection)
+    state = CapturedState(case.model)
+    inputs, spec = trees.flatten((case.args, case.kwargs))
+    devices = (tensor.device for tensor in (*state.tensors, *inputs))
+    device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    frozen = FrozenCase.of(replace(case, dynamic=None))
+    copier = Copier(state, same_classes=True)
+    loaded = Loaded(copier, weights_of(copier), None, spec)
+    prepared = Mixer(frozen, precision, device, loaded=loaded).mixed(selection)
     prepared.remember_originals()
     return prepared.model
 
@@ -72,10 +77,12 @@ class Mixer:
         device: torch.device,
         wide: str = "float32",
         isolating: bool = False,
+        loaded: Loaded | None = None,
     ) -> None:
         """When `isolating`, a module under autocast gets the dtypes that it would really get."""
         self.frozen, self.precision, self.device, self.wide = frozen, precision, device, wide
-        self.parameters: dict[tuple[int, torch.dtype], Tensor] = {}
+        self.loaded = loaded or frozen.snapshot.load()
+        self.parameters: dict[tuple[int, str], Tensor] = {}
         self.survey = Survey()
         whole = self.all_wide()
         surveyor = Surveyor(whole.model, whole.weights, self.survey)
@@ -90,13 +97,13 @@ class Mixer:
         if isolating or not precision.autocast:
             low = Mixed(self, wide_weights=(), wide_inputs=False)
             LowDtypes(low.model, self.survey)
-            low.module = with_autocast(low.model, precision, device)
+            low.module = recipe_for(precision).wrap(low.model, device)
             with contextlib.suppress(Exception):  # An op may have no kernel for the precision.
                 low.run(frozen.input_sets[0])
 
     def all_wide(self) -> "Mixed":
-        """With no casts at all."""
-        return Mixed(self, range(len(self.frozen.snapshot.weights)))
+        """Return a copy with no casts at all."""
+        return Mixed(self, range(len(self.loaded.weights)))
 
     def keeping(self, kept: Iterable[frozenset[str]]) -> Selection:
         return Selection.of(frozenset().union(*kept), self.survey)
@@ -113,14 +120,14 @@ class Mixer:
 
 
 class Mixed(PreparedModel):
+    """A copy whose `wide_weights` are in the mixer's wide dtype."""
+
     scheme: Scheme
 
     def __init__(self, mixer: Mixer, wide_weights: Iterable[int], wide_inputs: bool = True) -> None:
         self._mixer, self._wide, self._wide_inputs = mixer, set(wide_weights), wide_inputs
-        snapshot = mixer.frozen.snapshot
-        self._shareable = {id(snapshot.weights[index]) for index in snapshot.parameters}
         super().__init__(mixer.frozen, mixer.precision, mixer.device)
-        self.modules, self.weights = named_modules(self.model), self._weights
+        self.modules = named_modules(self.model)
         for module in self.modules.values():
             inference.undo(module)
         remove_casts(self.modules)  # It may be a repaired model already.
@@ -134,7 +141,7 @@ class Mixed(PreparedModel):
                         self.slots[self._places[id(value)]].append((name, held, key))
 
     def run(self, input_set: InputSet, mode: Any = None) -> dict[str, Tensor]:
-        """The outputs. A dispatch `mode` sees the ops as they run in the end."""
+        """Return the outputs. A dispatch `mode` sees the ops after every cast."""
         args, kwargs = self.arguments(input_set)
         widening = in_float64(self.switch, True) if self.switch else contextlib.nullcontext()
         with plainly(), torch.no_grad(), self.arithmetic():  # noqa: SIM117
@@ -150,41 +157,45 @@ class Mixed(PreparedModel):
                 low = [slot for slot in self.slots[index] if slot[0] in readers - wide]
                 weight, storage = self.weights[index], self._low_storage(index)
                 if low and dtype_of(storage) != weight.dtype:
-                    twin = self.hold(self.frozen.snapshot.weights[index], storage)
-                    if isinstance(weight, nn.Parameter):
-                        twin = nn.Parameter(twin, weight.requires_grad)
+                    twin = with_data(weight, self._cast(index, storage))
                     for _, held, key in low:
                         held[key] = twin
 
     def remember_originals(self) -> None:
         slots: list[tuple[dict[Any, Any], Any, Tensor | None]] = []
-        for index, weight in enumerate(self.weights[: self.frozen.snapshot.first_loss_weight]):
+        for index, weight in enumerate(self.weights):
             if not weight.is_floating_point():
                 continue
-            original = self.frozen.snapshot.weights[index]
+            original = self._given[index].original
             places = [slot[1:] for slot in self.slots.get(index, [])] or [({"": weight}, "")]
             kept = [index in self._wide and held[key] is weight for held, key in places]
             # A copy, since the user may go on to change their own model.
             exact = all(held[key].itemsize >= original.itemsize for held, key in places)
-            twin = None if exact else original.clone()
+            twin = None if exact else original.to("cpu", copy=True)
             for (held, key), is_kept in zip(places, kept, strict=True):
                 if is_kept or twin is not None:
                     slots.append((held, key, None if is_kept else twin))
         self.scheme.originals = Originals(slots)
 
-    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
-        if id(tensor) not in self._shareable:
-            return super().hold(tensor, dtype_name)
-        if (key := (id(tensor), dtype_of(dtype_name))) not in self._mixer.parameters:
-            self._mixer.parameters[key] = super().hold(tensor, dtype_name)
-        return self._mixer.parameters[key]
+    def _load(self) -> Loaded:
+        return self._mixer.loaded
+
+    def _first_value(self, index: int) -> Tensor:
+        return self._cast(index, self._storage(index))
+
+    def _cast(self, index: int, storage: str) -> Tensor:
+        weight, shared = self._given[index], self._mixer.parameters
+        if not isinstance(weight.tensor, nn.Parameter):
+            return self.hold(weight.original, storage)
+        if (index, storage) not in shared:
+            shared[index, storage] = self.hold(weight.original, storage)
+        return shared[index, storage]
 
     def _storage(self, index: int) -> str:
         return self._mixer.wide if index in self._wide else self._low_storage(index)
 
     def _low_storage(self, index: int) -> str:
-        is_norm = index in self.frozen.snapshot.norm_weights
-        return self.precision.master if is_norm else self.precision.storage
+        return self._recipe.storage(replace(self._given[index], kept=False))
 
     def _input_storage(self) -> str:
         return self._mixer.wide if self._wide_inputs else self.precision.storage
@@ -194,7 +205,7 @@ class Mixed(PreparedModel):
 
 
 class _Switch(Float64):
-    """For float64 as the wide type: it undoes a model's own `.float()` in wide modules only."""
+    """When the wide dtype is float64, this undoes a model's own `.float()` in wide modules."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from toolkit.cases.snapshot import Function
 from toolkit.diagnose.boundaries import INPUTS, ROOT, parent_of, positional_names
 from toolkit.diagnose.survey import Role, Side, Survey
+from toolkit.model.copying import Function
 from toolkit.precision.mixed import Boundary, Casts, Port, Scheme, Target, boundary_of
 
 

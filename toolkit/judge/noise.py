@@ -17,7 +17,7 @@ from toolkit.judge.accuracy import NARROW_LIMIT, WIDE_LIMIT
 from toolkit.judge.chunks import chunks
 from toolkit.model import trees
 from toolkit.model.tracing import TorchDispatchMode, computes, op_name
-from toolkit.precision.arithmetic import dtype_of
+from toolkit.precision.cast import dtype_of
 
 _NORMS = {
     "native_batch_norm",

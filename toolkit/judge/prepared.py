@@ -9,44 +9,43 @@ from torch import Tensor
 from toolkit.backends.contract import Program
 from toolkit.base.precisions import FP64, Precision
 from toolkit.cases.frozen import FrozenCase, InputSet
+from toolkit.cases.snapshot import Loaded
 from toolkit.judge.chunks import chunks
 from toolkit.judge.noise import Float64, Rounding, in_float64, widened
 from toolkit.model import trees
-from toolkit.precision.arithmetic import dtype_of, tf32_flags, with_autocast
+from toolkit.precision.cast import dtype_of, stored_dtype
+from toolkit.precision.recipes import prepare, recipe_for
+from toolkit.precision.tf32 import tf32_flags
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class PreparedModel:
-    """The case with the precision's casts put in."""
+    """A copy of the case with the precision's recipe applied."""
 
     def __init__(self, frozen: FrozenCase, precision: Precision, device: torch.device) -> None:
         self.frozen, self.precision, self.device = frozen, precision, device
-        copy, self._weights = frozen.snapshot.copy(
-            lambda index, weight: self.hold(weight, self._storage(index))
-        )
+        self._recipe = recipe_for(precision)
+        loaded = self._load()
+        self._given, self._inputs = loaded.weights, loaded.inputs
+        tensors = [self._first_value(index) for index in range(len(self._given))]
+        copy = prepare(loaded.copier, precision, tensors, loaded.loss)
+        self.model, self.loss, self.schemes = copy.model, copy.loss, copy.schemes
+        self.weights = copy.weights
         if frozen.mode == "forward":
-            copy.module.eval()
-        for module in copy.module.modules():
+            self.model.eval()
+        for module in self.model.modules():
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()  # Or cuDNN would pack the weights on every call.
-        self.schemes = copy.schemes
-        for scheme in copy.schemes:
+        for scheme in self.schemes:
             scheme.device_type = device.type
-            scheme.use(precision if precision.is_16_bit else None)
-        self.model, self.loss, self._inputs = copy.module, copy.loss, copy.inputs
-        self.module = self._wrap(copy.module)
-        self._places = {id(weight): index for index, weight in enumerate(self._weights)}
+        self.module = self._wrap(self.model)
+        self._places = {id(weight): index for index, weight in enumerate(self.weights)}
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
-        """A copy of `tensor` on the device, as that dtype holds it."""
-        dtype = dtype_of(dtype_name)
-        if tensor.is_complex():
-            dtype = torch.complex128 if dtype == torch.float64 else torch.complex64
-        elif not tensor.is_floating_point():
-            dtype = tensor.dtype
-        return tensor.to(self.device, dtype, copy=True)
+        """Copy `tensor` to the device, as that dtype holds it."""
+        return tensor.to(self.device, stored_dtype(tensor.dtype, dtype_name), copy=True)
 
     def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
         """The context in which the model's ops run."""
@@ -70,7 +69,7 @@ class PreparedModel:
 
     def original(self, weight: Tensor) -> Tensor:
         """A weight as the user gave it, before any cast."""
-        return self.frozen.snapshot.weights[self._places[id(weight)]]
+        return self._given[self._places[id(weight)]].original
 
     def storage_of(self, weight: Tensor) -> str:
         return self._storage(self._places[id(weight)])
@@ -79,24 +78,28 @@ class PreparedModel:
     def reset(self) -> None:
         """Undo what earlier calls did to buffers, and what training did to parameters."""
         training = self.frozen.mode == "train"
-        for index, weight in enumerate(self._weights):
-            if training or index not in self.frozen.snapshot.parameters:
-                first = self.hold(self.frozen.snapshot.weights[index], self._storage(index))
+        for index, weight in enumerate(self.weights):
+            if training or not isinstance(weight, torch.nn.Parameter):
+                first = self._first_value(index)
                 if weight.shape == first.shape:
                     weight.copy_(first)
 
+    def _load(self) -> Loaded:
+        """Load the case afresh, so that no two copies share a generator or a cache."""
+        return self.frozen.snapshot.load()
+
+    def _first_value(self, index: int) -> Tensor:
+        return self.hold(self._given[index].original, self._storage(index))
+
     def _storage(self, index: int) -> str:
-        snapshot, precision = self.frozen.snapshot, self.precision
-        if precision.is_16_bit and (index >= snapshot.first_loss_weight or index in snapshot.kept):
-            return "float32"
-        return precision.master if index in snapshot.norm_weights else precision.storage
+        return self._recipe.storage(self._given[index])
 
     def _input_storage(self) -> str:
         unrounded = self.frozen.snapshot.casts_inputs and self.precision.is_16_bit
         return "float32" if unrounded else self.precision.storage
 
     def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
-        return with_autocast(module, self.precision, self.device)
+        return self._recipe.wrap(module, self.device)
 
 
 class Reference(PreparedModel):
@@ -165,7 +168,7 @@ class Simulation(Reference):
 
 
 def rounded(tensor: Tensor, dtype_name: str) -> Tensor:
-    """Float64 values rounded to a dtype. An overflow is no rounding, so those stay as they are."""
+    """Round float64 values to a dtype. Values that would overflow stay as they are."""
     if not tensor.is_floating_point():
         return tensor
     narrow = tensor.to(dtype_of(dtype_name)).to(tensor.dtype)

@@ -35,7 +35,7 @@ class _Identity:
 
 
 # -0.0 equals 0.0 though it is another constant, and NaN differs from itself though it is not.
-_UNLIKE_THEIR_EQUALS = {"0.0": 0.0, "-0.0": _Identity(-0.0), "nan": _Identity(float("nan"))}
+_SPECIAL_FLOATS = {"0.0": 0.0, "-0.0": _Identity(-0.0), "nan": _Identity(float("nan"))}
 
 
 def flatten(tree: Any) -> tuple[list[Tensor], Spec]:
@@ -53,6 +53,26 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return unflatten(spec, map_aliased(change, tensors))
 
 
+def replace_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Like `map_tensors`, for use inside a model, where Dynamo must be able to follow it.
+
+    Whatever holds no changed tensor stays the same object, and so does any object that is not a
+    container or a dataclass, since a model may go on to fill it.
+    """
+    if isinstance(tree, Tensor):
+        return change(tree)
+    opens = isinstance(tree, tuple | list | dict) or hasattr(type(tree), "__dataclass_fields__")
+    if not opens or (parts := _parts(tree)) is None:
+        return tree
+    keys, old = parts
+    new = [replace_tensors(change, value) for value in old]
+    if all([after is before for after, before in zip(new, old, strict=True)]):  # noqa: C419
+        return tree
+    if keys is None or not isinstance(tree, defaultdict):
+        return _rebuild(type(tree), keys, new)
+    return defaultdict(tree.default_factory, zip(keys, new, strict=True))
+
+
 def map_aliased(change: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> list[Tensor]:
     distinct = {id(tensor): tensor for tensor in tensors}
     changed = {key: change(tensor) for key, tensor in distinct.items()}
@@ -68,11 +88,23 @@ def aliases(tensors: list[Tensor]) -> tuple[int, ...]:
 def named_tensors(tree: Any, root: str) -> dict[str, Tensor]:
     """Each tensor under its path from `root`, such as `output.logits` or `x_list[0]`."""
     tensors, spec = flatten(tree)
-    return dict(zip(_paths(spec, root), tensors, strict=True))
+    paths = [path for path, part in parts_by_path(spec, root) if not part]
+    return dict(zip(paths, tensors, strict=True))
+
+
+def parts_by_path(spec: Spec, path: str) -> Iterator[tuple[str, Spec]]:
+    """Yield the spec and each spec inside it. A tensor's is empty, and others start with a type."""
+    yield path, spec
+    if len(spec) == 3:
+        kind, keys, children = spec
+        keys = keys or getattr(kind, "_fields", None) or range(len(children))
+        for key, child in zip(keys, children, strict=True):
+            step = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+            yield from parts_by_path(child, path + step)
 
 
 def positional_names(function: Any) -> tuple[str, ...]:
-    """Those of a function's positional parameters, or of a module's `forward`."""
+    """The names of a function's positional parameters, or of a module's `forward`."""
     try:
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
     except (TypeError, ValueError):  # Built-in ops have no signature.
@@ -90,11 +122,8 @@ def argument_names(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def constants(spec: Spec) -> Iterator[Any]:
     """The values that are neither tensors nor containers."""
-    if len(spec) == 2:
-        yield _unflatten(spec, iter(()))
-    elif spec:
-        for child in spec[2]:
-            yield from constants(child)
+    leaves = (part for _, part in parts_by_path(spec, "") if len(part) == 2)
+    return (_unflatten(leaf, iter(())) for leaf in leaves)
 
 
 def _flatten(tree: Any, tensors: list[Tensor], ancestors: tuple[int, ...]) -> Spec:
@@ -102,29 +131,33 @@ def _flatten(tree: Any, tensors: list[Tensor], ancestors: tuple[int, ...]) -> Sp
     # The usual containers come first, since compiled calls flatten their arguments every time.
     if kind is tuple or kind is list:
         return kind, None, tuple([_flatten(value, tensors, ancestors) for value in tree])
-    if kind is dict and not tree:
-        return dict, (), ()
+    if kind is dict:
+        if not tree:
+            return dict, (), ()
+        return dict, tuple(tree), tuple([_flatten(v, tensors, ancestors) for v in tree.values()])
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return _TENSOR
     if kind is float and (tree == 0 or tree != tree):
-        return kind, _UNLIKE_THEIR_EQUALS[repr(tree)]
+        return kind, _SPECIAL_FLOATS[repr(tree)]
     if kind in _SCALARS:
         return kind, tree  # The type tells True from 1 from 1.0.
-    keys: tuple[Any, ...] | None = None
-    if isinstance(tree, tuple | list):
-        values: Iterable[Any] = tree
-    elif isinstance(tree, dict):
-        keys, values = tuple(tree.keys()), tree.values()
-    elif id(tree) not in ancestors and (fields := _fields(tree)) is not None:
-        keys, values, ancestors = tuple(fields), fields.values(), (*ancestors, id(tree))
-    else:
+    if id(tree) in ancestors or (parts := _parts(tree)) is None:
         try:
             hash(tree)
         except TypeError:
             return kind, _Identity(tree)
         return kind, tree
+    (keys, values), ancestors = parts, (*ancestors, id(tree))
     return kind, keys, tuple([_flatten(value, tensors, ancestors) for value in values])
+
+
+def _parts(tree: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
+    """The keys and values of a container or a plain object. A sequence has no keys."""
+    if isinstance(tree, tuple | list):
+        return None, list(tree)
+    items = tree if isinstance(tree, dict) else _fields(tree)
+    return None if items is None else (tuple(items.keys()), list(items.values()))
 
 
 def _fields(value: Any) -> dict[str, Any] | None:
@@ -145,7 +178,10 @@ def _unflatten(spec: Spec, tensors: Iterator[Tensor]) -> Any:
     if len(spec) == 2:
         return spec[1].value if type(spec[1]) is _Identity else spec[1]
     kind, keys, children = spec
-    values = [_unflatten(child, tensors) for child in children]
+    return _rebuild(kind, keys, [_unflatten(child, tensors) for child in children])
+
+
+def _rebuild(kind: Any, keys: tuple[Any, ...] | None, values: list[Any]) -> Any:
     if keys is None:
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     items = dict(zip(keys, values, strict=True))
@@ -157,14 +193,3 @@ def _unflatten(spec: Spec, tensors: Iterator[Tensor]) -> Any:
     for key, value in items.items():
         object.__setattr__(rebuilt, key, value)
     return rebuilt
-
-
-def _paths(spec: Spec, path: str) -> Iterator[str]:
-    if not spec:
-        yield path
-    elif len(spec) == 3:
-        kind, keys, children = spec
-        keys = keys or getattr(kind, "_fields", None) or range(len(children))
-        for key, child in zip(keys, children, strict=True):
-            step = f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
-            yield from _paths(child, path + step)

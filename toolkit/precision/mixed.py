@@ -1,12 +1,10 @@
-"""What makes a model mixed-precision: casts around the `forward` of some of its modules.
+"""The recipe of a repaired model, which has casts around the `forward` of some of its modules.
 
 The model keeps its class and its `state_dict` keys. The casts are ordinary ops, so compilers and
 exporters see them. `toolkit.diagnose.mixing` decides where they go.
 """
 
 import contextlib
-import copy
-import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -18,7 +16,8 @@ from torch import Tensor, nn
 
 from toolkit.base.precisions import Precision
 from toolkit.model import trees
-from toolkit.precision.arithmetic import dtype_of
+from toolkit.model.state import Opaque
+from toolkit.precision.cast import dtype_of
 
 Target = Literal["low", "wide", "caller"] | torch.dtype | None
 """What to cast to. `caller` is the dtype of the call's first float, and None leaves it alone."""
@@ -29,16 +28,12 @@ Port = str | int
 _16_BITS = (torch.float16, torch.bfloat16)
 
 
-class Originals:
+class Originals(Opaque):
     """Which weights are kept in float32, and what the others were before their cast.
 
     A sweep's reference and baseline need that. Slots rather than tensors are remembered, since
     `.to()` replaces buffers.
     """
-
-    def __new__(cls, *_: Any) -> "Originals":
-        # With a `__new__` of its own, `inference` does not take these tensors for weights.
-        return super().__new__(cls)
 
     def __init__(self, slots: Iterable[tuple[dict[Any, Any], Any, Tensor | None]] = ()) -> None:
         self.slots = list(slots)
@@ -48,7 +43,7 @@ class Originals:
         return {id(held.get(key)) for held, key, original in self.slots if original is None}
 
     def unrounded(self) -> dict[int, Tensor]:
-        """By the `id` of each cast weight. One that was changed since has no other original."""
+        """Map the `id` of each cast weight to its original, unless the weight has changed since."""
         found = {}
         for held, key, original in self.slots:
             weight = held.get(key)
@@ -60,7 +55,7 @@ class Originals:
 
 
 class Scheme:
-    """What all of one model's boundaries share."""
+    """The precision and the kept modules, which all of one model's boundaries share."""
 
     def __init__(
         self, precision: Precision, kept: Iterable[str], device_type: str, wide: torch.dtype
@@ -94,14 +89,14 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Casts:
-    """Those on one side of a call."""
+    """The casts on one side of a call."""
 
     usual: Target
     targets: dict[Port, Target] = field(default_factory=dict)
     masks: tuple[Port, ...] = ()
-    """They hold their dtype's most negative number, which must not become minus infinity."""
+    """The ports that hold their dtype's lowest number, which must not become minus infinity."""
     objects: tuple[Port, ...] = ()
-    """They hold tensors in attributes."""
+    """The ports whose tensors are in an object's attributes."""
 
 
 @dataclass(eq=False, repr=False)
@@ -116,7 +111,7 @@ class Boundary:
     entering: Casts
     leaving: Casts
     names: tuple[str, ...]
-    """Of the positional parameters, so that an argument has one port however it is passed."""
+    """The positional parameters, so that an argument has one port however it is passed."""
     written: tuple[Port, ...]
     """The arguments that it changes in place."""
     inner: Callable[..., Any] | None
@@ -180,7 +175,8 @@ class Boundary:
                 tensor = tensor.clamp_min(max(torch.finfo(t).min for t in (dtype, tensor.dtype)))
             return scheme.convert(tensor, dtype)
 
-        return trees.map_tensors(convert, value) if port in casts.objects else _map(convert, value)
+        apply = trees.map_tensors if port in casts.objects else trees.replace_tensors
+        return apply(convert, value)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -195,7 +191,7 @@ class Boundary:
 
 
 def boundary_of(target: Any) -> Boundary | None:
-    """That of a module or of its `forward`, under any decorator."""
+    """Find the boundary of a module or of its `forward`, under any decorator."""
     forward = vars(target).get("forward") if isinstance(target, nn.Module) else target
     forward = getattr(forward, "__wrapped__", forward)
     return forward if isinstance(forward, Boundary) else None
@@ -206,34 +202,6 @@ def casts_its_inputs(target: Any) -> bool:
     return (boundary := boundary_of(target)) is not None and boundary.is_root
 
 
-def _map(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Unlike `trees`, Dynamo can follow this, and what needs no cast stays the same object."""
-    if isinstance(value, Tensor):
-        return convert(value)
-    old: dict[Any, Any]
-    if isinstance(value, tuple | list):
-        old = dict(enumerate(value))
-    elif isinstance(value, dict):
-        old = dict(value.items())
-    elif hasattr(type(value), "__dataclass_fields__"):
-        old = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
-    else:
-        return value
-    new = {key: _map(convert, item) for key, item in old.items()}
-    if all([new[key] is old[key] for key in old]):  # noqa: C419
-        return value
-    kind: Any = type(value)
-    if isinstance(value, tuple | list):
-        return kind(*new.values()) if hasattr(kind, "_fields") else kind(list(new.values()))
-    if not isinstance(value, dict):
-        return dataclasses.replace(value, **new)
-    if kind is dict or hasattr(kind, "__dataclass_fields__"):
-        return new if kind is dict else kind(**new)
-    twin = copy.copy(value)
-    twin.update(new)
-    return twin
-
-
 def _first_float(value: Any) -> Tensor | None:
     """The first floating-point tensor, or failing that any tensor, for its device."""
     found: list[Tensor] = []
@@ -242,6 +210,6 @@ def _first_float(value: Any) -> Tensor | None:
         found.append(tensor)
         return tensor
 
-    _map(note, value)
+    trees.replace_tensors(note, value)
     found = [tensor for tensor in found if tensor.is_floating_point()] + found
     return found[0] if found else None

@@ -9,7 +9,7 @@ from toolkit.backends.contract import Backend
 from toolkit.base.rows import Outcome, Record
 from toolkit.base.settings import Settings
 from toolkit.cases.sources import code_behind, own_digest
-from toolkit.model.fingerprint import fingerprint, particulars, short_hash
+from toolkit.model.fingerprint import fingerprint, short_hash
 from toolkit.runner.executors import Executor
 from toolkit.runner.messages import Payload, as_outcome
 from toolkit.runner.plan import Trial
@@ -91,7 +91,7 @@ class Run:
         """Each run hashes a backend again, since a notebook outlives an edit to a plug-in."""
         if id(backend) not in self._digests:
             code = code_behind(Payload.of(backend).sources).digest
-            digest = short_hash(fingerprint(backend), particulars(backend), code)
+            digest = short_hash(fingerprint(backend), code)
             self._digests[id(backend)] = backend, digest
         return self._digests[id(backend)][1]
 

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from toolkit.base.precisions import FP32, Precision
-from toolkit.precision.arithmetic import dtype_of, tf32_flags
+from toolkit.precision.cast import dtype_of
+from toolkit.precision.tf32 import tf32_flags
 
 _LONG_ENOUGH_S = 0.01
 # A smaller copy would measure call overhead. The largest already fits in no cache.

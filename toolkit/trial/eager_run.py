@@ -14,7 +14,8 @@ from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
 from toolkit.model.tracing import Trace
-from toolkit.precision.arithmetic import dtype_of, tf32_in_force
+from toolkit.precision.cast import dtype_of
+from toolkit.precision.tf32 import tf32_in_force
 
 _NARROW = {torch.float16, torch.bfloat16}
 _PRODUCTS = re.compile(r"mm$|mv$|convolution|attention|rnn|transformer")

@@ -17,7 +17,7 @@ from toolkit.judge.modes import Forward, Observation
 from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.residuals import residual_records
-from toolkit.precision.arithmetic import tf32_in_force
+from toolkit.precision.tf32 import tf32_in_force
 from toolkit.timing.device_time import device_time
 from toolkit.timing.first_call import measure_call
 from toolkit.timing.paired import Timing, time_pair

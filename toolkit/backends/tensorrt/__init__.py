@@ -35,7 +35,7 @@ from toolkit.backends.tensorrt.library import (
 from toolkit.base.errors import UsageError, require_count, summarise
 from toolkit.model.fingerprint import fingerprint
 from toolkit.model.shapes import Shape
-from toolkit.precision.arithmetic import TF32_OVERRIDE
+from toolkit.precision.tf32 import TF32_OVERRIDE
 
 _FILE = "model.engine"
 _BUILD = "build the engine"

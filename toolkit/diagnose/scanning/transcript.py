@@ -18,8 +18,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from toolkit.cases.case import Case, input_names, input_tensors
-from toolkit.cases.snapshot import is_norm
 from toolkit.model import trees
+from toolkit.precision.cast import is_norm
 
 # More entries than this are not read by eye, so they are written as bytes.
 _MOST_LITERALS = 200

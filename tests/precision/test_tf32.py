@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import torch
-from toolkit.precision.arithmetic import tf32_flags
+from toolkit.precision.tf32 import tf32_flags
 from toolkit.base.precisions import FP32
 
 matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -23,7 +23,7 @@ def test_fp32_turns_tf32_off_and_gives_back_either_kind_of_switch():
 
 NARROW_DEFAULTS = """
 import torch
-from toolkit.precision.arithmetic import tf32_flags
+from toolkit.precision.tf32 import tf32_flags
 from toolkit.base.precisions import FP32
 
 backends = torch.backends

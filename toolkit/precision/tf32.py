@@ -1,38 +1,21 @@
-"""Putting a precision into effect: autocast inside the module, TF32 around its calls."""
+"""The TF32 recipe. The model stays in float32, and torch's process-wide flags do the rest.
+
+Every other precision needs those flags too, to turn TF32 off.
+"""
 
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch import nn
 
 from toolkit.base.precisions import Precision
+from toolkit.precision import cast
+
+Recipe = cast.Recipe
 
 TF32_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
 """Set to 0, it keeps all of NVIDIA's libraries from using TF32, whatever they are asked."""
-
-
-def dtype_of(name: str) -> torch.dtype:
-    return getattr(torch, name)
-
-
-class Autocast(nn.Module):
-    def __init__(self, model: nn.Module, device_type: str, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model, self.device_type, self.dtype = model, device_type, dtype
-        self.training = model.training
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self.device_type, self.dtype):
-            return self.model(*args, **kwargs)
-
-
-def with_autocast(module: nn.Module, precision: Precision, device: torch.device) -> nn.Module:
-    if not precision.autocast:
-        return module
-    return Autocast(module, device.type, dtype_of(precision.compute))
 
 
 def tf32_in_force(precision: Precision, device: torch.device) -> bool:
@@ -42,7 +25,7 @@ def tf32_in_force(precision: Precision, device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def tf32_flags(precision: Precision) -> Iterator[None]:
-    """cuDNN uses TF32 for float32 unless told not to, and `fp32` means fp32."""
+    """Allow TF32 only if the precision asks for it. cuDNN uses it unless it is told not to."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     on_gpu = [matmul, *(getattr(cudnn, name) for name in ("conv", "rnn"))]
     on_cpu = [getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv", "rnn")]

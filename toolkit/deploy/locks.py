@@ -1,0 +1,76 @@
+"""The locks that calls take, and what becomes of them when the process forks.
+
+A child has only the thread that forked, so a lock that another thread held would never be released.
+"""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+
+from toolkit.base.errors import UsageError
+
+# A fork waits this long for a compile to end. It cannot wait for ever, since the thread that
+# compiles may be waiting for the one that forks.
+_FORK_WAIT_S = 10.0
+
+
+class Lock:
+    """Use it as `with lock.current:`. A forked child gets a new, unlocked one."""
+
+    def __init__(self) -> None:
+        self.current = threading.RLock()
+        _locks.add(self)
+
+
+class _Thread(threading.local):
+    held_for_fork = False
+
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_this_thread = _Thread()
+_compiling: list[int] = []
+"""The threads that are inside a compiler. In a child, that may be one which no longer exists."""
+
+process_lock = Lock()
+"""Held while torch's process-wide state is in use: by compilers, and for the TF32 flags."""
+
+
+@contextlib.contextmanager
+def inside_compiler() -> Iterator[None]:
+    """The caller holds `process_lock`, so any other thread on the list was lost in a fork."""
+    if set(_compiling) - {threading.get_ident()}:
+        raise UsageError(
+            "This process was forked while another thread was compiling, so it cannot compile: "
+            "call the model once before forking, or start processes with the spawn method."
+        )
+    _compiling.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _compiling.pop()
+
+
+def _before_fork() -> None:
+    _this_thread.held_for_fork = process_lock.current.acquire(timeout=_FORK_WAIT_S)
+
+
+def _after_fork_in_parent() -> None:
+    if _this_thread.held_for_fork:
+        process_lock.current.release()
+
+
+def _after_fork_in_child() -> None:
+    # A new thread can get a lost one's identifier.
+    _compiling[:] = [ident if ident == threading.get_ident() else -1 for ident in _compiling]
+    for lock in _locks:
+        lock.current = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

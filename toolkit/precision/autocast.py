@@ -1,0 +1,32 @@
+"""The O1 and O2 recipes: the model runs under autocast, and its norms stay in float32.
+
+O1 stores the other weights in float32 too, and O2 stores them in 16 bits.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from toolkit.precision import cast
+
+
+class Recipe(cast.Recipe):
+    def storage(self, weight: cast.Weight) -> str:
+        return self.precision.master if weight.in_norm else super().storage(weight)
+
+    def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
+        return Autocast(model, device.type, cast.dtype_of(self.precision.compute))
+
+
+class Autocast(nn.Module):
+    """Turns autocast on inside `forward`, so that compilers and exporters see it."""
+
+    def __init__(self, model: nn.Module, device_type: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.device_type, self.dtype = model, device_type, dtype
+        self.training = model.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self.device_type, self.dtype):
+            return self.model(*args, **kwargs)
