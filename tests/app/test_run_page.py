@@ -11,7 +11,7 @@ from streamlit.testing.v1 import AppTest
 import toolkit as tk
 from tests.analysis.rows import ROOT, frame, row
 from toolkit.analysis.groups import complete
-from toolkit.jobs import capabilities as offers
+from toolkit.jobs import capabilities
 from toolkit.jobs.capabilities import BackendCapabilities
 from toolkit.jobs.explanations import EXPLANATIONS, start_explanation
 from toolkit.jobs.survey import survey
@@ -45,7 +45,7 @@ def store(known, tmp_path, monkeypatch):
     monkeypatch.setenv("OPGAUGE_HOME", str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["streamlit_app.py"])
     monkeypatch.syspath_prepend(APP)
-    monkeypatch.setattr(offers, "_known", [known])
+    monkeypatch.setattr(capabilities, "_known", [known])
     before = config.get_option("server.address")
     listen("localhost")
     yield tmp_path / "runs.db"
