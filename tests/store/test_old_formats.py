@@ -58,3 +58,10 @@ def test_the_name_of_a_new_row_means_nothing(old_store, tmp_path, suffix):
     import_files(tmp_path / "new.db", [file])
     found = tk.load(tmp_path / "new.db")[-2:]
     assert found[["repaired", "format_version"]].values.tolist() == [[False, 3], [True, 3]]
+
+
+def test_the_store_of_format_3_has_its_new_columns_filled(tmp_path):
+    rows = tk.load(shutil.copy(Path(__file__).with_name("format-3.db"), tmp_path))
+    assert rows.loc[rows["repaired"], "tool"].tolist() == ["repair"]
+    (traceback,) = rows.loc[rows["status"] == "error", "traceback"]
+    assert traceback.startswith("Traceback (most recent call last):\n")
