@@ -119,6 +119,11 @@ def test_the_deploy_line_passes_the_backends_options(options):
     assert names["model"].options == options
 
 
+def test_a_cases_name_does_not_make_it_repaired():
+    assert "fixed" not in deploy_line(one(case="Net (repaired)"))
+    assert "fixed.model" in deploy_line(one(case="Net", repaired=True))
+
+
 def test_a_repaired_row_deploys_the_repaired_model_and_not_the_one_that_overflows(tmp_path):
     layers = [torch.nn.Linear(4, 4, bias=False) for _ in range(2)]
     for layer, gain in zip(layers, (1e3, 1e-3), strict=True):

@@ -1,7 +1,6 @@
 """Writes the command that repeats a trial, and the line of Python that deploys its choice."""
 
 import json
-import re
 import shlex
 from typing import Any
 
@@ -14,7 +13,6 @@ from toolkit.base.texts import visible
 
 _NOT_PARAMETERS = ("inputs", "dynamic", "steps", "lr")
 _RANGE_ENDS = ("min", "opt", "max")
-_REPAIRED = re.compile(r" \(repaired\)( #\d+)?$")
 
 
 def target(row: Row) -> str:
@@ -63,7 +61,7 @@ def deploy_line(row: Row) -> str:
         spans = (f"{_quoted(name)}: {_shape_range(span)}" for name, span in ranges.items())
         arguments.append(f"dynamic={{{', '.join(spans)}}}")
     listed = ", ".join(arguments)
-    if _REPAIRED.search(row["case"]):  # The user's own model is the one that needed repairing.
+    if row["repaired"]:  # The user's own model is the one that needed repairing.
         return f"model = tk.inference(fixed.model, {listed})  # fixed = tk.repair(...)"
     return f"model = tk.inference(model, {listed})"
 

@@ -59,7 +59,7 @@ def runs_sharing_a_trial(rows: pd.DataFrame, run: pd.DataFrame) -> set[str]:
 
 
 def _is_old(row: Row) -> bool:
-    return pd.isna(row["format_version"])
+    return bool(pd.isna(row["format_version"]))
 
 
 def _description(row: Row) -> Hashable:
