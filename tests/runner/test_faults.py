@@ -199,7 +199,8 @@ def test_no_process_or_scratch_file_outlives_a_killed_sweep(tmp_path, ending):
     while parent.poll() is None and not (tmp_path / "pids").exists():
         time.sleep(0.05)
     worker, daemon, scratch = (tmp_path / "pids").read_text().split()
-    family = [psutil.Process(int(worker)), *psutil.Process(int(worker)).children(recursive=True)]
+    supervisor = psutil.Process(int(worker)).parent()
+    family = [supervisor, *supervisor.children(recursive=True)]
     assert int(daemon) in [process.pid for process in family]
     assert os.path.isdir(scratch)  # noqa: PTH112
     parent.send_signal(ending)
