@@ -1,6 +1,8 @@
 import json
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import toolkit as tk
@@ -8,6 +10,16 @@ from tests.diagnose.models import error
 
 FIELD = Path(__file__).parents[1] / "field"
 CONV = FIELD / "conv3d_groupnorm_autocast_nan.py"
+SCRIPT_TOP = """
+import argparse, os, pathlib, subprocess, sys
+argparse.ArgumentParser().parse_args()
+assert sys.stdin.read() == ""
+os.chdir("data")
+print("a print")
+os.system("echo a native print")
+with open("children", "a") as log:
+    print(subprocess.Popen(["sleep", "300"]).pid, file=log)
+"""
 
 
 def test_explain_names_the_module_and_the_line_and_stores_them(opgauge, tmp_path):
@@ -45,6 +57,36 @@ def test_repair_exits_with_1_when_no_set_meets_the_budget(opgauge):
     (record,) = json.loads(done.out)
     assert (done.code, record["met"]) == (1, False)
     assert record["message"].startswith("No set of modules meets the budget")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [["explain"], ["repair", "--timing-budget", 0.05]])
+def test_a_file_written_as_a_script_changes_nothing_outside_itself(
+    opgauge, command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["opgauge", "--store", "s.db"])
+    (tmp_path / "data").mkdir()
+    (tmp_path / "script.py").write_text(SCRIPT_TOP + CONV.read_text())
+    done = opgauge(*command, "script.py", "--store", "s.db", "--format", "json")
+    assert done.code == 0, done.err
+    assert json.loads(done.out) and "a native print" in done.err
+    assert Path.cwd() == tmp_path and set(tk.load("s.db")["tool"]) == {command[0]}
+    pids = [int(pid) for pid in (tmp_path / "data" / "children").read_text().split()]
+    children = [process for process in psutil.process_iter() if process.pid in pids]
+    assert pids and not psutil.wait_procs(children, timeout=30)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["explain", "repair"])
+@pytest.mark.parametrize(
+    ("top", "code", "words"), [("input()", 1, "typed input"), ("1 / 0", 2, "fix line 1")]
+)
+def test_a_file_that_does_not_load_leaves_no_store(opgauge, tmp_path, command, top, code, words):
+    (tmp_path / "broken.py").write_text(f"{top}\n{CONV.read_text()}")
+    done = opgauge(command, tmp_path / "broken.py", "--store", tmp_path / "s.db")
+    assert (done.code, done.out) == (code, "") and words in done.err
+    assert not (tmp_path / "s.db").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """`opgauge repair`."""
 
+import contextlib
 import json
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -47,7 +49,7 @@ def repair(
 
     Exits with 1 if no set of modules meets it.
     """
-    with diagnosing() as progress, warnings.catch_warnings():
+    with diagnosing() as progress, _children_stopped(), warnings.catch_warnings():
         from toolkit import diagnose
 
         warnings.filterwarnings("ignore", module=__name__)  # The report says that it is not met.
@@ -69,6 +71,20 @@ def repair(
         raise typer.Exit(CHECK_FAILED)
 
 
+@contextlib.contextmanager
+def _children_stopped() -> Iterator[None]:
+    """Kill the processes started inside the block, since `repair` runs the case file here too."""
+    import psutil
+
+    before = set(psutil.Process().children(recursive=True))
+    try:
+        yield
+    finally:
+        for child in set(psutil.Process().children(recursive=True)) - before:
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+
 def _report(fixed: "Repair") -> str:
     from toolkit.cli.page import Page
 
@@ -79,7 +95,7 @@ def _report(fixed: "Repair") -> str:
         return page.text()
     page.line()
     page.line("To make the model, for tk.inference, tk.sweep or torch.onnx.export:", "dim")
-    return f"{page.text()}{visible(fixed.code)}\n"  # Unwrapped, so that it can be pasted.
+    return f"{page.text()}{visible(fixed.code)}\n"  # It is not wrapped, so that it can be pasted.
 
 
 def _data(fixed: "Repair", budget: float, layout: Format) -> str:

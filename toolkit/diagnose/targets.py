@@ -1,6 +1,10 @@
-"""Checking what `explain` and `repair` are given."""
+"""Checks the arguments of `explain` and `repair`."""
 
+import contextlib
+import io
 import os
+import sys
+from pathlib import Path
 
 import torch
 
@@ -18,7 +22,7 @@ from toolkit.runner import machine
 
 
 def single_case(target: Target, tool: str, seed: int) -> Case | CaseFile:
-    """The target's one case. A case file is not loaded."""
+    """Return the target's only case. A case file is not loaded."""
     require_count("seed", seed, least=0)
     if not isinstance(target, Case | str | os.PathLike | list | tuple):
         raise UsageError(
@@ -33,8 +37,18 @@ def single_case(target: Target, tool: str, seed: int) -> Case | CaseFile:
 
 
 def loaded(case: Case | CaseFile) -> Case:
-    """Run a case file in this process, for a call that returns a live model."""
-    return case() if isinstance(case, CaseFile) else case
+    """Run a case file in this process, for a call that returns a live model.
+
+    As in a worker, the file gets no keyboard, and cannot move the caller's working directory.
+    """
+    if not isinstance(case, CaseFile):
+        return case
+    keyboard, sys.stdin = sys.stdin, io.TextIOWrapper(io.BytesIO())
+    try:
+        with contextlib.chdir(Path.cwd()):
+            return case()
+    finally:
+        sys.stdin = keyboard
 
 
 def _unless_a_file(make: CaseFactory) -> Case | CaseFile:
