@@ -1,4 +1,4 @@
-"""Whether `compare` can gate a build: identical sweeps pass, and a 15% slowdown does not.
+"""Checks that `compare` can gate a build: identical sweeps pass, and a 15% slowdown fails.
 
     python -m benchmarks.compare
 

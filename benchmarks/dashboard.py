@@ -1,4 +1,4 @@
-"""How long the dashboard takes to draw its first chart, and to follow a filter, on a large store.
+"""Times the dashboard's first chart, and its response to a filter, on a large store.
 
     python -m benchmarks.dashboard [--rows 100000] [--repeats 3]
 
@@ -28,7 +28,7 @@ from toolkit.store.recorded import recorded_files
 TARGETS_S = {"first chart, new server": 3, "first chart, running server": 3, "filter change": 1}
 _STARTING = "first chart, starting server"
 _BARE = "first chart, bare Streamlit"
-# The least that any Streamlit page with a Plotly chart takes on this machine.
+# This page gives the least time that Streamlit needs to show any Plotly chart.
 _BARE_SCRIPT = """
 import streamlit as st
 st.plotly_chart({"data": [{"type": "scatter", "y": [1, 2], "error_y": {"array": [1, 1]}}]})
@@ -68,8 +68,8 @@ def first_chart(page: Page, address: str) -> float:
     return time.perf_counter() - start
 
 
-def telling_filters(page: Page, store: Path) -> list[tuple[str, str]]:
-    """Values that each change the chart when chosen in turn, so that the change can be seen."""
+def visible_filters(page: Page, store: Path) -> list[tuple[str, str]]:
+    """Return filter values that each visibly change the chart when they are chosen in turn."""
     rows = load(store, columns=["trial_key", "precision", "machine"])
     charted = rows[rows["trial_key"].isin([key for _, key in json.loads(page.evaluate(_CHARTED))])]
     elsewhere = min(set(rows["machine"]) - set(charted["machine"]))
@@ -78,7 +78,7 @@ def telling_filters(page: Page, store: Path) -> list[tuple[str, str]]:
 
 
 def filter_changes(page: Page, filters: list[tuple[str, str]]) -> Iterator[float]:
-    """From the click on a value until the chart shows other trials."""
+    """Time each filter from the click on a value until the chart shows other trials."""
     for label, value in filters:
         settle(page)
         before = page.evaluate(_CHARTED)
@@ -110,7 +110,7 @@ def main() -> None:
             with served(store) as address:
                 with tab() as page:
                     seconds[cold].append(first_chart(page, address))
-                    seconds[change] += filter_changes(page, telling_filters(page, store))
+                    seconds[change] += filter_changes(page, visible_filters(page, store))
                 with tab() as page:
                     seconds[warm].append(first_chart(page, address))
             with tab() as page, served(store) as address:

@@ -1,4 +1,4 @@
-"""A dashboard of one's own, and Chromium to look at it with."""
+"""Starts a private dashboard server, and a Chromium browser to view it."""
 
 import contextlib
 import shutil
@@ -20,7 +20,7 @@ _BROWSER_START_S = 2  # It keeps the processor busy for a while after its first 
 
 @contextlib.contextmanager
 def served(store: Path, script: str = "app") -> Iterator[str]:
-    """The address of `streamlit run app` on that store, once it listens."""
+    """Run `streamlit run app` on the store, and yield its address once it listens."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "streamlit", "run", script, "--server.headless=true"]
@@ -40,7 +40,7 @@ def served(store: Path, script: str = "app") -> Iterator[str]:
 
 @contextlib.contextmanager
 def tab(width: int = 1280, height: int = 800, **options: Any) -> Iterator[Page]:
-    """A page in a new browser, with nothing in its cache."""
+    """Yield a page in a new browser with an empty cache."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     # Without a GPU, Chromium would emulate one, which is slower than drawing without it.
     flags: dict[str, Any] = {"executable_path": chromium, "args": ["--disable-gpu"]}

@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, the most valuable first, within half an hour.
+"""Runs everything that needs a GPU within half an hour, the most valuable steps first.
 
     python -m benchmarks.gpu_run --out DIR                 # all steps
     python -m benchmarks.gpu_run --out DIR kernels core    # some
@@ -43,9 +43,9 @@ def gpu_test_files() -> list[str]:
 
 
 def passed_before(log: Path) -> list[str]:
-    """Options that leave out the tests which a log shows as passed.
+    """Return the options that deselect the tests which a log shows as passed.
 
-    Only those with parameters: pytest matches a prefix, and a bare name may be another's.
+    Only tests with parameters are deselected, since pytest matches a bare name as a prefix.
     """
     lines = [line for line in log.read_text("utf-8", "replace").splitlines() if " PASSED" in line]
     found = (re.search(r"tests/\S+::\w+\[.*?\](?= PASSED| *$)", line) for line in lines)
@@ -53,7 +53,7 @@ def passed_before(log: Path) -> list[str]:
 
 
 def steps(out: Path, dry_run: bool) -> dict[str, list[str]]:
-    """Each step's arguments to `python -m`."""
+    """Return each step's arguments to `python -m`."""
     pytest = ["pytest", "-m", "gpu", "-v", "--tb=short", "--continue-on-collection-errors"]
     small, large = "tests/fusion/test_kernels.py", "tests/fusion/test_on_gpu.py"
     # The matrix runs its own sweeps side by side, and every pytest worker would repeat them all.
@@ -91,7 +91,7 @@ def steps(out: Path, dry_run: bool) -> dict[str, list[str]]:
 
 
 def rounds(names: list[str]) -> list[list[str]]:
-    """The steps in their order, with those that may share the GPU put together."""
+    """Return the steps in order, grouping those that may share the GPU."""
     found: dict[object, list[str]] = {}
     for name in dict.fromkeys(names):
         found.setdefault(next((g for g in _SIDE_BY_SIDE if name in g), name), []).append(name)
@@ -101,7 +101,7 @@ def rounds(names: list[str]) -> list[list[str]]:
 def start(arguments: list[str], log: Path, heading: str, shared: bool) -> subprocess.Popen[bytes]:
     """Start a step in a process group of its own, so that its workers stop with it."""
     environment = dict(os.environ)
-    if shared:  # Or every process would start a compiler for each core.
+    if shared:  # Otherwise every process would start a compiler for each core.
         environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if heading and arguments[0] == _RECORD:  # Inductor's C++ would be most of a dry run.
         environment["CXX"] = "left-out-of-a-dry-run"
@@ -141,7 +141,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def run_round(
     commands: dict[str, list[str]], out: Path, limit_s: float, heading: str
 ) -> dict[str, tuple[str, int]]:
-    """Each step's outcome and seconds."""
+    """Run the steps together, and return each one's outcome and seconds."""
     began = time.monotonic()
     processes: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -177,7 +177,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.steps if name not in known]:
         parser.error(f"unknown step {unknown[0]!r}: choose from {', '.join(known)}")
-    if not options.dry_run and not _has_gpu():  # Or every test would skip, and so pass.
+    if not options.dry_run and not _has_gpu():  # Otherwise every test would skip, and pass.
         parser.error("there is no CUDA GPU: --dry-run checks this script without one")
     out = options.out.resolve() / ("dry-run" if options.dry_run else "")
     out.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What `tk.inference` adds to a call of the bare backend.
+"""Measures the time that `tk.inference` adds to a call of the bare backend.
 
     python -m benchmarks.inference_overhead
 
@@ -29,7 +29,7 @@ from toolkit.timing.paired import Work, median_interval, time_pair
 BUDGET_US = 50.0
 BUDGET_US_PER_PARAMETER = 0.5
 CPU = torch.device("cpu")
-WIDTH = 8  # So narrow that the model's own time does not drown the difference.
+WIDTH = 8  # The model is narrow, so that its own time does not hide the difference.
 
 Call = Callable[[Tensor], Tensor]
 
@@ -45,14 +45,14 @@ def bare_inductor(model: nn.Module, x: Tensor) -> Call:
 
 def bare_onnxruntime(model: nn.Module, x: Tensor) -> Call:
     program = Program(model, (x,), {}, FP32, CPU)
-    # The backend's own session settings, so that only the wrapping differs.
+    # Use the backend's own session settings, so that only the wrapper differs.
     session = OnnxRuntime()._session(to_onnx(program, OPSET).path, program)
     name, outputs = input_name(0), [port.name for port in session.get_outputs()]
     return lambda x: torch.from_numpy(session.run(outputs, {name: x.numpy()})[0])
 
 
 def measure(bare: Call, decorated: Call, x: Tensor, seconds: float) -> tuple[float, ...]:
-    """In microseconds: the bare call, and what is added between the ends of its 95% interval."""
+    """Return the bare call's time and the added time with its 95% interval, in microseconds."""
     with torch.no_grad():
         torch.testing.assert_close(decorated(x), bare(x))
     timing = time_pair(
@@ -78,7 +78,7 @@ def main() -> int:
     over = False
     for backend, make_bare in (("inductor", bare_inductor), ("onnxruntime", bare_onnxruntime)):
         for model in (layers(1), layers(200)):
-            # The same layers, since two copies of a model differ in speed by where they lie.
+            # Share the layers, since the speed of a copy depends on its addresses.
             decorated = tk.inference(nn.Sequential(*model), backend=backend)
             base, low, added, high = measure(make_bare(model, x), decorated, x, seconds)
             parameters = len(list(model.parameters()))

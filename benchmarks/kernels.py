@@ -1,4 +1,4 @@
-"""The fused backend's kernels on the `large` cases, beside the floor, eager and Inductor.
+"""Times the fused backend's kernels on the `large` cases against the floor, eager and Inductor.
 
     python -m benchmarks.kernels             # needs a CUDA GPU
     python -m benchmarks.kernels --tune      # and the time of every plan that was tried
@@ -35,7 +35,7 @@ from toolkit.runner.machine import machine_name
 from toolkit.timing.roofline import roofline
 from toolkit.trial.health import is_sound
 
-# In fp16, against the faster of eager and Inductor.
+# These targets are for fp16, against the faster of eager and Inductor.
 TARGETS = {
     "fc_add_layer_norm/65536x256": 3.0,
     "fc_add_layer_norm/16384x768": 1.5,
@@ -59,7 +59,7 @@ class Result:
     target: float | None
     floor: float = math.nan
     times: dict[str, float] = field(default_factory=dict)
-    """Microseconds, for the backends whose result is right."""
+    """The time in microseconds of each backend whose result is right."""
     failures: dict[str, str] = field(default_factory=dict)
     rates: dict[str, Any] = field(default_factory=dict)
     plan: str = ""
@@ -67,7 +67,7 @@ class Result:
 
     @property
     def ratio(self) -> float:
-        """NaN unless all three were timed, as the missing baseline may be the faster one."""
+        """This is NaN unless all three were timed, as the missing baseline may be the faster."""
         if len(self.times) < len(BACKENDS):
             return math.nan
         return min(self.times["eager"], self.times["inductor"]) / self.times["fused"]
@@ -115,7 +115,7 @@ def measure(result: Result, case: Case, precision: Precision, device: torch.devi
                 result.failures[name] = summarise(error)
         if "fused" in calls:
             with choice.tuning() as result.races, choice.watching() as used:
-                calls["fused"]()  # It has raced already, so this only fetches the times.
+                calls["fused"]()  # Tuning is done, so this only fetches the times.
             result.plan = ", ".join(compiled.plan.name for compiled in used)
         with Trace() as trace:
             outputs = trees.flatten(program.module(*program.args, **program.kwargs))[0]
@@ -129,7 +129,7 @@ def measure(result: Result, case: Case, precision: Precision, device: torch.devi
 
 
 def attempt(name: str, precision: Precision, device: torch.device) -> Result:
-    """One case's result, with whatever stopped it among the failures."""
+    """Measure one case. An error that stops it is listed among its failures."""
     result = Result(name, TARGETS[name] if precision.name == "fp16" else None)
     family, tiny = name.partition("/")[0], device.type == "cpu"
     if not is_sound(device):

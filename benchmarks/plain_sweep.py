@@ -22,7 +22,7 @@ from toolkit.model import trees
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 Bind = Callable[[Any], Callable[[], Any]]
-"""From a call's arguments to the call."""
+"""Takes a call's arguments, and returns the function to time."""
 
 
 def eager(model: Any, case: Case, dtype: torch.dtype) -> Bind:

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 import toolkit as tk
-from toolkit.base.limits import USUAL
+from toolkit.base.limits import DEFAULT_LIMITS
 from toolkit.cases.catalog import FAMILIES, suite_factories
 from toolkit.cases.targets import Target
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, tell
@@ -64,7 +64,7 @@ def main() -> int:
 
 def _sweeps(suite: str, device: torch.device) -> list[tuple[Target, str, str, list[str]]]:
     def cases(*families: str) -> list[str]:
-        return list(suite_factories(suite, families, 0, USUAL))
+        return list(suite_factories(suite, families, 0, DEFAULT_LIMITS))
 
     usual, on_gpu = default_precisions(device), device.type == "cuda"
     sweeps: list[tuple[Target, str, str, list[str]]] = [
@@ -80,7 +80,7 @@ def _sweeps(suite: str, device: torch.device) -> list[tuple[Target, str, str, li
 
 
 def _export(copy: Path, folder: Path, suite: str, complete: bool) -> None:
-    """Part of a run never takes the place of a whole one."""
+    """Export the rows. A partial run never replaces a whole one."""
     if (df := tk.load(copy)).empty:
         return
     machine = re.sub(r"\W+", "-", re.split(r" on | \(", df["machine"].iloc[0])[0]).lower()

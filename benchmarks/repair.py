@@ -1,4 +1,4 @@
-"""How long `repair` takes on MiniLM with an overflow planted in one layer, and what it keeps.
+"""Times `repair` on MiniLM with an overflow planted in one layer, and shows what it keeps.
 
 python -m benchmarks.repair [--backend inductor] [--sentences 8] [--layer 3]
 """
@@ -21,7 +21,7 @@ _GAIN = 2e4
 
 
 def planted(layer: int = 3, sentences: int = 8) -> tuple[tk.Case, list[str]]:
-    """The case, and the modules that make, carry or take values that float16 cannot hold."""
+    """Return the case, and the modules that handle values which float16 cannot hold."""
     import transformers
 
     model = transformers.AutoModel.from_pretrained(NAME).eval()
@@ -59,7 +59,7 @@ def main() -> int:
 
 
 def _cpu_seconds() -> float:
-    """The worker's too, once it has ended."""
+    """Return the CPU time used, including the worker's once it has ended."""
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 

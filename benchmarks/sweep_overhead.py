@@ -1,4 +1,4 @@
-"""What a sweep costs beyond compiling and timing: start-up, time per trial, and memory.
+"""Measures a sweep's costs beyond compiling and timing: start-up, time per trial, and memory.
 
 python -m benchmarks.sweep_overhead
 """
@@ -44,7 +44,7 @@ def line(what: str, value: float, unit: str, target: float, beside: str = "") ->
 
 
 def until(command: list[str], wanted: str | None = None) -> float:
-    """Seconds until the process ends, or until it shows a line with `wanted`."""
+    """Return the seconds until the process ends or prints a line with `wanted`."""
     start = time.perf_counter()
     with subprocess.Popen(
         [sys.executable, *command], text=True, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
@@ -71,7 +71,7 @@ def start_up() -> None:
 
 
 def many_trials(count: int) -> tuple[float, float]:
-    """Seconds a trial once the worker is up, and the peak resident MiB of sweep and worker."""
+    """Return the seconds per trial after start-up, and the peak MiB of the sweep and its worker."""
     targets = [f"instance_norm:seed={seed}" for seed in range(count // len(FORMATS))]
     times: list[float] = []
     resident: list[int] = []
@@ -83,7 +83,7 @@ def many_trials(count: int) -> tuple[float, float]:
             family = [psutil.Process(), *psutil.Process().children()]
             resident.append(sum(process.memory_info().rss for process in family))
 
-    # Timing cannot be turned off, so its least, some 35 ms, is inside this figure.
+    # Timing cannot be turned off, so this includes its minimum of about 35 ms.
     tk.sweep(targets, "eager", FORMATS, timing_budget=1e-6, device=CPU, progress=False, on_row=note)
     settled = times[len(FORMATS) :]
     return (settled[-1] - settled[0]) / (len(settled) - 1), max(resident) / 2**20
@@ -98,7 +98,7 @@ def scaling(small: int, large: int) -> None:
 
 @torch.no_grad()
 def judging_memory(target: str) -> tuple[float, float]:
-    """Peak MiB of judging one result, and of the bare float64 run."""
+    """Return the peak MiB of judging one result, and of the bare float64 run."""
     (case,) = resolve(target)
     frozen, precision = FrozenCase.of(case), PRECISIONS["bf16"]
     input_set = frozen.input_sets[0]
@@ -137,7 +137,7 @@ def main() -> None:
         if "trials" in chosen:
             scaling(*options.trials)
         if "judging" in chosen:
-            judging_memory("instance_norm:shape=2x2x512x512")  # Loads what is loaded once.
+            judging_memory("instance_norm:shape=2x2x512x512")  # This pays the one-off costs.
             for target in JUDGED:
                 judged, bare = judging_memory(target)
                 line(f"judging {target}", judged / bare, "x", 3, f"(float64 alone {bare:.0f} MiB)")

@@ -1,4 +1,4 @@
-"""A whole sweep against the plain script that a user would write, from empty caches and again.
+"""Times a sweep against the plain script that a user would write, with cold and warm caches.
 
     python -m benchmarks.sweep_speed
 
@@ -20,7 +20,7 @@ RUNS = {"cold": ((), 1.25), "rerun": ((), 1 / 3), "resumed": (("--resume",), 1 /
 
 
 def timed(home: Path, *arguments: str) -> tuple[float, str]:
-    """A module's wall time and output, with all caches and temporary files under `home`."""
+    """Run a module with its caches under `home`, and return its wall time and output."""
     (home / "tmp").mkdir(parents=True, exist_ok=True)
     places = {"OPGAUGE_HOME": str(home), "TMPDIR": str(home / "tmp")}
     environment = {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"} | places

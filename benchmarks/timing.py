@@ -1,4 +1,4 @@
-"""Whether timings can be trusted: identical work, a busy neighbour, and opgauge's own overhead.
+"""Checks the timer on identical work, beside a busy process, and against a bare loop.
 
     python -m benchmarks.timing
 

@@ -1,4 +1,4 @@
-"""How many planted faults the floor method catches, and how many false alarms it raises.
+"""Counts the planted faults that the floor method catches, and the false alarms that it raises.
 
     python -m benchmarks.verdicts               # on seeds that calibration never sees
     python -m benchmarks.verdicts --calibrate   # the margins behind the limits

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 from benchmarks import kernels
 from benchmarks.kernels import TARGETS, Result, report
-from toolkit.base.limits import USUAL
+from toolkit.base.limits import DEFAULT_LIMITS
 from toolkit.base.precisions import FP32
 from toolkit.cases.catalog import suite_factories
 
@@ -55,7 +55,7 @@ def test_a_case_that_breaks_cuda_still_leaves_a_table(monkeypatch):
 
 def test_every_target_is_a_case_of_the_large_suite():
     families = tuple({name.partition("/")[0] for name in TARGETS})
-    assert set(TARGETS) <= set(suite_factories("large", families, 0, USUAL))
+    assert set(TARGETS) <= set(suite_factories("large", families, 0, DEFAULT_LIMITS))
 
 
 def script(monkeypatch, *arguments):

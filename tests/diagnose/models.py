@@ -20,7 +20,7 @@ class Scale(nn.Module):
 
 
 class Wired(nn.Module):
-    """Its children, and a function of itself and its inputs that connects them."""
+    """A module made of given children and a function that connects them."""
 
     def __init__(self, wiring, **children):
         super().__init__()
@@ -73,7 +73,7 @@ class Overflowing(nn.Module):
 
 
 def error(model, actual, *args):
-    """Against the model in float64, with none of the toolkit's code."""
+    """Return the error against the model in float64, using none of the toolkit's code."""
     wide = [arg.double() if arg.is_floating_point() else arg for arg in args]
     with torch.no_grad():
         expected = copy.deepcopy(model).double().eval()(*wide)

@@ -110,7 +110,7 @@ def test_an_unknown_module_is_named(model, x):
 
 
 def product_types(path):
-    """Of the operands of each matrix product and norm, in order."""
+    """Return the operand dtypes of each matrix product and norm, in order."""
     graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.input)}
     types |= {weight.name: weight.data_type for weight in graph.initializer}

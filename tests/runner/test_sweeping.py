@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import toolkit as tk
-from toolkit.base.limits import USUAL
+from toolkit.base.limits import DEFAULT_LIMITS
 from toolkit.runner.machine import find_devices
 from toolkit.runner.request import read_request
 
@@ -94,13 +94,13 @@ def test_a_fresh_worker_can_compile_after_its_first_reference(sweep):
 def test_a_sweep_file_sets_what_the_call_leaves_open(tmp_path):
     file = tmp_path / "sweep.toml"
     file.write_text('targets = ["quick"]\nbackends = ["eager"]\nmode = "train"\nseed = 3\n')
-    request = read_request([file, "conv3d/same"], {"mode": "forward", "seed": None}, USUAL)
+    request = read_request([file, "conv3d/same"], {"mode": "forward", "seed": None}, DEFAULT_LIMITS)
     assert request.cases[-1]().name == "conv3d/same"
     assert (request.settings.mode, request.settings.seed) == ("forward", 3)
     assert request.backends == ["eager"]
     (other := tmp_path / "other.toml").write_text(file.read_text().replace("3", "4"))
     with pytest.raises(tk.UsageError, match="sets seed to 4"):
-        read_request([file, other], {}, USUAL)
+        read_request([file, other], {}, DEFAULT_LIMITS)
 
 
 @pytest.mark.parametrize(

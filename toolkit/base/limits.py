@@ -1,4 +1,4 @@
-"""How large a sweep and a case may be. Both limits catch slips, and both can be raised."""
+"""Limits on the size of a sweep and of a case. Both catch typing mistakes, and can be raised."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ MAX_CASE_BYTES = 64 * 2**30
 class Limits:
     trials: int = MAX_TRIALS
     case_bytes: int = MAX_CASE_BYTES
-    """Of a case's weights, and of its inputs at their largest."""
+    """The most bytes for a case's weights and its inputs at their largest."""
 
     def __post_init__(self) -> None:
         require_count("max_trials", self.trials)
@@ -34,7 +34,7 @@ class Limits:
 
 
 class TooLarge(UsageError):
-    """A case that is refused for its size."""
+    """Raised for a case that is over the size limit."""
 
 
-USUAL = Limits()
+DEFAULT_LIMITS = Limits()

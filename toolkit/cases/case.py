@@ -19,7 +19,7 @@ _RELEASED_HASH_LENGTH = 64
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a case came from: enough to make it again."""
+    """Records where a case came from, in enough detail to make it again."""
 
     family: str = "custom"
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Origin:
     content: str = ""
     """The `content_hash` of the case as it was made."""
     target: str = ""
-    """The text that names it to a sweep with this seed."""
+    """The target that names this case in a sweep with this seed."""
 
     def under(self, distribution: str) -> "Origin":
         target = self.target and f"{self.target}@{distribution}"
@@ -68,13 +68,13 @@ class Case:
             )
         if self.loss is not None and not callable(self.loss):
             raise UsageError(f"loss must be a function of the model's output, not {self.loss!r}.")
-        settled = {
+        normalised = {
             # A compiled module would otherwise be timed under the name of eager.
             "model": getattr(self.model, "_orig_mod", self.model),
             "args": tuple(self.args) if type(self.args) in (tuple, list) else (self.args,),
             "kwargs": dict(self.kwargs or {}),
         }
-        for key, value in settled.items():
+        for key, value in normalised.items():
             object.__setattr__(self, key, value)
         own_name = getattr(self.model, "__name__", type(self.model).__name__).strip("<>")
         object.__setattr__(self, "name", str(self.name or own_name))
@@ -131,7 +131,7 @@ def content_hash(case: Case) -> str:
 
 
 def made_from(case: Case, origin: Origin) -> Case:
-    """The case, marked as exactly what `origin` describes."""
+    """Return the case, marked as being exactly what `origin` describes."""
     return replace(case, _origin=replace(origin, content=content_hash(case)))
 
 
@@ -140,11 +140,11 @@ def _is_constant(tensor: Tensor) -> bool:
 
 
 def with_distribution(case: Case, distribution: str) -> Case:
-    """The same case with its floating-point data redrawn. Indices and masks stay."""
+    """Return the case with its floating-point data redrawn. Indices and masks are kept."""
     generator = torch.Generator().manual_seed(case._origin.seed + 1)
     inputs = "small-variance" if distribution == SMALL_ACTIVATIONS else distribution
 
-    # Beside real data, a tensor of all ones is a mask with nothing to hide.
+    # Next to real data, a tensor of all ones is a mask that hides nothing.
     has_data = any(t.numel() and not _is_constant(t) for t in input_tensors(case))
 
     def redraw(tensor: Tensor) -> Tensor:

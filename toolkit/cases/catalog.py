@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from toolkit.base.errors import UsageError, require_count, unknown
-from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS, USUAL, Limits, TooLarge
+from toolkit.base.limits import DEFAULT_LIMITS, MAX_CASE_BYTES, MAX_TRIALS, Limits, TooLarge
 from toolkit.base.specs import exact_spec, format_spec, parameter_kinds
 from toolkit.cases import families
 from toolkit.cases.case import Case, Origin, contents, input_ranges, made_from
@@ -98,7 +98,7 @@ def case_factory(
 
 
 def build_case(family: str, name: str, /, seed: int = 0, **params: Any) -> Case:
-    return _build(family, name, {"seed": seed} | params, USUAL, "")
+    return _build(family, name, {"seed": seed} | params, DEFAULT_LIMITS, "")
 
 
 def _build(family: str, name: str, given: dict[str, Any], limits: Limits, target: str) -> Case:

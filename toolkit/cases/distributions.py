@@ -46,7 +46,7 @@ def resample(tensor: Tensor, shape: Sequence[int], generator: Generator) -> Tens
 
 
 def resize(tensor: Tensor, shape: Sequence[int], generator: Generator) -> Tensor:
-    """A tensor like this one in another shape. Masks and indices are tiled, to keep their form."""
+    """Return a similar tensor in another shape. Masks and indices are tiled to keep their form."""
     if tuple(shape) == tensor.shape:
         return tensor
     if is_signal(tensor):

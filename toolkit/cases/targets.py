@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from toolkit.base.errors import UsageError, unknown
-from toolkit.base.limits import USUAL, Limits
+from toolkit.base.limits import DEFAULT_LIMITS, Limits
 from toolkit.base.specs import parse_spec, parse_value
 from toolkit.cases.case import Case, with_distribution
 from toolkit.cases.catalog import (
@@ -34,7 +34,7 @@ def resolve(target: Target, seed: int = 0, training: bool = False) -> list[Case]
 
 
 def factories(
-    target: Target | Grid, seed: int = 0, training: bool = False, limits: Limits = USUAL
+    target: Target | Grid, seed: int = 0, training: bool = False, limits: Limits = DEFAULT_LIMITS
 ) -> list[CaseFactory]:
     """One function for each case, so that a sweep can count its cases and hold one at a time."""
     if isinstance(target, Case):

@@ -66,7 +66,7 @@ def explain(
 
 @contextlib.contextmanager
 def diagnosing() -> Iterator[bool | Progress]:
-    """Gives a bar for a terminal or lines for a log, and makes a lost worker one sentence."""
+    """Yield a bar for a terminal or a line logger, and report a lost worker in one sentence."""
     last = -_SECONDS_BETWEEN_LINES
 
     def log(done: int, total: int, label: str) -> None:

@@ -28,7 +28,7 @@ def tell(sentence: str) -> None:
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Divert what case files, plug-ins and native libraries print."""
+    """Send what case files, plug-ins and native libraries print to standard error."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

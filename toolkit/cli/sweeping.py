@@ -32,7 +32,7 @@ _RESUME = "Reuse the store's rows for unchanged trials, and run only the others.
 
 
 def _setting(name: str, meaning: str) -> Any:
-    """Its default is None, so that a sweep file can tell whether it was given."""
+    """Declare an option whose default is None, so that a sweep file can tell if it was given."""
     return Option(help=f"{meaning}  [default: {DEFAULTS[name]}]")
 
 
@@ -75,13 +75,13 @@ def sweep(
     """Measure error and speed under each backend and precision."""
     from toolkit.runner.processes import head_start
 
-    ticker = None
+    display = None
     try:
         with stdout_to_stderr(), head_start():
-            from toolkit.cli.ticker import Ticker
+            from toolkit.cli.sweep_progress import SweepProgress
             from toolkit.runner import sweeping
 
-            with (ticker := Ticker()):
+            with (display := SweepProgress()):
                 rows = sweeping.sweep(
                     targets,
                     _names(backends),
@@ -103,12 +103,12 @@ def sweep(
                     ray=ray,
                     max_trials=max_trials,
                     max_case_bytes=max_case_bytes,
-                    progress=ticker.progress,
-                    on_row=ticker.row,
+                    progress=display.progress,
+                    on_row=display.row,
                 )
     except KeyboardInterrupt:
-        done = ticker.done if ticker else 0
-        tell(f"Interrupted. {_where(done, store)}")
+        done = display.done if display else 0
+        tell(f"Interrupted. {_describe_store(done, store)}")
         if done:
             tell("To run the rest, repeat the command with --resume.")
         raise typer.Exit(INTERRUPTED) from None
@@ -116,8 +116,12 @@ def sweep(
     from toolkit.cli.formats import show
 
     if resume:
-        tell(f"Reused {counted(len(rows) - ticker.new_rows, 'row')}, and ran {ticker.new_rows}.")
-    tell(_where(len(rows), store, one_run=rows["run_id"].nunique() == 1 and ticker.new_rows > 0))
+        tell(f"Reused {counted(len(rows) - display.new_rows, 'row')}, and ran {display.new_rows}.")
+    tell(
+        _describe_store(
+            len(rows), store, one_run=rows["run_id"].nunique() == 1 and display.new_rows > 0
+        )
+    )
     show(rows, layout)
     failures = [status for status in rows["status"] if status in FAILURES]
     if check and failures:
@@ -129,7 +133,7 @@ def _names(values: list[str] | None) -> list[str] | None:
     return split_names(values) if values else None
 
 
-def _where(count: int, store: str | None, one_run: bool = True) -> str:
+def _describe_store(count: int, store: str | None, one_run: bool = True) -> str:
     if not count:
         return "No trial had finished."
     option = "" if store is None else f" --store {shlex.quote(store)}"

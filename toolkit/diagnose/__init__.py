@@ -1,4 +1,4 @@
-"""From a bad row to a fix: where a precision's error comes from, and what to keep in float32."""
+"""Finds where a precision's error comes from, and which modules to keep in float32."""
 
 from toolkit.diagnose.explaining import explain
 from toolkit.diagnose.mixing import mixed_precision

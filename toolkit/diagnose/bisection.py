@@ -1,4 +1,4 @@
-"""The smallest submodule that a backend still gets wrong when it compiles that alone."""
+"""Finds the smallest submodule that a backend still gets wrong when it is compiled alone."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from toolkit.backends.contract import Backend
-from toolkit.backends.eager import Eager
+from toolkit.backends.registry import BASELINE, find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import FP32, Precision
 from toolkit.base.rows import worst_status
 from toolkit.cases.case import Case
 from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
-from toolkit.diagnose.boundaries import ROOT, Calls, named_modules
+from toolkit.diagnose.boundaries import ROOT, CallHooks, named_modules
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.survey import MASKED, entries, floats
 from toolkit.judge.modes import Forward
@@ -26,8 +26,8 @@ from toolkit.runner.progress import Progress
 from toolkit.runner.session import Session
 from toolkit.trial.stages import CaseRunner
 
-# Statuses that are one fault, seen at different sizes.
-_ALIKE = ({"inaccurate", "nonfinite"}, {"error", "crash"})
+# One fault can give either status of a pair, depending on the model's size.
+_SAME_FAULT = ({"inaccurate", "nonfinite"}, {"error", "crash"})
 _MOST_CALLS = 4
 
 
@@ -35,7 +35,7 @@ _MOST_CALLS = 4
 class Bisection:
     smallest: str = ROOT
     statuses: dict[str, str] = field(default_factory=dict)
-    """Of each module that was compiled alone."""
+    """The status of each module that was compiled alone."""
 
 
 def bisect(
@@ -48,12 +48,12 @@ def bisect(
     eager_is_fine: bool,
     report: Progress,
 ) -> Bisection:
-    """Go down from the root, each time into the first child that fails as the whole did.
+    """Descend from the root, each time into the first child that fails as the whole model did.
 
-    If `eager_is_fine` on the whole, a child that eager fails alone too is no evidence: its
-    overflow, say, does the model no harm.
+    If eager passes on the whole model, a child that also fails alone in eager is skipped. Its
+    failure, such as an overflow, does not harm the model.
     """
-    wrong = next((group for group in _ALIKE if status in group), {status})
+    wrong = next((group for group in _SAME_FAULT if status in group), {status})
 
     def verdict(name: str, runner: Backend) -> str:
         try:
@@ -67,21 +67,21 @@ def bisect(
     found = Bisection(statuses={ROOT: status})
     waiting = list(callees[ROOT])
     while waiting:
-        if (name := waiting.pop(0)) in found.statuses:  # A shared module.
+        if (name := waiting.pop(0)) in found.statuses:  # A shared module is compiled once.
             continue
         done = len(found.statuses)
         report(done, done + len(waiting) + 1, f"compiling {name} alone")
         found.statuses[name] = verdict(name, backend)
         fails = found.statuses[name] in wrong
-        if fails and not (eager_is_fine and verdict(name, Eager()) in wrong):
+        if fails and not (eager_is_fine and verdict(name, find_backend(BASELINE)) in wrong):
             found.smallest, waiting = name, list(callees[name])
-        elif found.statuses[name] != "ok":  # That does not clear what is inside it.
+        elif found.statuses[name] != "ok":  # Its children may still hold the fault.
             waiting += callees[name]
     return found
 
 
 def call_tree(frozen: FrozenCase, device: torch.device, report: Progress) -> dict[str, list[str]]:
-    """For each module, those that it calls, in order. Ones that run no op are left out."""
+    """Map each module to the modules that it calls, in order, omitting those that run no op."""
     roles = Mixer(frozen, FP32, device).survey.roles
     callees = {name: [n for n, role in roles.items() if name in role.callers] for name in roles}
     return {name: [n for n in own if roles[n].work or callees[n]] for name, own in callees.items()}
@@ -97,17 +97,17 @@ def judge_alone(
     label: str,
     wrong: set[str],
 ) -> str:
-    """The module's verdict on the inputs that it gets in a float32 run of the whole.
+    """Return the module's status on the inputs that it gets in a float32 run of the model.
 
-    It is that of the first call which is `wrong`, or else the worst.
+    The first call with a status in `wrong` decides. Without one, the worst status does.
     """
     input_set = next(input_set for input_set in frozen.input_sets if input_set.label == label)
-    tapped = PreparedModel(frozen, FP32, device)
-    tap = _Tap(tapped.model, name, torch.finfo(dtype_of(precision.storage)).min)
-    Forward(tapped).observe(input_set)
+    prepared = PreparedModel(frozen, FP32, device)
+    recorder = _InputRecorder(prepared.model, name, torch.finfo(dtype_of(precision.storage)).min)
+    Forward(prepared).observe(input_set)
     module = named_modules(PreparedModel(frozen, FP32, device).model)[name]
     statuses = ["ok"]
-    for args, kwargs in [*tap.calls.values(), *tap.repeats][:_MOST_CALLS]:
+    for args, kwargs in [*recorder.calls.values(), *recorder.repeats][:_MOST_CALLS]:
         report(0, 1, name)
         torch.compiler.reset()
         alone = replace(FrozenCase.of(Case(module, args, kwargs)), seed=frozen.seed)
@@ -118,14 +118,14 @@ def judge_alone(
     return worst_status(*statuses)
 
 
-class _Tap(Calls):
+class _InputRecorder(CallHooks):
     def __init__(self, model: torch.nn.Module, name: str, lowest: float) -> None:
         super().__init__(model)
         self._name, self._lowest = name, lowest
         self.calls: dict[Any, Any] = {}
-        """The first for each set of shapes."""
+        """The arguments of the first call with each set of shapes."""
         self.repeats: list[Any] = []
-        """Later ones, since a fault may depend on the data."""
+        """The arguments of later calls, since a fault may depend on the data."""
 
     def enter(self, name: str, args: Any, kwargs: Any) -> None:
         if name == self._name:
@@ -136,9 +136,9 @@ class _Tap(Calls):
                 self.repeats.append(trees.map_tensors(self._copy, (args, kwargs)))
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        """In the precision, the model would have made its masks from that dtype's `finfo`."""
-        twin = tensor.detach().clone()
-        for data in floats(twin):
+        """Copy a tensor, and rebuild its masks from the narrow dtype, as the model would."""
+        copy = tensor.detach().clone()
+        for data in floats(copy):
             if self._lowest > torch.finfo(data.dtype).min:
                 data.masked_fill_((data < MASKED) & data.isfinite(), self._lowest)
-        return twin
+        return copy

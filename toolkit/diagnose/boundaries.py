@@ -1,4 +1,4 @@
-"""Following a run from module to module, under the names that the user knows them by."""
+"""Hooks that follow a run from module to module, under the names that the user gave them."""
 
 import functools
 import inspect
@@ -15,8 +15,8 @@ from toolkit.precision.mixed import Port
 ROOT, INPUTS = "(root)", "(inputs)"
 
 
-class Calls:
-    """Hooks a private model for good. Subclasses hear of each call, with its arguments by port."""
+class CallHooks:
+    """Adds permanent hooks to a private copy of a model. Subclasses are told of each call."""
 
     def __init__(self, model: nn.Module) -> None:
         self.running: list[str] = []
@@ -39,10 +39,10 @@ class Calls:
         return {names[i] if i < len(names) else i: v for i, v in enumerate(args)} | kwargs
 
     def enter(self, name: str, args: Any, kwargs: Any) -> None:
-        """`current` is still the caller."""
+        """Called before a module runs, while `current` is still its caller."""
 
     def leave(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        """`current` is the caller again."""
+        """Called after a module has run, when `current` is its caller again."""
 
     def _before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         try:
@@ -56,7 +56,7 @@ class Calls:
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Of a private model. What a function refers to is renamed after the variable that holds it."""
+    """Name a private copy's modules. One that a function uses gets its variable's name."""
     if isinstance(model, Function):
         variables = {id(value): name for name, value in _variables(model.function).items()}
         for old, module in list(model._modules.items()):
@@ -70,7 +70,7 @@ def parent_of(name: str) -> str | None:
 
 
 def lineage(name: str) -> list[str]:
-    """The module, then each one that holds it, up to the root."""
+    """Return the module's name and then its ancestors', up to the root."""
     return [name, *lineage(parent)] if (parent := parent_of(name)) else [name]
 
 

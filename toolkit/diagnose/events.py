@@ -1,7 +1,7 @@
-"""The ops at which a harmful overflow, underflow or NaN starts.
+"""Finds the ops at which a harmful overflow, underflow or NaN starts.
 
 Healthy models leave float16's range all the time, in masks and in the tails of a softmax. So an op
-counts only if losing its out-of-range values, and nothing else, spoils the output of a wide run.
+counts only if losing its out-of-range values, and nothing else, harms the output of a wide run.
 """
 
 import bisect
@@ -15,35 +15,35 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from toolkit.cases.frozen import InputSet
 from toolkit.deploy.dispatcher import plainly
-from toolkit.diagnose.boundaries import Calls
+from toolkit.diagnose.boundaries import CallHooks
 from toolkit.diagnose.mixing import Mixer
+from toolkit.diagnose.output_error import ReferenceOutputs
 from toolkit.diagnose.sources import Source, calling_line
 from toolkit.diagnose.survey import floats
-from toolkit.diagnose.yardstick import Yardstick
 from toolkit.judge.noise import written_arguments
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
 from toolkit.model.tracing import TorchDispatchMode, op_name
 
 _MOST_EVENTS = 4
-# An underflow that costs a tensor less than this many roundings is only its tail.
+# An underflow that costs less than this many roundings only affects a tensor's smallest values.
 _ROUNDINGS = 4
 
 
 class Site(NamedTuple):
-    """It names the same op in two runs of a model."""
+    """Identifies an op across runs of a model."""
 
     module: str
     op: str
     source: Source
     on_entry: bool = False
-    """The cast of an input or a weight for the op, as opposed to its result."""
+    """True for the cast of the op's input or weight, and False for its result."""
 
 
 @dataclass(frozen=True)
 class Event:
     kind: str
-    """overflow, underflow or nan."""
+    """One of overflow, underflow and nan."""
     site: Site
 
     @property
@@ -52,51 +52,57 @@ class Event:
 
 
 def find_events(
-    mixer: Mixer, input_set: InputSet, yardstick: Yardstick, harm: float, report: Callable[[], None]
+    mixer: Mixer,
+    input_set: InputSet,
+    expected: ReferenceOutputs,
+    harm: float,
+    report: Callable[[], None],
 ) -> list[Event]:
-    """In order, at most one for a module. `harm` is the output error that counts as spoilt."""
+    """List the events in order, at most one per module. An error above `harm` is harmful."""
     real = PreparedModel(mixer.frozen, mixer.precision, mixer.device)
-    watcher = _Watcher(Calls(real.model))
+    recorder = _NonfiniteRecorder(CallHooks(real.model))
     args, kwargs = real.arguments(input_set)
-    spoilt_by_nan = _run(real, watcher, args, kwargs, yardstick) == torch.inf
+    is_nonfinite = _run(real, recorder, args, kwargs, expected) == torch.inf
 
     def wide_run(clipped: Collection[Site] | None) -> tuple["_Clipper", float]:
         report()
         prepared = mixer.all_wide()
-        clipper = _Clipper(Calls(prepared.model), watcher.dtypes, clipped)
+        clipper = _Clipper(CallHooks(prepared.model), recorder.dtypes, clipped)
         try:
-            return clipper, yardstick.error(prepared.run(input_set, clipper))
+            return clipper, expected.error(prepared.run(input_set, clipper))
         except Exception:  # The model checks for NaN, or indexes by one.
             return clipper, torch.inf
 
-    scout, _ = wide_run(None)
-    suspects, events = list(scout.suspects), list[Event]()
+    unclipped, _ = wide_run(None)
+    suspects, events = list(unclipped.suspects), list[Event]()
     while suspects and len(events) < _MOST_EVENTS and wide_run(suspects)[1] > harm:
         ends = range(1, len(suspects))
         first = suspects[bisect.bisect(ends, False, key=lambda n: wide_run(suspects[:n])[1] > harm)]
-        events.append(Event(scout.suspects[first], first))
+        events.append(Event(unclipped.suspects[first], first))
         suspects = [site for site in suspects if site.module != first.module]
-    if spoilt_by_nan and not events:
-        # Rounding led there, as in the root of a variance that came out negative.
-        births = [e for e in watcher.births if e.site not in scout.nonfinite]
-        events = [e for e in births if e.site not in scout.suspects][:1] or births[:1]
+    if is_nonfinite and not events:
+        # Rounding caused the NaN, as in the root of a variance that came out negative.
+        origins = [e for e in recorder.origins if e.site not in unclipped.nonfinite]
+        events = [e for e in origins if e.site not in unclipped.suspects][:1] or origins[:1]
     return events
 
 
-def _run(real: PreparedModel, mode: Any, args: Any, kwargs: Any, yardstick: Yardstick) -> float:
+def _run(
+    real: PreparedModel, mode: Any, args: Any, kwargs: Any, expected: ReferenceOutputs
+) -> float:
     with plainly(), torch.no_grad(), real.arithmetic(), mode:
         result = real.module(*args, **kwargs)
-    return yardstick.error(trees.named_tensors(result, "output"))
+    return expected.error(trees.named_tensors(result, "output"))
 
 
-class _Watcher(TorchDispatchMode):
-    """Notes, in the real run, each op's dtypes and where NaN and Inf are born."""
+class _NonfiniteRecorder(TorchDispatchMode):
+    """Records each op's dtypes in the real run, and the ops that first produce NaN or Inf."""
 
-    def __init__(self, calls: Calls) -> None:
+    def __init__(self, calls: CallHooks) -> None:
         super().__init__()
         self._calls = calls
         self.dtypes: dict[Site, list[torch.dtype]] = {}
-        self.births: list[Event] = []
+        self.origins: list[Event] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view or "empty" in op_name(op):
@@ -109,27 +115,30 @@ class _Watcher(TorchDispatchMode):
         self.dtypes[site._replace(on_entry=True)] = [tensor.dtype for tensor in operands]
         if results and before and not _finite(results[0]):
             if results[0].isnan().any() and not any(t.isnan().any() for t in before):
-                self.births.append(Event("nan", site))
+                self.origins.append(Event("nan", site))
             elif all(map(_finite, before)):
-                self.births.append(Event("overflow", site))
+                self.origins.append(Event("overflow", site))
         return result
 
 
 class _Clipper(TorchDispatchMode):
     """Gives the chosen sites of a wide run the real run's range, but not its rounding.
 
-    With none chosen it lists the suspects: those where that would change anything.
+    With `chosen=None` it only lists the suspects, the sites where that would change a value.
     """
 
     def __init__(
-        self, calls: Calls, dtypes: dict[Site, list[torch.dtype]], chosen: Collection[Site] | None
+        self,
+        calls: CallHooks,
+        dtypes: dict[Site, list[torch.dtype]],
+        chosen: Collection[Site] | None,
     ) -> None:
         super().__init__()
         self._calls, self._dtypes = calls, dtypes
         self._chosen = None if chosen is None else set(chosen)
         self.suspects: dict[Site, str] = {}
         self.nonfinite: set[Site] = set()
-        self._made = WeakIdKeyDictionary()  # Storages that were narrow already, and how they fared.
+        self._losses = WeakIdKeyDictionary()  # Maps each narrow result's storage to its range loss.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -138,7 +147,7 @@ class _Clipper(TorchDispatchMode):
         site = Site(self._calls.current, op_name(op), calling_line())
         entry, operands = site._replace(on_entry=True), floats((args, kwargs))
         if self._chosen is None:
-            return self._scout(site, operands, lambda: op(*args, **kwargs))
+            return self._find_suspects(site, operands, lambda: op(*args, **kwargs))
         if entry in self._chosen:
             clipped = {id(t): _clipped(t, dtype) for t, dtype in self._narrowed(entry, operands)}
             for tensor in operands[: written_arguments(op)]:
@@ -150,18 +159,18 @@ class _Clipper(TorchDispatchMode):
                 tensor.copy_(_clipped(tensor, dtype))
         return result
 
-    def _scout(self, site: Site, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+    def _find_suspects(self, site: Site, operands: list[Tensor], run: Callable[[], Any]) -> Any:
         entry, inherited = site._replace(on_entry=True), set()
         for tensor, dtype in self._narrowed(entry, operands):
             storage = tensor.untyped_storage()
-            if storage not in self._made and (kind := _loss(tensor, dtype)):
+            if storage not in self._losses and (kind := _range_loss(tensor, dtype)):
                 self.suspects.setdefault(entry, kind)
-            inherited.add(self._made.get(storage))
+            inherited.add(self._losses.get(storage))
         result = run()
         if not all(map(_finite, floats(result)[:1])):
             self.nonfinite.add(site)
         for tensor, dtype in self._narrowed(site, floats(result)):
-            kind = self._made[tensor.untyped_storage()] = _loss(tensor, dtype)
+            kind = self._losses[tensor.untyped_storage()] = _range_loss(tensor, dtype)
             # Even a few lost entries matter where they are divided by, or their log is taken.
             if (kind := kind or "underflow" * bool(_tiny(tensor, dtype).any())) not in inherited:
                 if kind:
@@ -169,7 +178,7 @@ class _Clipper(TorchDispatchMode):
             elif kind == "overflow" and tensor.max() > torch.finfo(dtype).max > max(
                 float(t.max()) for t in operands if t.numel()
             ):
-                self.suspects.setdefault(site, kind)  # What it inherited was only a mask.
+                self.suspects.setdefault(site, kind)  # Its operands overflowed only in a mask.
         return result
 
     def _narrowed(self, site: Site, tensors: list[Tensor]) -> list[tuple[Tensor, torch.dtype]]:
@@ -195,8 +204,8 @@ def _clipped(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
-def _loss(tensor: Tensor, dtype: torch.dtype) -> str:
-    """What the dtype's range does to the tensor as a whole, if anything."""
+def _range_loss(tensor: Tensor, dtype: torch.dtype) -> str:
+    """Return overflow or underflow if the dtype's range harms the whole tensor, or else nothing."""
     info, size = torch.finfo(dtype), tensor.abs().nan_to_num(0.0, 0.0)
     if (peak := float(size.max())) > info.max:
         return "overflow"

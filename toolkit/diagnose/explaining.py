@@ -1,4 +1,4 @@
-"""`explain`: which submodule causes a trial's error, and at which op it starts."""
+"""`explain` finds the submodule that causes a trial's error, and the op at which it starts."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from toolkit.analysis.wording import error_text
 from toolkit.backends.contract import Backend
-from toolkit.backends.eager import Eager
+from toolkit.backends.registry import BASELINE, find_backend
 from toolkit.base.precisions import find_precision
 from toolkit.base.rows import FAILURES, STATUSES, Outcome, Record
 from toolkit.base.settings import Settings
@@ -16,7 +16,7 @@ from toolkit.cases.targets import Target
 from toolkit.diagnose.bisection import Bisection, bisect
 from toolkit.diagnose.blame import Blame, examine
 from toolkit.diagnose.boundaries import ROOT
-from toolkit.diagnose.stages import stages
+from toolkit.diagnose.progress import staged_progress
 from toolkit.diagnose.targets import (
     require_judgeable,
     single_case,
@@ -37,14 +37,14 @@ def explain(
     case: Target,
     precision: str = "fp16",
     *,
-    backend: str | Backend = "eager",
+    backend: str | Backend = BASELINE,
     seed: int = 0,
     device: str | torch.device | None = None,
     store: database.StorePath = None,
     timeout: float = 300,
     progress: bool | Progress = True,
 ) -> pd.DataFrame:
-    """Which module causes the error, or the first NaN or Inf: one row a module, worst first.
+    """Find the module that causes the error or the first NaN or Inf. Rows are worst first.
 
         df = tk.explain("case.py", precision="amp-fp16")
         df.iloc[0][["module", "cause", "event", "source"]]
@@ -63,41 +63,42 @@ def explain(
     chosen, compiler = find_precision(precision), usable_backend(backend, device)
     source = single_case(case, "explain", seed)
     session = Session("explain", Settings(device=device, timeout=timeout), store)
-    with session, stages(progress) as stage:
+    with session, staged_progress(progress) as stage:
         stage.at(0, f"judging {source.name} on {compiler.name} in {chosen.name}")
         outcome = session.trial(source, compiler, chosen, timed=False)
         require_judgeable(outcome)
-        row, label = outcome.row, _worst_point(outcome)
-        suspected = compiler.name != "eager" and row["status"] in _WRONG
+        row, label = outcome.row, _worst_input_set(outcome)
+        suspected = not compiler.runs_eagerly and row["status"] in _WRONG
         try:
-            if row["status"] in ("crash", "timeout") and compiler.name == "eager":
+            if row["status"] in ("crash", "timeout") and compiler.runs_eagerly:
                 raise WorkerFailed(row["status"], row["message"])
             stage.at(10, "following the error from module to module")
             watch = stage.until(50 if suspected else 100)
             blame: Blame = session.call(examine, source, chosen, label, progress=watch)
             records = [record | {"source": str(record["source"])} for record in blame.records]
-            sentences = _about_the_precision(blame, records, chosen.name)
+            sentences = _describe_blame(blame, records, chosen.name)
             if suspected:
-                eager = session.trial(source, Eager(), chosen, timed=False).row["status"]
+                baseline = find_backend(BASELINE)
+                eager = session.trial(source, baseline, chosen, timed=False).row["status"]
                 at_fault, watch = eager not in _WRONG, stage.until(100)
                 status = row["status"]
                 found = bisect(session, source, compiler, chosen, label, status, at_fault, watch)
                 records = _with_bisection(records, found, at_fault)
-                about = _about_the_backend(found, compiler.name, eager)
+                about = _describe_bisection(found, compiler.name, eager)
                 sentences = [about] if at_fault else [*sentences, about]
-            elif compiler.name != "eager":
+            elif not compiler.runs_eagerly:
                 sentences.append("The ranking is that of eager PyTorch; nothing was bisected.")
             outcome = replace(outcome, details=outcome.details | {"blame": records})
         finally:
             session.keep(outcome)
     frame = pd.DataFrame(records)
-    summary = "\n".join([_about_the_row(row, compiler.name), *sentences])
+    summary = "\n".join([_describe_row(row, compiler.name), *sentences])
     frame.attrs = {"summary": summary, "status": row["status"], "run_id": session.run_id}
     return frame
 
 
-def _worst_point(outcome: Outcome) -> str:
-    """The given inputs, unless another shape of a dynamic range has a worse verdict."""
+def _worst_input_set(outcome: Outcome) -> str:
+    """Return the label of the input set with the worst status. The given inputs win a tie."""
     input_sets = outcome.details.get("shapes") or [{"point": "given", "status": "ok"}]
     return str(max(input_sets, key=lambda record: list(STATUSES).index(record["status"]))["point"])
 
@@ -110,15 +111,15 @@ def _with_bisection(records: list[Record], found: Bisection, at_fault: bool) -> 
     return sorted(records, key=lambda record: not record["responsible"])
 
 
-def _about_the_row(row: Record, backend: str) -> str:
+def _describe_row(row: Record, backend: str) -> str:
     error = row.get("error")
     measured = f", with error {error_text(error)}" if error is not None and error < math.inf else ""
     verdict = f"{row['case']} on {backend} in {row['precision']} is {row['status']}{measured}."
-    says_it_all = error is not None and not row.get("emulated")
-    return verdict if says_it_all else f"{verdict} {row['message']}".strip()
+    is_complete = error is not None and not row.get("emulated")
+    return verdict if is_complete else f"{verdict} {row['message']}".strip()
 
 
-def _about_the_precision(blame: Blame, records: list[Record], precision: str) -> list[str]:
+def _describe_blame(blame: Blame, records: list[Record], precision: str) -> list[str]:
     blamed = [record["module"] for record in records if record["responsible"]]
     if not blamed:
         return [f"No module causes any error in {precision}."]
@@ -136,7 +137,7 @@ def _about_the_precision(blame: Blame, records: list[Record], precision: str) ->
     return sentences
 
 
-def _about_the_backend(found: Bisection, backend: str, eager: str) -> str:
+def _describe_bisection(found: Bisection, backend: str, eager: str) -> str:
     status = found.statuses[found.smallest]
     beside = f"Eager is {eager} too." if eager in _WRONG else f"Eager is {eager}."
     if found.smallest != ROOT:

@@ -1,10 +1,8 @@
-"""`repair`: the least work to keep in float32 so that an error budget holds."""
+"""`repair` finds the least work to keep in float32 so that an error budget holds."""
 
-import contextlib
 import math
 import warnings
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pandas as pd
 import torch
@@ -12,6 +10,7 @@ from torch import nn
 
 from toolkit.analysis.wording import counted, error_text
 from toolkit.backends.contract import Backend
+from toolkit.backends.registry import BASELINE
 from toolkit.base.errors import require_number
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Outcome, Record
@@ -20,8 +19,8 @@ from toolkit.cases.case import Case, Origin, content_hash
 from toolkit.cases.targets import Target
 from toolkit.diagnose.boundaries import ROOT
 from toolkit.diagnose.mixing import mixed_model
-from toolkit.diagnose.search import Found, search
-from toolkit.diagnose.stages import Stages, stages
+from toolkit.diagnose.progress import StagedProgress, staged_progress
+from toolkit.diagnose.search import SearchResult, search
 from toolkit.diagnose.targets import (
     loaded,
     narrow_precision,
@@ -43,19 +42,19 @@ _NEAR_MISS, _MARGIN = 2.0, 0.9
 @dataclass(frozen=True, eq=False, repr=False)
 class Repair:
     keep_fp32: list[str]
-    """The modules kept in float32, each with all that it holds but `keep_low`."""
+    """The modules kept in float32. Each includes its submodules, except those in `keep_low`."""
     keep_low: list[str]
     """Modules that stay in the precision, inside one that is kept for its own ops."""
     model: nn.Module
     case: Case
     """The model with the original inputs, for `sweep`."""
     error: float
-    """On the backend, or in eager PyTorch if the backend gave no result to rely on."""
+    """The error on the backend, or in eager PyTorch if the backend gave no reliable result."""
     met: bool
     confirmed: bool
     """Whether the backend compiled and ran the model."""
     fp32_share: float
-    """Of the model's floating-point operations."""
+    """The share of the model's floating-point operations that run in float32."""
     latency_ms: float
     latency_cost: float
     """The latency over that of the unrepaired model, in the same precision on the same backend."""
@@ -76,7 +75,7 @@ def repair(
     precision: str = "fp16",
     budget: float = 1e-2,
     *,
-    backend: str | Backend = "eager",
+    backend: str | Backend = BASELINE,
     seed: int = 0,
     device: str | torch.device | None = None,
     store: database.StorePath = None,
@@ -105,20 +104,19 @@ def repair(
     settings = Settings(
         device=device, timeout=timeout, threads=threads, timing_budget=timing_budget
     )
-    # A case file may change the working directory when it is loaded here.
-    with Session("repair", settings, store) as session, contextlib.chdir(Path.cwd()):  # noqa: SIM117
-        with stages(progress) as stage:
-            stage.at(0, f"judging and timing {source.name} on {compiler.name} in {chosen.name}")
-            before = session.trial(source, compiler, chosen)
-            require_judgeable(before)
-            session.keep(before)
-            if before.row["status"] in ("crash", "timeout") and compiler.name == "eager":
-                raise WorkerFailed(before.row["status"], before.row["message"])
-            stage.at(20, "searching")
-            case = loaded(source)  # The worker has shown that this is safe.
-            attempt = _Search(session, case, compiler, chosen, stage).within(budget)
-            session.keep(attempt.outcome)
-    result = _result(case, before, attempt, budget, load(session.store, run_id=session.run_id))
+    with Session("repair", settings, store) as session, staged_progress(progress) as stage:
+        stage.at(0, f"judging and timing {source.name} on {compiler.name} in {chosen.name}")
+        before = session.trial(source, compiler, chosen)
+        require_judgeable(before)
+        session.keep(before)
+        if before.row["status"] in ("crash", "timeout") and compiler.runs_eagerly:
+            raise WorkerFailed(before.row["status"], before.row["message"])
+        stage.at(20, "searching")
+        case = loaded(source)  # The worker has shown that the file neither crashes nor hangs.
+        attempt = _Search(session, case, compiler, chosen, stage).within(budget)
+        session.keep(attempt.outcome)
+    rows = load(session.store, run_id=session.run_id)
+    result = _result(case, compiler, before, attempt, budget, rows)
     if not result.met:
         warnings.warn(result.message, stacklevel=2)
     return result
@@ -126,7 +124,7 @@ def repair(
 
 @dataclass(frozen=True)
 class _Attempt:
-    found: Found
+    found: SearchResult
     case: Case
     outcome: Outcome
 
@@ -136,11 +134,11 @@ class _Attempt:
 
 
 def _error(outcome: Outcome) -> float | None:
-    """Over all outputs. None if the backend did not run, or there is no figure for a fault."""
+    """Return the worst output error, or None if the backend did not run or it hides a fault."""
     row, outputs = outcome.row, outcome.details.get("outputs", [])
     status = row["status"]
     if status in ("inaccurate", "nonfinite") and all(r["status"] != status for r in outputs):
-        return None  # Its first result is right, and a later one is stale or spoilt.
+        return None  # The first result is right, and a later one is stale or wrong.
     # A row's own figure leaves out a tensor that the precision alone would have destroyed.
     errors = [row.get("error"), *(record["error"] for record in outputs)]
     return max((error for error in errors if error is not None), default=None)
@@ -148,7 +146,12 @@ def _error(outcome: Outcome) -> float | None:
 
 class _Search:
     def __init__(
-        self, session: Session, case: Case, backend: Backend, precision: Precision, stage: Stages
+        self,
+        session: Session,
+        case: Case,
+        backend: Backend,
+        precision: Precision,
+        stage: StagedProgress,
     ) -> None:
         self._session, self._case, self._stage = session, case, stage
         self._backend, self._precision, self._passes = backend, precision, 0
@@ -167,7 +170,9 @@ class _Search:
     def _attempt(self, budget: float, percent: int, compiling: Backend | None = None) -> _Attempt:
         session, case, precision = self._session, self._case, self._precision
         watch = self._stage.until(percent)
-        found: Found = session.call(search, case, precision, budget, compiling, progress=watch)
+        found: SearchResult = session.call(
+            search, case, precision, budget, compiling, progress=watch
+        )
         self._passes += found.passes
         self._stage.at(percent, f"confirming and timing it on {self._backend.name}")
         model = mixed_model(case, precision, found.selection)
@@ -178,15 +183,20 @@ class _Search:
 
 
 def _result(
-    case: Case, plain: Outcome, attempt: _Attempt, budget: float, rows: pd.DataFrame
+    case: Case,
+    backend: Backend,
+    plain: Outcome,
+    attempt: _Attempt,
+    budget: float,
+    rows: pd.DataFrame,
 ) -> Repair:
     found, before, after = attempt.found, plain.row, attempt.outcome.row
     measured = attempt.error is not None
     confirmed = measured and after["status"] != "fallback"
     error = found.error if attempt.error is None else attempt.error
     met = max(error, found.error) <= budget and (measured or after["status"] == "built")
-    cost = _cost(before, after)
-    sentences = [_choice(found, after, budget, error, measured)]
+    cost = _latency_cost(before, after)
+    sentences = [_describe_choice(found, after, budget, error, measured)]
     if not confirmed:
         sentences.append(
             f"That is not confirmed on {after['backend']}, whose row is {after['status']}: "
@@ -194,14 +204,14 @@ def _result(
         )
     elif after["status"] != "ok" or (after["emulated"] and found.share < 1):
         sentences.append(f"Its row is {after['status']}: {after['message']}")
-    spared = (unrepaired := _error(plain)) is not None and unrepaired <= budget
-    if met and spared and after["backend"] != "eager" and found.selection.keep_fp32:
+    already_met = (unrepaired := _error(plain)) is not None and unrepaired <= budget
+    if met and already_met and not backend.runs_eagerly and found.selection.keep_fp32:
         sentences.append(
             f"On {after['backend']} the unrepaired model meets the budget too; in eager PyTorch "
             "it does not."
         )
     if not math.isnan(cost):
-        sentences.append(_speed(before, after, cost))
+        sentences.append(_describe_speed(before, after, cost))
     return Repair(
         keep_fp32=list(found.selection.keep_fp32),
         keep_low=list(found.selection.keep_low),
@@ -220,14 +230,16 @@ def _result(
     )
 
 
-def _cost(before: Record, after: Record) -> float:
-    """Each was timed in turns with eager fp32, so their speed-ups compare better than times do."""
+def _latency_cost(before: Record, after: Record) -> float:
+    """Prefer the ratio of speed-ups: each was timed in turns with eager fp32, so drift cancels."""
     if before.get("speedup") and after.get("speedup"):
         return float(before["speedup"] / after["speedup"])
     return float((after.get("latency_ms") or math.nan) / (before.get("latency_ms") or math.nan))
 
 
-def _choice(found: Found, row: Record, budget: float, error: float, measured: bool) -> str:
+def _describe_choice(
+    found: SearchResult, row: Record, budget: float, error: float, measured: bool
+) -> str:
     keep, low, precision = found.selection.keep_fp32, found.selection.keep_low, row["precision"]
     where = f"on {row['backend']}" if measured else "in eager PyTorch"
     if max(error, found.error) > budget:
@@ -252,7 +264,7 @@ def _choice(found: Found, row: Record, budget: float, error: float, measured: bo
     )
 
 
-def _speed(before: Record, after: Record, cost: float) -> str:
+def _describe_speed(before: Record, after: Record, cost: float) -> str:
     doubt = " (inconclusive: the timing was noisy)"
     doubt *= bool(before.get("inconclusive") or after.get("inconclusive"))
     baseline = f" and {1 / after['speedup']:.2f} times eager fp32's" if after.get("speedup") else ""
@@ -262,7 +274,7 @@ def _speed(before: Record, after: Record, cost: float) -> str:
     )
 
 
-def _code(case: Case, precision: str, found: Found) -> str:
+def _code(case: Case, precision: str, found: SearchResult) -> str:
     origin, selection = case._origin, found.selection
     named = origin.target and content_hash(case) == origin.content
     low = f", keep_low={list(selection.keep_low)!r}" if selection.keep_low else ""

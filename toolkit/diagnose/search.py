@@ -1,4 +1,4 @@
-"""What `repair` does in the worker: finding the least work to keep in float32.
+"""The worker's part of `repair`: it searches for the least work to keep in float32.
 
 Modules that break the budget all alone must be kept, and halving finds those in a few passes. If
 the rest still break it together, each has a cause and a cost, and the choice is a knapsack.
@@ -16,29 +16,29 @@ from toolkit.base.precisions import Precision
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import ROOT
 from toolkit.diagnose.mixing import Mixed, Mixer
+from toolkit.diagnose.output_error import ReferenceOutputs
 from toolkit.diagnose.selection import Selection, Unit
-from toolkit.diagnose.yardstick import Yardstick
 from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import Reference
 from toolkit.runner.progress import Progress
 
 Measure = Callable[[Collection[Unit]], float]
-"""The output's error with these units in the precision and all others kept."""
+"""Returns the output's error with these units in the precision and all others in float32."""
 
 # When every module is needed, up to this many are named, which says more than `(root)` does.
-_FEW = 8
+_MOST_NAMED = 8
 _CELLS = 2000
 _CALIBRATIONS = 7
-# Errors add in quadrature only roughly, so a unit gets its try until the sum is this far over.
-_WORTH_A_TRY = 1.2
+# Errors add in quadrature only roughly, so a unit is tried until the sum is this far over budget.
+_BUDGET_SLACK = 1.2
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResult:
     selection: Selection
     error: float
     share: float
-    """Of the model's floating-point operations, those that are kept."""
+    """The share of the model's floating-point operations that are kept in float32."""
     passes: int
 
 
@@ -49,33 +49,33 @@ def search(
     precision: Precision,
     budget: float,
     backend: Backend | None = None,
-) -> Found:
+) -> SearchResult:
     """With a `backend`, each candidate must meet the budget both eagerly and compiled."""
     report(0, 1, "counting each module's work")
-    gauge = _Gauge(Mixer(frozen, precision, device), budget, backend, report)
-    roles, units = gauge.mixer.survey.roles, gauge.mixer.units
+    evaluator = _Evaluator(Mixer(frozen, precision, device), budget, backend, report)
+    roles, units = evaluator.mixer.survey.roles, evaluator.mixer.units
     work = {unit: sum(roles[name].work for name in unit) for unit in units}
-    low = choose(work, gauge.error, budget)
+    low = choose(work, evaluator.error, budget)
     kept = [unit for unit in units if unit not in low]
     share = sum(work[unit] for unit in kept) / max(1, sum(work.values()))
-    selection, named = gauge.selection(low), gauge.mixer.keeping(kept)
-    if not low and len(named.keep_fp32) <= _FEW and gauge.error_of(named) <= budget:
+    selection, named = evaluator.selection(low), evaluator.mixer.keeping(kept)
+    if not low and len(named.keep_fp32) <= _MOST_NAMED and evaluator.error_of(named) <= budget:
         selection = named
-    return Found(selection, gauge.error_of(selection), share, gauge.passes)
+    return SearchResult(selection, evaluator.error_of(selection), share, evaluator.passes)
 
 
 def choose(work: dict[Unit, int], measure: Measure, budget: float) -> set[Unit]:
-    """The units to leave in the precision; none if not even that meets the budget."""
+    """Return the units to leave in the precision, or none if even float32 misses the budget."""
     units = list(work)
     if measure(units) <= budget:
         return set(units)
     if (least := measure([])) > budget:
         return set()
-    needed = _too_much_alone(units, measure, budget)
+    needed = _over_budget_alone(units, measure, budget)
     rest = [unit for unit in units if unit not in needed]
     if measure(rest) <= budget:
         return set(rest)
-    # What each adds to the square of the error. The budget leaves `room` for that.
+    # A unit's load is what it adds to the squared error. The budget leaves `room` for the loads.
     loads = {unit: max(0.0, measure([unit]) ** 2 - least**2) for unit in rest}
     room, low = budget**2 - least**2, set[Unit]()
     fits, too_large, scale = 0.0, math.inf, 1.0
@@ -87,23 +87,23 @@ def choose(work: dict[Unit, int], measure: Measure, budget: float) -> set[Unit]:
             too_large = scale
         scale = 2 * fits if too_large == math.inf else (fits + too_large) / 2
     for unit in sorted(set(rest) - low, key=lambda unit: (-work[unit], units.index(unit))):
-        hopeful = measure(low) ** 2 + loads[unit] <= (_WORTH_A_TRY * budget) ** 2
-        if hopeful and measure(low | {unit}) <= budget:
+        may_fit = measure(low) ** 2 + loads[unit] <= (_BUDGET_SLACK * budget) ** 2
+        if may_fit and measure(low | {unit}) <= budget:
             low.add(unit)
     return low
 
 
-def _too_much_alone(units: list[Unit], measure: Measure, budget: float) -> set[Unit]:
+def _over_budget_alone(units: list[Unit], measure: Measure, budget: float) -> set[Unit]:
     if not units or measure(units) <= budget:
         return set()
     if len(units) == 1:
         return set(units)
     halves = units[: len(units) // 2], units[len(units) // 2 :]
-    return {unit for half in halves for unit in _too_much_alone(half, measure, budget)}
+    return {unit for half in halves for unit in _over_budget_alone(half, measure, budget)}
 
 
 def _knapsack(loads: dict[Unit, float], work: dict[Unit, int], room: float) -> set[Unit]:
-    """The most work whose loads fit."""
+    """Return the units with the most work whose loads fit in `room`."""
     sizes = {u: math.ceil(_CELLS * load / room) for u, load in loads.items() if load < room}
     best, taken = np.zeros(_CELLS + 1), []
     for unit, size in sizes.items():
@@ -119,7 +119,7 @@ def _knapsack(loads: dict[Unit, float], work: dict[Unit, int], room: float) -> s
     return packed
 
 
-class _Gauge:
+class _Evaluator:
     """Measures candidates against float64, at every shape of the case's ranges."""
 
     def __init__(
@@ -131,8 +131,9 @@ class _Gauge:
         input_sets = sorted(
             mixer.frozen.input_sets, key=lambda p: sum(t.numel() for t in p.tensors)
         )
-        self._yardsticks = {
-            input_set: Yardstick(reference.observe(input_set).outputs) for input_set in input_sets
+        self._expected = {
+            input_set: ReferenceOutputs(reference.observe(input_set).outputs)
+            for input_set in input_sets
         }
         self._known: dict[Selection, float] = {}
 
@@ -146,7 +147,7 @@ class _Gauge:
 
     def error_of(self, selection: Selection, label: str = "checking") -> float:
         if selection not in self._known:
-            # Halving takes about this many passes; a knapsack more, and then the bar slows down.
+            # Halving takes about this many passes. A knapsack takes more, and slows the bar.
             halvings = len(self.mixer.units).bit_length()
             expected = max(4 * halvings, self.passes + halvings)
             self._report(self.passes, expected, f"pass {self.passes + 1}: {label}")
@@ -159,8 +160,8 @@ class _Gauge:
 
     def _measure(self, prepared: Mixed) -> float:
         worst = 0.0
-        for input_set, yardstick in self._yardsticks.items():
-            worst = max(worst, yardstick.error(prepared.run(input_set)))
+        for input_set, expected in self._expected.items():
+            worst = max(worst, expected.error(prepared.run(input_set)))
             if worst > self._budget:
                 return worst
         if self._backend is None:
@@ -169,6 +170,7 @@ class _Gauge:
         with torch.no_grad(), prepared.arithmetic():
             routine = Forward(prepared, self._backend.compile(prepared.program()))
         errors = (
-            y.error(routine.observe(input_set).outputs) for input_set, y in self._yardsticks.items()
+            expected.error(routine.observe(input_set).outputs)
+            for input_set, expected in self._expected.items()
         )
         return max(worst, *errors)

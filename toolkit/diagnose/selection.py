@@ -1,4 +1,4 @@
-"""Which modules are kept: as the search chooses them, and as a user names them."""
+"""Converts between the units that the search keeps in float32 and the names that a user gives."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from toolkit.diagnose.boundaries import ROOT, lineage, parent_of
 from toolkit.diagnose.survey import Survey
 
 Unit = frozenset[str]
-"""Modules whose own code must have one precision: as a rule, a single module."""
+"""A set of modules whose own code must share one precision. It is usually a single module."""
 
 _MOST_NAMES_LISTED = 12
 
@@ -17,11 +17,11 @@ _MOST_NAMES_LISTED = 12
 class Selection:
     keep_fp32: tuple[str, ...] = ()
     keep_low: tuple[str, ...] = ()
-    """Modules inside those that stay in the precision. The nearest named module decides."""
+    """Submodules of those that stay in the precision. The nearest named ancestor decides."""
 
     @classmethod
     def of(cls, kept: Collection[str], survey: Survey) -> "Selection":
-        """The names for keeping the own code of exactly these modules."""
+        """Return the selection that keeps the own code of exactly these modules."""
         working = [
             name for name in survey.names if name in survey.roles and survey.roles[name].work
         ]
@@ -59,21 +59,21 @@ class Selection:
         return cls(*lists)
 
     def wide(self, names: list[str]) -> frozenset[str]:
-        """Every module whose own code runs wide."""
-        said = dict.fromkeys(self.keep_fp32, True) | dict.fromkeys(self.keep_low, False)
-        for name in said.keys() - set(names):
-            nearest = sorted(names, key=lambda known: -_common(known, name))
+        """Return every module whose own code runs in the wide type."""
+        is_wide = dict.fromkeys(self.keep_fp32, True) | dict.fromkeys(self.keep_low, False)
+        for name in is_wide.keys() - set(names):
+            nearest = sorted(names, key=lambda known: -_common_prefix_length(known, name))
             raise unknown("module", name, nearest[:_MOST_NAMES_LISTED])
         return frozenset(
-            n for n in names if next((said[m] for m in lineage(n) if m in said), False)
+            n for n in names if next((is_wide[m] for m in lineage(n) if m in is_wide), False)
         )
 
 
 def units(survey: Survey, owners: dict[int, set[str]]) -> list[Unit]:
-    """The modules that do work, in the order in which they first ran.
+    """Group the modules that do work into units, in the order in which they first ran.
 
-    One that reads a weight which is not its own cannot be given a copy in another dtype, so it is
-    joined with the weight's other readers.
+    A module that reads another's weight cannot be given a copy in another dtype, so it is
+    grouped with the weight's other readers.
     """
     joined = {name: frozenset([name]) for name, role in survey.roles.items() if role.work}
     for index, readers in survey.readers.items():
@@ -83,6 +83,6 @@ def units(survey: Survey, owners: dict[int, set[str]]) -> list[Unit]:
     return list(dict.fromkeys(joined.values()))
 
 
-def _common(one: str, other: str) -> int:
+def _common_prefix_length(one: str, other: str) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -1,4 +1,4 @@
-"""The line of the user's code that an op or an exception comes from."""
+"""Finds the line of the user's code that an op or an exception comes from."""
 
 import linecache
 import sys
@@ -12,9 +12,9 @@ import torch
 
 import toolkit
 
-_OURS = Path(toolkit.__file__).parent
-_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{_OURS}/")
-BUILT_IN_MODELS = (f"{_OURS / 'ops'}/", f"{_OURS / 'cases' / 'families'}/")
+_PACKAGE = Path(toolkit.__file__).parent
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{_PACKAGE}/")
+BUILT_IN_MODELS = (f"{_PACKAGE / 'ops'}/", f"{_PACKAGE / 'cases' / 'families'}/")
 _LAYERS = f"{Path(torch.__file__).parent / 'nn' / 'modules'}/"
 _RUNNERS = ("run", "_run")
 
@@ -30,21 +30,21 @@ class Source(NamedTuple):
 
 
 def calling_line() -> Source:
-    return _users(traceback.walk_stack(sys._getframe(1)))
+    return _user_line(traceback.walk_stack(sys._getframe(1)))
 
 
 def raising_line(error: BaseException) -> Source:
-    return _users(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return _user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _users(frames: Iterable[tuple[FrameType, int]]) -> Source:
-    """Innermost first. A model made of torch's layers alone gets the line of the layer."""
+def _user_line(frames: Iterable[tuple[FrameType, int]]) -> Source:
+    """Take frames innermost first. A model made only of torch's layers gets the layer's line."""
     layer = Source()
     for frame, line in frames:
         file, function = frame.f_code.co_filename, frame.f_code.co_name
         if file.startswith(BUILT_IN_MODELS) or not file.startswith(_LIBRARIES):
             return Source(file, line)
-        if file.startswith(f"{_OURS}/") and function in _RUNNERS:
+        if file.startswith(f"{_PACKAGE}/") and function in _RUNNERS:
             break
         if not layer.file and file.startswith(_LAYERS) and function.endswith("forward"):
             layer = Source(file, line)

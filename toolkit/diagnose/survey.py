@@ -1,4 +1,4 @@
-"""One wide run, to learn what each module's own code computes with and how much work that is.
+"""Records, in one wide run, which tensors each module's own code uses and how much work it does.
 
 A module that only hands a tensor on must not cast it: that is how a value too large for float16
 gets from one kept module to the next.
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from toolkit.deploy.watch import has_storage
-from toolkit.diagnose.boundaries import Calls
+from toolkit.diagnose.boundaries import CallHooks
 from toolkit.judge.noise import written_arguments
 from toolkit.model import trees
 from toolkit.model.tracing import Trace, computes
@@ -28,41 +28,41 @@ MASKED = -1e30
 
 @dataclass
 class Side:
-    """The ports with floating-point tensors, on the way into a module or out of it."""
+    """Describes the floating-point arguments of a module, or its results, by port."""
 
     seen: set[Port] = field(default_factory=set)
     used_by: dict[Port, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """The modules that got it here and computed with it in their own code."""
+    """The modules that received the port's tensor and computed with it in their own code."""
     masks: set[Port] = field(default_factory=set)
     objects: set[Port] = field(default_factory=set)
     low_dtypes: dict[Port, set[torch.dtype]] = field(default_factory=lambda: defaultdict(set))
-    """What it has when the whole model runs in the precision."""
+    """Each port's dtypes when the whole model runs in the precision."""
 
 
 @dataclass
 class Role:
     work: int = 0
-    """Floating-point operations in its own code."""
+    """The number of floating-point operations in the module's own code."""
     callers: set[str] = field(default_factory=set)
     entering: Side = field(default_factory=Side)
     leaving: Side = field(default_factory=Side)
     written: set[Port] = field(default_factory=set)
     filled: set[Port] = field(default_factory=set)
-    """Lists and caches that it adds to, which a cast would replace by a copy."""
+    """The lists and caches that the module adds to, which a cast would replace by a copy."""
 
 
 @dataclass
 class Survey:
     roles: dict[str, Role] = field(default_factory=lambda: defaultdict(Role))
-    """Of the modules that ran, in the order of their first calls."""
+    """The modules that ran, in the order of their first calls."""
     readers: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each weight, the modules whose own code computes with it."""
     names: list[str] = field(default_factory=list)
-    """Of all modules."""
+    """The names of all modules."""
 
 
 class _Mark(NamedTuple):
-    """Says that `holder` got a tensor through this port."""
+    """Records that `holder` received a tensor through this port."""
 
     holder: str
     module: str
@@ -70,14 +70,14 @@ class _Mark(NamedTuple):
     port: Port
 
 
-class Surveyor(Calls):
-    """Fills in a survey during the runs that are made under `ops`."""
+class Surveyor(CallHooks):
+    """Records usage during the runs that are made under the dispatch mode `ops`."""
 
     def __init__(self, model: nn.Module, weights: list[Tensor], survey: Survey) -> None:
         super().__init__(model)
         self.survey, self.ops = survey, _Ops(self)
         survey.names = list(self.modules)
-        self._marks = WeakIdKeyDictionary()  # By storage, so that views share them.
+        self._marks = WeakIdKeyDictionary()  # The keys are storages, so that views share marks.
         self._weights = {
             id(w.untyped_storage()): i for i, w in enumerate(weights) if has_storage(w)
         }
@@ -137,8 +137,8 @@ class Surveyor(Calls):
                     side.objects.add(port)
 
 
-class LowDtypes(Calls):
-    """Adds to a survey the dtypes of a run in the precision: some stay float32 on purpose."""
+class LowDtypes(CallHooks):
+    """Records the dtypes of a run in the precision, since some stay float32 on purpose."""
 
     def __init__(self, model: nn.Module, survey: Survey) -> None:
         super().__init__(model)
@@ -179,7 +179,7 @@ class _Ops(Trace):
 
 
 def _nested(args: Any) -> int:
-    """The work on a nested tensor, which a trace leaves out: each token meets each matrix."""
+    """Count the work on a nested tensor, which a trace omits: every token times every matrix."""
     if not (args and isinstance(args[0], Tensor) and args[0].is_nested):
         return 0
     matrices = sum(t.numel() for t in args if isinstance(t, nn.Parameter) and t.dim() == 2)
@@ -195,7 +195,7 @@ def floats(tree: Any) -> list[Tensor]:
 
 
 def entries(tree: Any) -> list[Tensor]:
-    """Its tensors, with a view of the data for a nested one, which has no shape.
+    """Return the tree's tensors. A nested tensor has no shape, so a view of its data replaces it.
 
     `nn.TransformerEncoder` makes those by itself when it gets a padding mask.
     """

@@ -7,7 +7,7 @@ from typing import Any, Self
 from toolkit.backends.availability import device_problem
 from toolkit.backends.contract import Backend
 from toolkit.base.errors import UsageError
-from toolkit.base.limits import USUAL
+from toolkit.base.limits import DEFAULT_LIMITS
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
@@ -81,7 +81,7 @@ class Session:
         if not self._latest or self._latest[0] is not case:
             self._latest = None
             if isinstance(case, Case):
-                require_fit(case, USUAL)
+                require_fit(case, DEFAULT_LIMITS)
             factory = case if isinstance(case, CaseFile) else lambda: case
             settings = replace(self.settings, stress=False)
             (planned,) = plan_cases([factory], settings, self._executor.worker.describe)

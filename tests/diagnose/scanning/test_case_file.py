@@ -18,7 +18,7 @@ from toolkit.base.settings import MODES, Settings
 from toolkit.cases.catalog import FAMILIES
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.scanning.case_file import case_file_text, write_new
-from toolkit.diagnose.scanning.drawing import Draws
+from toolkit.diagnose.scanning.examples import ExampleGenerator
 from toolkit.judge.oracle import routine_for
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
@@ -45,7 +45,7 @@ def observed(case, precision, mode):
 
 
 def same_everywhere(family, count, folder):
-    for number, example in enumerate(Draws(family, count, seed=0).examples()):
+    for number, example in enumerate(ExampleGenerator(family, count, seed=0).examples()):
         case, mode = example.case(), MODES[number % 2]
         precision = ["fp32", "bf16", "o2-bf16", "amp-bf16", "fp64"][number % 5]
         loaded = tk.load_case(written(folder / str(number), case, mode=mode))

@@ -17,13 +17,13 @@ from toolkit.model.shapes import Shape
 
 Suites = dict[str, dict[str, dict[str, Any]]]
 Pick = Callable[[Sequence[Any]], Any]
-"""Draws one of fewer than 100 options. Shrinking moves towards the first; repeat the likely."""
+"""Draws one of under 100 options. Shrinking moves to the first. Repeat one to make it likelier."""
 
 EPSILONS = (1e-5, 1e-5, 1e-5, 1e-3, 1e-6)
 
 
 def sizes(name: str, value: Any, ranks: range) -> Shape:
-    """`value` as a shape, or an error that names the parameter."""
+    """Return `value` as a shape, or raise an error that names the parameter."""
     legal = isinstance(value, tuple | list) and len(value) in ranks
     if not legal or not all(type(size) is int and size >= 1 for size in value):
         count = str(ranks[0]) if len(ranks) == 1 else f"{ranks[0]} to {ranks[-1]}"

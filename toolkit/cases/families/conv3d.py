@@ -63,7 +63,7 @@ def build(
 
 
 def example(pick: Pick) -> dict[str, Any]:
-    """Mostly strided or SAME, on sizes of both parities, since padding goes wrong there."""
+    """Favour strides and SAME padding on odd and even sizes, where padding tends to go wrong."""
     kind = pick(["VALID", "SAME", "SAME", "SAME", "SAME", "even", "even", "uneven"])
     stride = _per_axis(pick, [1, 1, 2, 2, 2, 3])
     kernel = _per_axis(pick, [1, 2, 2, 3, 3, 4, 5])
@@ -72,7 +72,7 @@ def example(pick: Pick) -> dict[str, Any]:
     before, after = _per_axis(pick, range(4)), _per_axis(pick, range(4))
     pads: dict[str, Shape] = {"even": before, "uneven": sum(zip(before, after, strict=True), ())}
     cells = {"even": [2 * n for n in before], "uneven": list(map(add, before, after))}
-    # What the kernel needs beyond one cell, after the padding. SAME pads as much as it takes.
+    # This is the size that the kernel needs beyond one cell, after padding. SAME needs none.
     needs = [
         0 if kind == "SAME" else max(0, d * (k - 1) - padded)
         for k, d, padded in zip(kernel, dilation, cells.get(kind, [0, 0, 0]), strict=True)
@@ -81,25 +81,25 @@ def example(pick: Pick) -> dict[str, Any]:
     return {
         "shape": (pick([1, 1, 2, 3]), groups * pick([1, 1, 2, 3, 8]), *map(add, needs, room)),
         "filters": groups * pick([1, 1, 2, 3, 8]),
-        "kernel": _brief(kernel),
-        "stride": _brief(stride),
-        "padding": _brief(pads[kind]) if kind in pads else kind,
-        "dilation": _brief(dilation),
+        "kernel": _scalar_if_equal(kernel),
+        "stride": _scalar_if_equal(stride),
+        "padding": _scalar_if_equal(pads[kind]) if kind in pads else kind,
+        "dilation": _scalar_if_equal(dilation),
         "groups": groups,
         "bias": pick([False, True]),
     }
 
 
 def _per_axis(pick: Pick, options: Sequence[int]) -> Shape:
-    """Often alike on all axes, which three separate draws would seldom be."""
+    """Draw a value for each axis. They are often equal, which separate draws would seldom be."""
     form = pick([0, 1, 2, *["apart"] * 6, *["alike"] * 7])
     values = tuple(pick(options) for _ in range(3))
-    if isinstance(form, int):  # On one axis only, which `alike` can shrink to in a single step.
+    if isinstance(form, int):  # Only one axis varies. `alike` can shrink to this in one step.
         return tuple(values[0] if axis == form else options[0] for axis in range(3))
     return values[:1] * 3 if form == "alike" else values
 
 
-def _brief(value: Shape) -> int | Shape:
+def _scalar_if_equal(value: Shape) -> int | Shape:
     return value[0] if len(set(value)) == 1 else value
 
 

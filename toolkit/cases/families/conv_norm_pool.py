@@ -19,7 +19,7 @@ def build(distribution: str = "normal", *, shape: Shape = (4, 2, 6, 6)) -> Case:
 
 
 def example(pick: Pick) -> dict[str, Any]:
-    """Odd sizes leave the pooling a row over, and those past 16 a vector's tail."""
+    """Odd sizes leave a row unpooled, and sizes above 16 exercise a vector loop's remainder."""
     sides = [*range(4, 13), 18, 19, 35]
     return {"shape": (pick([1, 1, 2, 3, 4, 17]), 2, pick(sides), pick(sides))}
 

@@ -90,7 +90,7 @@ def build(
 
 
 def example(pick: Pick) -> dict[str, Any]:
-    """Rank 2 to 5 and sizes 1 to 8. About three in four meet the fuse pass's conditions."""
+    """Draw rank 2 to 5 and sizes 1 to 8. About three in four meet the fuse pass's conditions."""
     rank, row_axes = pick([(rank, c) for rank in range(2, 6) for c in range(1, rank)])
     shape = tuple(pick(range(1, 9)) for _ in range(5))[:rank]
     n = pick([1, 2, *sorted(2 * [*range(3, 9)])])  # A norm over one or two entries hides faults.

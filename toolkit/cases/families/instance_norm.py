@@ -53,7 +53,7 @@ def build(
 
 
 def example(pick: Pick) -> dict[str, Any]:
-    """From no spatial axis to three, with sizes on both sides of the usual vector widths."""
+    """Draw up to three spatial axes, with sizes on both sides of the usual vector widths."""
     axes = pick([0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3])
     spatial = [pick([*range(1, 10), 15, 16, 17, 33]), *(pick(range(1, 9)) for _ in range(2))]
     return {

@@ -29,7 +29,7 @@ def build(
 
 
 def example(pick: Pick) -> dict[str, Any]:
-    """Mostly narrow, as a wide softmax chain erases its input and then proves little."""
+    """Favour narrow layers, since a wide softmax chain erases its input and proves little."""
     layer, bool_value = pick([1, 2]), pick([True, False])
     return {
         "hidden": pick([1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5, 5, 6, 7, 8, 17, 33]),

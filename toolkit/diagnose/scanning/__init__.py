@@ -1,4 +1,4 @@
-"""Random examples of a family, run until one fails, then shrunk to a case file."""
+"""Runs random examples of a family, and shrinks each failure to a small case file."""
 
 from toolkit.diagnose.scanning.findings import Failure, Scan
 from toolkit.diagnose.scanning.scanner import scan

@@ -1,9 +1,8 @@
-"""A failure as a case file for a bug report: it needs only torch and the backend's own library."""
+"""Writes a failure as a case file that needs only torch and the backend's own library."""
 
 import inspect
 import itertools
 import os
-import re
 import shlex
 import textwrap
 from pathlib import Path
@@ -11,9 +10,7 @@ from typing import Any
 
 import torch
 
-from toolkit.backends.contract import Backend, option_defaults
-from toolkit.backends.onnxruntime import LEVELS
-from toolkit.backends.registry import built_in_name
+from toolkit.backends.contract import Backend
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Outcome, Record
@@ -23,8 +20,9 @@ from toolkit.base.texts import visible
 from toolkit.cases.case import Case, input_names
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.scanning import standalone
+from toolkit.diagnose.scanning.backend_scripts import EAGER_SCRIPT, SCRIPTS
+from toolkit.diagnose.scanning.model_source import ModelSource, data_source
 from toolkit.diagnose.scanning.signature import NEEDS_A_SWEEP, Signature
-from toolkit.diagnose.scanning.transcript import Transcript, data_source
 from toolkit.judge.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
 from toolkit.model import trees
 
@@ -49,7 +47,7 @@ _MAIN = """def main():
 
 
 def require_writable(output: str | os.PathLike[str]) -> Path:
-    """The folder, which is made only once there is a failure to put in it."""
+    """Check the folder without making it. It is made once there is a failure to write."""
     if not isinstance(output, str | os.PathLike):
         raise UsageError(f"output must be the path of a folder, not {output!r}.")
     folder = Path(output).expanduser().absolute()
@@ -60,7 +58,7 @@ def require_writable(output: str | os.PathLike[str]) -> Path:
 
 
 def write_new(folder: Path, stem: str, text: str) -> Path:
-    """Under the first free name. A file that holds this very text already is used as it is."""
+    """Write under the first free name, or reuse a file that already holds this text."""
     folder.mkdir(parents=True, exist_ok=True)
     content = text.encode()
     for number in itertools.count(1):
@@ -77,35 +75,35 @@ def write_new(folder: Path, stem: str, text: str) -> Path:
 
 def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Precision) -> str:
     row, mode = outcome.row, outcome.row["mode"]
-    transcript = Transcript(case, with_grad=mode != "forward")
-    outputs = trees.named_tensors(transcript.result, "output")
-    tensors = dict(transcript.data)
+    source = ModelSource(case, with_grad=mode != "forward")
+    outputs = trees.named_tensors(source.result, "output")
+    tensors = dict(source.data)
     if mode == "backward":
         frozen = FrozenCase.of(case, Settings(mode=mode))
         for index, output in enumerate(outputs.values()):
             if output.requires_grad:
-                generator = frozen.generator(1000 + index)  # As `Backward` draws it.
+                generator = frozen.generator(1000 + index)  # `Backward` draws it in the same way.
                 tensors[f"upstream {index}"] = torch.randn(output.shape, generator=generator)
-    call, functions = _backend_call(backend, row)
+    script = SCRIPTS.get(type(backend), EAGER_SCRIPT)
     settings = _training(outcome) if mode == "train" else {}
     main = _MAIN.format(
         tf32=precision.tf32,
         names=_wrapped(_tensor_names(case, list(outputs), row)),
         limits=_wrapped(_limits(outcome, precision)),
-        backend=call,
+        backend=script.call(backend, row),
         device=row["device"],
         dtypes=f"torch.{precision.storage}" + f", torch.{precision.compute}" * precision.autocast,
         mode=mode,
         settings="".join(f", {name}={value!r}" for name, value in settings.items()),
     )
-    stands_alone = bool(functions) or built_in_name(backend) == "eager"
-    if not stands_alone:
+    if type(backend) not in SCRIPTS:
         warning = f"This checks eager. For {backend.name}, see the top of the file."
         main = main.replace("\n", f"\n    print({warning!r})\n", 1)
-    copied = ["data", "leaves", "Prepared", "on_eager", *functions, mode, "check"]
+    functions = [function.__name__ for function in script.functions]
+    copied = dict.fromkeys(["data", "leaves", "Prepared", "on_eager", *functions, mode, "check"])
     definitions = [
-        transcript.model(),
-        transcript.inputs(),
+        source.model(),
+        source.inputs(),
         main,
         *(inspect.getsource(getattr(standalone, name)).rstrip() for name in copied),
         data_source(tensors),
@@ -113,28 +111,8 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
     ]
     body = "\n\n\n".join(definitions)
     imports = "".join(f"import {name}\n" for name in _STANDARD_MODULES if f"{name}." in body)
-    docstring = _docstring(outcome, backend, precision, stands_alone)
+    docstring = _docstring(outcome, backend, precision)
     return f"{docstring}\n\n{imports}{_IMPORTS}\n\n\n{body}"
-
-
-def _backend_call(backend: Backend, row: Record) -> tuple[str, list[str]]:
-    """The source of a function that compiles as the backend does, and the functions behind it."""
-    kind, options = built_in_name(backend), option_defaults(type(backend)) | backend.options
-    if kind == "inductor":
-        # As one graph, what ran eagerly is raised instead.
-        whole = options["fullgraph"] or row["status"] == "fallback"
-        functions, given = ["on_inductor"], {"mode": options["mode"], "fullgraph": whole}
-    elif kind == "onnxruntime":
-        functions = ["to_onnx", "on_onnxruntime"]
-        given = {"opset": options["opset"], "level": LEVELS[options["optimize"]]}
-    elif kind == "tensorrt":
-        package = "tensorrt_rtx" if "rtx" in row["versions"]["backend"] else "tensorrt"
-        functions = ["to_onnx", "on_tensorrt"]
-        given = {"package": package, "opset": options["opset"], "workspace": options["workspace"]}
-    else:
-        return "on_eager", []
-    arguments = ", ".join(f"{name}={value!r}" for name, value in given.items())
-    return f"functools.partial({functions[-1]}, {arguments})", functions
 
 
 def _training(outcome: Outcome) -> dict[str, float]:
@@ -144,7 +122,7 @@ def _training(outcome: Outcome) -> dict[str, float]:
 
 
 def _tensor_names(case: Case, outputs: list[str], row: Record) -> list[str]:
-    """As the `outputs` records name them, in the order of the mode's function."""
+    """Name the tensors as the `outputs` records do, in the order of the mode's function."""
     assert isinstance(case.model, torch.nn.Module)
     weights = [name for name, _ in case.model.named_parameters()]
     if row["mode"] == "forward":
@@ -159,7 +137,7 @@ def _tensor_names(case: Case, outputs: list[str], row: Record) -> list[str]:
 
 
 def _limits(outcome: Outcome, precision: Precision) -> dict[str, tuple[str, float]]:
-    """For each inaccurate tensor, the norm in which it failed and the most that may pass there."""
+    """Map each inaccurate tensor to the norm in which it failed and the limit in that norm."""
     limits, limit = {}, excess_limit(precision)
     for record in outcome.details.get("outputs", []):
         if record["status"] != "inaccurate":
@@ -180,7 +158,7 @@ def _wrapped(value: list[Any] | dict[str, Any]) -> str:
     return "".join([text[0], *(f"\n        {item}," for item in items), "\n    ", text[-1]])
 
 
-def _docstring(outcome: Outcome, backend: Backend, precision: Precision, stands_alone: bool) -> str:
+def _docstring(outcome: Outcome, backend: Backend, precision: Precision) -> str:
     row, spec = outcome.row, format_spec(backend.name, backend.options)
     options = f"-b {shlex.quote(spec)} -p {precision.name} --mode {row['mode']}"
     options += f" --device {row['device']} --seed {row['seed']}"
@@ -188,19 +166,19 @@ def _docstring(outcome: Outcome, backend: Backend, precision: Precision, stands_
         "Run this file with python. It compares the result with float64, and exits with 1, or "
         "raises, dies or hangs, if the failure shows."
     )
-    if not stands_alone:
+    if not (script := SCRIPTS.get(type(backend))):
         run = f"Plain Python has no {spec} backend, so running this file checks eager instead."
     elif (signature := Signature.of(outcome)) and signature.needs_a_sweep:
         run = NEEDS_A_SWEEP
     elif backend.options.get("cuda_graphs"):
         run += " It replays no CUDA graph, so only a sweep shows a failure that needs one."
-    elif precision.is_16_bit and backend.name in ("onnxruntime", "tensorrt"):
+    elif precision.is_16_bit and script.uses_onnx:
         run += " The scan also widened any ONNX node whose operands mix 16 and 32 bits."
     versions = ", ".join(
         f"{name} {version}" for name, version in row["versions"].items() if version
     )
     facts = {
-        "Finding": re.sub(r"tk\.explain shows where that starts; ", "", row["message"]),
+        "Finding": row["message"],
         "Stage": row["stage"],
         "Precision": f"{precision.name}, {precision.description}",
         "Machine": f"{row['machine']}, {row['device']}",

@@ -19,10 +19,10 @@ class Failure:
     count: int
     """How many of the drawn examples failed in this way."""
     target: str
-    """The smallest one, as `sweep` takes it with the scan's seed."""
+    """The smallest example, as a target that `sweep` takes with the scan's seed."""
     message: str
     file: Path | None
-    """Its case file, unless that could not be written."""
+    """The example's case file, or None if that could not be written."""
     notes: tuple[str, ...] = ()
     """Reasons to doubt that it is the smallest, or that the file shows it."""
 
@@ -34,13 +34,13 @@ class Scan:
     title: str
     asked: int
     rows: pd.DataFrame
-    """One for each drawn example that was tried, as in the store."""
+    """One row for each drawn example that was tried, as in the store."""
     failures: list[Failure]
     notes: tuple[str, ...] = ()
 
     @property
     def counts(self) -> Counter[str]:
-        """Examples by status. Those that a wrong answer would have passed too are `weak`."""
+        """Count the examples by status. A pass that a wrong answer would also get is `weak`."""
         weak = (self.rows["status"] == "ok") & self.rows["weak_check"].fillna(False)
         return Counter(self.rows["status"].where(~weak, "weak"))
 
@@ -54,12 +54,12 @@ class Scan:
 
     @property
     def ran(self) -> int:
-        """The examples that put the backend to a real test: they passed or they failed."""
+        """The number of examples that really tested the backend, by passing or failing."""
         return self.passed + self.failed
 
     @property
     def ok(self) -> bool:
-        """Something really ran, and nothing failed."""
+        """Whether something really ran and nothing failed."""
         return self.passed > 0 and not self.failed
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""`scan`: draw a family's examples, run each, and shrink and write down what fails."""
+"""`scan` draws a family's examples, runs each, and shrinks and writes out those that fail."""
 
 import os
 import re
@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from toolkit.backends.contract import Backend
-from toolkit.backends.registry import find_backend
+from toolkit.backends.registry import BASELINE, find_backend
 from toolkit.base.errors import UsageError, require_count, require_number
-from toolkit.base.limits import USUAL
+from toolkit.base.limits import DEFAULT_LIMITS
 from toolkit.base.precisions import Precision, find_precision
 from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
@@ -20,9 +20,9 @@ from toolkit.cases.case import Case
 from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.scanning.case_file import case_file_text, require_writable, write_new
-from toolkit.diagnose.scanning.drawing import Draws, Example
+from toolkit.diagnose.scanning.examples import Example, ExampleGenerator
 from toolkit.diagnose.scanning.findings import Failure, Scan
-from toolkit.diagnose.scanning.shrinking import Attempt, shrink, size_of
+from toolkit.diagnose.scanning.shrinker import Attempt, shrink, size_of
 from toolkit.diagnose.scanning.signature import NEEDS_A_SWEEP, Signature
 from toolkit.runner.messages import WorkerFailed
 from toolkit.runner.progress import Progress, reporter
@@ -30,14 +30,14 @@ from toolkit.runner.request import require_outside_worker
 from toolkit.runner.session import Session
 from toolkit.store import database, load
 
-# Each costs the whole timeout, and this many are enough to shrink from.
+# Each timeout is slow, and this many are enough to shrink from.
 MOST_TIMEOUTS = 5
 MOST_EXAMPLES = 100_000
 
 
 def scan(
     family: str,
-    backend: str | Backend = "eager",
+    backend: str | Backend = BASELINE,
     precision: str = "fp32",
     examples: int = 300,
     *,
@@ -73,11 +73,11 @@ def scan(
     if examples > MOST_EXAMPLES:
         raise UsageError(f"examples must be at most {MOST_EXAMPLES}: split the scan by seed.")
     require_number("shrink_time", shrink_time, zero_too=True)
-    draws = Draws(family, examples, seed)
+    generator = ExampleGenerator(family, examples, seed)
     chosen, rounding = find_backend(backend), find_precision(precision)
     folder = require_writable(output)
     with Session("scan", settings, store) as session:
-        drawn = draws.examples()
+        drawn = generator.examples()
         with reporter(progress, len(drawn)) as report:
             scanner = _Scanner(session, chosen, rounding, folder, report, len(drawn))
             kinds, early_end = scanner.run(drawn)
@@ -86,7 +86,7 @@ def scan(
             failures: list[Failure] = []
             for signature, failed in kinds.items():
                 share = (deadline - time.monotonic()) / (len(kinds) - len(failures))
-                failures.append(scanner.pin_down(draws, signature, failed, share))
+                failures.append(scanner.shrink_and_write(generator, signature, failed, share))
             report(len(drawn), len(drawn), "")
     few = f"Only {len(drawn)} different examples could be drawn." if len(drawn) < examples else ""
     label = format_spec(chosen.name, chosen.options)
@@ -104,7 +104,7 @@ class _Scanner:
     total: int
 
     def run(self, drawn: list[Example]) -> tuple[dict[Signature, list[Attempt]], str]:
-        """The failed attempts by their kind, and why the scan ended early if it did."""
+        """Return the failed attempts by signature, and the reason if the scan ended early."""
         kinds: dict[Signature, list[Attempt]] = {}
         timeouts = 0
         for done, example in enumerate(drawn, start=1):
@@ -120,11 +120,18 @@ class _Scanner:
                 return kinds, f"The other {len(drawn) - done} were not tried, as {cause}."
         return kinds, ""
 
-    def pin_down(
-        self, draws: Draws, signature: Signature, failed: list[Attempt], seconds: float
+    def shrink_and_write(
+        self,
+        generator: ExampleGenerator,
+        signature: Signature,
+        failed: list[Attempt],
+        seconds: float,
     ) -> Failure:
         smallest, finished = shrink(
-            draws, failed, lambda example: self._attempt(example, self.total, "shrinking "), seconds
+            generator,
+            failed,
+            lambda example: self._attempt(example, self.total, "shrinking "),
+            seconds,
         )
         self.session.keep(smallest.outcome)
         notes = [] if finished else ["Shrinking ran out of time, so a smaller one may fail too."]
@@ -132,7 +139,7 @@ class _Scanner:
         case, file = smallest.example.case(), None
         stem = f"scan_{smallest.example.family}_{self.backend.name}_{self.precision.name}"
         try:
-            text = self.session.call(_text, case, smallest, self.backend, self.precision)
+            text = self.session.call(_case_file_text, case, smallest, self.backend, self.precision)
             file = write_new(self.folder, re.sub(r"\W", "_", f"{stem}_{signature.status}"), text)
         except WorkerFailed as error:
             notes.append(f"It has no case file, as tracing its calls failed too: {error}")
@@ -140,7 +147,7 @@ class _Scanner:
             notes.append(f"Its case file could not be written to {self.folder} ({error}).")
         else:
             self.report(self.total, self.total, f"confirming {file.name}")
-            again = self._trial(CaseFile(file.absolute(), case._origin.seed, False, USUAL))
+            again = self._trial(CaseFile(file.absolute(), case._origin.seed, False, DEFAULT_LIMITS))
             repeated = Signature.of(again)  # The file makes the same calls from other lines.
             if not repeated or repeated.without_place() != signature.without_place():
                 notes.append(
@@ -160,7 +167,7 @@ class _Scanner:
         return self.session.trial(case, self.backend, self.precision, timed=False)
 
 
-def _text(
+def _case_file_text(
     frozen: FrozenCase,
     device: torch.device,
     report: Progress,
@@ -168,5 +175,5 @@ def _text(
     backend: Backend,
     precision: Precision,
 ) -> str:
-    """For the worker: making a case file calls the model, which may take its process down."""
+    """This runs in the worker, since writing a case file calls the model, which may crash."""
     return case_file_text(smallest.example.case(), smallest.outcome, backend, precision)

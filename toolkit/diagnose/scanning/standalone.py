@@ -32,7 +32,7 @@ def leaves(tree: Any) -> list[torch.Tensor]:
 
 
 class Prepared(nn.Module):
-    """A copy of the model in one precision, from flat tensors to flat tensors."""
+    """A copy of the model in one precision. It takes and returns flat tensors."""
 
     def __init__(
         self, model: nn.Module, inputs: list[Any], device: str, dtype: Any, autocast: Any = None
@@ -153,7 +153,7 @@ def forward(net: Prepared, backend: Callable[..., Any]) -> list[torch.Tensor]:
 
 
 def backward(net: Prepared, backend: Callable[..., Any]) -> list[torch.Tensor]:
-    """The outputs, then the gradients of the inputs and of the weights."""
+    """Return the outputs, then the gradients of the inputs and of the weights."""
     tensors = [tensor.requires_grad_() for tensor in net.tensors()]
     outputs = backend(net)(*tensors)
     ends = {index: output for index, output in enumerate(outputs) if output.requires_grad}
@@ -166,7 +166,7 @@ def backward(net: Prepared, backend: Callable[..., Any]) -> list[torch.Tensor]:
 def train(
     net: Prepared, backend: Callable[..., Any], steps: int, lr: float, loss_scale: float
 ) -> list[torch.Tensor]:
-    """For each SGD step the loss, then each weight's gradient and update. Last, the final loss."""
+    """Return each SGD step's loss, gradients and updates, and then the final loss."""
     run, weights, results = backend(net), list(net.parameters()), []
     for step in range(steps + 1):
         output = run(*net.tensors())[0]

@@ -27,17 +27,17 @@ _POOL_FACTOR, _SMALLEST_POOL = 2, 100
 class Example:
     family: str
     params: tuple[tuple[str, Any], ...]
-    """Those that differ from the family's defaults."""
+    """The parameters that differ from the family's defaults."""
     seed: int
 
     def case(self) -> Case:
-        """Named by the target that `opgauge sweep` takes."""
+        """Build the case, named by the target that `opgauge sweep` takes."""
         case = build_case(self.family, self.family, seed=self.seed, **dict(self.params))
         return replace(case, name=case._origin.target)
 
 
-class Draws:
-    """The same arguments give the same examples, whatever their trials do."""
+class ExampleGenerator:
+    """Draws a family's examples. The same arguments give the same ones, whatever trials do."""
 
     def __init__(self, family: str, count: int, seed: int) -> None:
         if not isinstance(family, str) or family not in FAMILIES:
@@ -50,7 +50,7 @@ class Draws:
         self._family, self._count, self._seed = family, count, seed
 
     def examples(self) -> list[Example]:
-        """All different, and so fewer than asked for if the family has no more."""
+        """Return distinct examples, fewer than asked for if the family has no more."""
         pool: dict[Example, None] = {}
         self._search(lambda example: pool.setdefault(example) is not None)
         return random.Random(self._seed).sample(list(pool), min(self._count, len(pool)))
@@ -67,7 +67,7 @@ class Draws:
             if answers and not raised and example not in answers:
                 try:
                     answers[example] = still_fails(example)
-                except Exception as error:  # Hypothesis would take it for a find, and shrink it.
+                except Exception as error:  # Hypothesis would shrink towards this error.
                     raised.append(error)
             return answers.get(example, False)
 
@@ -77,7 +77,7 @@ class Draws:
 
     def _search(self, condition: Callable[[Example], bool]) -> None:
         with _temporary_home(), contextlib.suppress(NoSuchExample):
-            # Not derived from the settings in force, which a CI variable or a test suite changes.
+            # Each setting is explicit, since a CI variable or a test suite changes the defaults.
             settings = hypothesis.settings(
                 max_examples=_POOL_FACTOR * self._count + _SMALLEST_POOL,
                 phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],

@@ -1,4 +1,4 @@
-"""From the examples that share a failure to the smallest one that still has it."""
+"""Shrinks the examples that share a failure to the smallest one that still shows it."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import nn
 from toolkit.base.precisions import find_precision
 from toolkit.base.rows import Outcome
 from toolkit.cases.case import Case, input_tensors
-from toolkit.diagnose.scanning.drawing import Draws, Example
+from toolkit.diagnose.scanning.examples import Example, ExampleGenerator
 from toolkit.diagnose.scanning.signature import Signature
 from toolkit.judge.accuracy import excess_limit
 
@@ -22,7 +22,7 @@ _CLEAR = 4.0
 class Attempt:
     example: Example
     size: int
-    """The entries of its inputs and weights."""
+    """The number of entries in the example's inputs and weights."""
     outcome: Outcome
 
     @property
@@ -38,9 +38,12 @@ def size_of(case: Case) -> int:
 
 
 def shrink(
-    draws: Draws, failed: list[Attempt], attempt: Callable[[Example], Attempt], seconds: float
+    generator: ExampleGenerator,
+    failed: list[Attempt],
+    attempt: Callable[[Example], Attempt],
+    seconds: float,
 ) -> tuple[Attempt, bool]:
-    """The smallest attempt with the failure of `failed`, and whether the search came to its end."""
+    """Return the smallest attempt that fails as `failed` do, and whether the search finished."""
     smallest = start = min(failed, key=lambda known: (not known.is_clear, known.size))
     signature, deadline = Signature.of(start.outcome), time.monotonic() + seconds
     finished = True
@@ -56,5 +59,5 @@ def shrink(
             smallest = tried
         return same
 
-    draws.shrink(start.example, still_fails)
+    generator.shrink(start.example, still_fails)
     return smallest, finished

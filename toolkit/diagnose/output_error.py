@@ -1,4 +1,4 @@
-"""One number for how far a run's outputs are from another run's."""
+"""Measures how far a run's outputs are from those of a reference run."""
 
 import math
 
@@ -8,12 +8,12 @@ from toolkit.judge.accuracy import Expected, ratio
 from toolkit.judge.noise import widened
 
 
-class Yardstick:
+class ReferenceOutputs:
     def __init__(self, outputs: dict[str, Tensor]) -> None:
         self._expected = [Expected(t.to(widened(t.dtype), copy=True)) for t in outputs.values()]
 
     def error(self, outputs: dict[str, Tensor]) -> float:
-        """The worst relative L2 error, as in a row; infinite for a NaN or Inf that is new."""
+        """Return the worst relative L2 error, as in a row. A new NaN or Inf makes it infinite."""
         if len(outputs) != len(self._expected):
             return math.inf
         worst = 0.0

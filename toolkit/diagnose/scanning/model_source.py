@@ -1,4 +1,4 @@
-"""A family's case as plain torch source: the calls that it makes, and its exact data.
+"""Turns a family's case into plain torch source, with the calls that it makes and its exact data.
 
 The source comes from watching one call, so a new family needs no second definition. That call runs
 on fake tensors, since the real kernels may be the very ones that crash.
@@ -21,12 +21,12 @@ from toolkit.cases.case import Case, input_names, input_tensors
 from toolkit.model import trees
 from toolkit.precision.cast import is_norm
 
-# More entries than this are not read by eye, so they are written as bytes.
+# Nobody reads more entries than this, so a larger tensor is written as bytes.
 _MOST_LITERALS = 200
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
-class Transcript:
+class ModelSource:
     def __init__(self, case: Case, with_grad: bool) -> None:
         assert isinstance(case.model, nn.Module)
         self._case, self._model = case, case.model
@@ -42,7 +42,7 @@ class Transcript:
             self.result = case.model(*case.args)
 
     def model(self) -> str:
-        """`Model`, with the same submodules, since O2 picks a norm's weights by their owner."""
+        """Return the source of `Model`. It keeps the submodules, by which O2 finds norm weights."""
         holders = [m for m in self._model.modules() if m is not self._model]
         classes = [_class_source(_class_name(self._model, m), self._model, m) for m in holders]
         name = type(self._model).__name__ if is_norm(self._model) else "Model"
@@ -59,7 +59,7 @@ class Transcript:
 
 
 def data_source(tensors: dict[str, Tensor]) -> str:
-    """`DATA`, exactly. A seed would not do: its draws differ between processors and versions."""
+    """Write `DATA` as exact values, since a seed's draws differ between processors and versions."""
     entries = []
     for name, tensor in tensors.items():
         values = tensor.detach().contiguous().numpy().astype("<f4", casting="equiv").ravel()
@@ -75,7 +75,7 @@ def data_source(tensors: dict[str, Tensor]) -> str:
 
 
 class _Recorder(TorchFunctionMode):
-    """A line of source for each torch call that makes a tensor."""
+    """Records a line of source for each torch call that makes a tensor."""
 
     def __init__(self, known: dict[str, Tensor]) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ def _class_source(name: str, root: nn.Module, module: nn.Module) -> str:
     lines += [
         f"self.{own} = {_class_name(root, child)}()" for own, child in module.named_children()
     ]
-    if module is root:  # The calls show only what came of its settings, such as SAME padding.
+    if module is root:  # The calls do not show settings such as SAME padding.
         settings = {k: v for k, v in vars(root).items() if k not in vars(nn.Module())}
         lines += [f"self.{k} = {v!r}" for k, v in settings.items() if _is_literal(v)]
     body = textwrap.indent("\n".join(lines), " " * 8)

@@ -1,4 +1,4 @@
-"""Progress as a percentage, for work whose stages learn their own lengths as they go."""
+"""Reports progress as a percentage, for work whose stages do not know their lengths in advance."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from toolkit.runner.progress import Progress, reporter
 _WHOLE = 100
 
 
-class Stages:
+class StagedProgress:
     def __init__(self, report: Progress) -> None:
         self._report, self._reached = report, 0
 
@@ -17,7 +17,7 @@ class Stages:
         self._report(self._reached, _WHOLE, label)
 
     def until(self, percent: int) -> Progress:
-        """For a stage that ends there."""
+        """Return the progress callback for a stage that ends at `percent`."""
         start = self._reached
 
         def report(done: int, total: int, label: str) -> None:
@@ -27,7 +27,7 @@ class Stages:
 
 
 @contextlib.contextmanager
-def stages(progress: bool | Progress) -> Iterator[Stages]:
+def staged_progress(progress: bool | Progress) -> Iterator[StagedProgress]:
     with reporter(progress, _WHOLE) as report:
-        yield (made := Stages(report))
+        yield (made := StagedProgress(report))
         made.at(_WHOLE, "")

@@ -1,4 +1,4 @@
-"""What a running sweep shows on standard error: each row as it ends, and how far it has got."""
+"""Shows a running sweep's progress, and each row as it ends, on standard error."""
 
 import contextlib
 import math
@@ -14,14 +14,14 @@ from toolkit.cli.streams import tell
 from toolkit.runner.progress import Progress, reporter, write_above
 from toolkit.store.schema import TRIALS
 
-_BLANK: dict[Hashable, Any] = {
+_EMPTY_ROW: dict[Hashable, Any] = {
     name: math.nan if c.kind == "float" else None for name, c in TRIALS.items()
 }
-_BLANK["within_tolerance"] = True  # No tolerance was given, so none was missed.
+_EMPTY_ROW["within_tolerance"] = True  # No tolerance was given, so none was missed.
 
 
-class Ticker(contextlib.ExitStack):
-    """A bar in a terminal, and a line as each trial starts in a log."""
+class SweepProgress(contextlib.ExitStack):
+    """Draws a bar in a terminal. In a log, it writes a line as each trial starts."""
 
     done = new_rows = 0
     _bar: Progress | None = None
@@ -36,7 +36,7 @@ class Ticker(contextlib.ExitStack):
 
     def row(self, row: Record) -> None:
         self.done, self.new_rows = self.done + 1, self.new_rows + 1
-        known = _BLANK | {name: value for name, value in row.items() if value is not None}
+        known = _EMPTY_ROW | {name: value for name, value in row.items() if value is not None}
         error, speedup = wording.error_text(known["error"]), wording.speedup_text(known)
         facts = [row["status"], error and f"error {error}", speedup and f"speed-up {speedup}"]
         spec = format_spec(row["backend"], row["options"])
