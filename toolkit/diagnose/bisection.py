@@ -16,7 +16,7 @@ from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import ROOT, CallHooks, named_modules
 from toolkit.diagnose.mixing import Mixer
-from toolkit.diagnose.survey import MASKED, entries, floats
+from toolkit.diagnose.module_usage import MASKED, entries, floats
 from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
@@ -82,9 +82,9 @@ def bisect(
 
 def call_tree(frozen: FrozenCase, device: torch.device, report: Progress) -> dict[str, list[str]]:
     """Map each module to the modules that it calls, in order, omitting those that run no op."""
-    roles = Mixer(frozen, FP32, device).survey.roles
-    callees = {name: [n for n, role in roles.items() if name in role.callers] for name in roles}
-    return {name: [n for n in own if roles[n].work or callees[n]] for name, own in callees.items()}
+    usages = Mixer(frozen, FP32, device).usage.by_module
+    callees = {name: [n for n, entry in usages.items() if name in entry.callers] for name in usages}
+    return {name: [n for n in own if usages[n].work or callees[n]] for name, own in callees.items()}
 
 
 def judge_alone(

@@ -17,9 +17,9 @@ from toolkit.cases.frozen import InputSet
 from toolkit.deploy.dispatcher import plainly
 from toolkit.diagnose.boundaries import CallHooks
 from toolkit.diagnose.mixing import Mixer
+from toolkit.diagnose.module_usage import floats
 from toolkit.diagnose.output_error import ReferenceOutputs
 from toolkit.diagnose.sources import Source, calling_line
-from toolkit.diagnose.survey import floats
 from toolkit.judge.noise import written_arguments
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees

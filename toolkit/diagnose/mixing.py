@@ -18,9 +18,9 @@ from toolkit.cases.targets import Target
 from toolkit.deploy import inference
 from toolkit.deploy.dispatcher import plainly
 from toolkit.diagnose.boundaries import named_modules
+from toolkit.diagnose.module_usage import DtypeRecorder, ModelUsage, UsageRecorder
 from toolkit.diagnose.placement import place_casts, remove_casts
 from toolkit.diagnose.selection import Selection, units
-from toolkit.diagnose.survey import LowDtypes, Survey, Surveyor
 from toolkit.diagnose.targets import loaded, narrow_precision, single_case
 from toolkit.judge.noise import Float64, in_float64
 from toolkit.judge.prepared import PreparedModel
@@ -83,20 +83,20 @@ class Mixer:
         self.frozen, self.precision, self.device, self.wide = frozen, precision, device, wide
         self.loaded = loaded or frozen.snapshot.load()
         self.parameters: dict[tuple[int, str], Tensor] = {}
-        self.survey = Survey()
+        self.usage = ModelUsage()
         whole = self.all_wide()
-        surveyor = Surveyor(whole.model, whole.weights, self.survey)
+        recorder = UsageRecorder(whole.model, whole.weights, self.usage)
         try:
-            whole.run(frozen.input_sets[0], surveyor.ops)
+            whole.run(frozen.input_sets[0], recorder.ops)
         except Exception as error:
             raise UsageError(
                 f"The model fails in {wide} ({summarise(error)}): make it run so first."
             ) from error
         owners = {i: {name for name, _, _ in slots} for i, slots in whole.slots.items()}
-        self._owners, self.units = owners, units(self.survey, owners)
+        self._owners, self.units = owners, units(self.usage, owners)
         if isolating or not precision.autocast:
             low = Mixed(self, wide_weights=(), wide_inputs=False)
-            LowDtypes(low.model, self.survey)
+            DtypeRecorder(low.model, self.usage)
             low.module = recipe_for(precision).wrap(low.model, device)
             with contextlib.suppress(Exception):  # An op may have no kernel for the precision.
                 low.run(frozen.input_sets[0])
@@ -106,16 +106,16 @@ class Mixer:
         return Mixed(self, range(len(self.loaded.weights)))
 
     def keeping(self, kept: Iterable[frozenset[str]]) -> Selection:
-        return Selection.of(frozenset().union(*kept), self.survey)
+        return Selection.of(frozenset().union(*kept), self.usage)
 
     def mixed(self, selection: Selection) -> "Mixed":
-        wide = selection.wide(self.survey.names)
-        deciders = self._owners | dict(self.survey.readers)
+        wide = selection.wide(self.usage.names)
+        deciders = self._owners | dict(self.usage.readers)
         prepared = Mixed(self, {index for index, names in deciders.items() if names & wide})
         prepared.split_ties(wide)
         prepared.scheme = Scheme(self.precision, wide, self.device.type, dtype_of(self.wide))
         prepared.scheme.simulator = prepared.switch
-        place_casts(prepared.modules, self.survey, prepared.scheme)
+        place_casts(prepared.modules, self.usage, prepared.scheme)
         return prepared
 
 
@@ -152,7 +152,7 @@ class Mixed(PreparedModel):
     def split_ties(self, wide: frozenset[str]) -> None:
         """A module in the precision gets its own cast of a weight that a kept one shares."""
         for index in self._wide & self.slots.keys():
-            readers = self._mixer.survey.readers.get(index, set())
+            readers = self._mixer.usage.readers.get(index, set())
             if readers <= {name for name, _, _ in self.slots[index]}:
                 low = [slot for slot in self.slots[index] if slot[0] in readers - wide]
                 weight, storage = self.weights[index], self._low_storage(index)

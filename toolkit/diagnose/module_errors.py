@@ -17,7 +17,7 @@ from torch import Tensor
 from toolkit.cases.frozen import InputSet
 from toolkit.deploy.dispatcher import plainly
 from toolkit.diagnose.boundaries import INPUTS, CallHooks
-from toolkit.diagnose.survey import MASKED, entries
+from toolkit.diagnose.module_usage import MASKED, entries
 from toolkit.judge.accuracy import Expected, ratio
 from toolkit.judge.prepared import PreparedModel
 

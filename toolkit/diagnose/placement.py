@@ -10,18 +10,22 @@ import torch
 from torch import nn
 
 from toolkit.diagnose.boundaries import INPUTS, ROOT, parent_of, positional_names
-from toolkit.diagnose.survey import Role, Side, Survey
+from toolkit.diagnose.module_usage import ModelUsage, ModuleUsage, PortUsage
 from toolkit.model.copying import Function
 from toolkit.precision.mixed import Boundary, Casts, Port, Scheme, Target, boundary_of
 
 
-def place_casts(modules: dict[str, nn.Module], survey: Survey, scheme: Scheme) -> None:
+def place_casts(modules: dict[str, nn.Module], usage: ModelUsage, scheme: Scheme) -> None:
     wide = scheme.kept
-    roles = {n: survey.roles.get(n) or Role(callers={parent_of(n) or INPUTS}) for n in modules}
-    callers = {name: role.callers - {INPUTS} for name, role in roles.items()}
+    usages = {
+        n: usage.by_module.get(n) or ModuleUsage(callers={parent_of(n) or INPUTS}) for n in modules
+    }
+    callers = {name: entry.callers - {INPUTS} for name, entry in usages.items()}
     switching = {n for n in modules if any((c in wide) != (n in wide) for c in callers[n])}
     mixed = _with_callers({c for name in switching for c in callers[name]}, callers)
-    busy = _with_callers({n for n in modules if roles[n].work or n not in survey.roles}, callers)
+    busy = _with_callers(
+        {n for n in modules if usages[n].work or n not in usage.by_module}, callers
+    )
     # A module with callers of both kinds tells them apart by its input, so that must be theirs.
     shared = [name for name in modules if len({c in wide for c in callers[name]}) > 1]
     handing_on = mixed - {caller for name in shared for caller in callers[name]}
@@ -30,16 +34,16 @@ def place_casts(modules: dict[str, nn.Module], survey: Survey, scheme: Scheme) -
             continue
         if type(module).forward is nn.Module.forward and "forward" not in vars(module):
             continue  # A ModuleList is never called.
-        role = roles[name]
+        entry = usages[name]
         vars(module)["forward"] = Boundary(
             module,
             scheme,
             wide=name in wide,
             switches=name == ROOT or name in switching,
-            entering=_entering(role, name, name in handing_on, scheme),
-            leaving=Casts("caller") if name == ROOT else _leaving(role, scheme),
+            entering=_entering(entry, name, name in handing_on, scheme),
+            leaving=Casts("caller") if name == ROOT else _leaving(entry, scheme),
             names=positional_names(module),
-            written=tuple(sorted(role.written, key=str)),
+            written=tuple(sorted(entry.written, key=str)),
             inner=vars(module).get("forward"),
             is_root=name == ROOT,
             wraps_function=isinstance(module, Function),
@@ -66,32 +70,32 @@ def _with_callers(names: set[str], callers: dict[str, set[str]]) -> set[str]:
     return names
 
 
-def _entering(role: Role, name: str, hands_on: bool, scheme: Scheme) -> Casts:
-    side, wide = role.entering, name in scheme.kept
+def _entering(entry: ModuleUsage, name: str, hands_on: bool, scheme: Scheme) -> Casts:
+    side, wide = entry.entering, name in scheme.kept
     targets: dict[Port, Target] = {}
-    for port in sorted(side.seen | role.filled, key=str):
+    for port in sorted(side.seen | entry.filled, key=str):
         handed_on = hands_on and not wide and not side.used_by.get(port)
         # A cache that comes from outside is copied, or its dtype would be wrong for good.
         from_outside = name == ROOT and port in side.seen
-        leave = not from_outside if port in role.filled else handed_on
+        leave = not from_outside if port in entry.filled else handed_on
         targets[port] = None if leave else _target(side, port, wide, scheme)
     objects = tuple(port for port in targets if port in side.objects)
     return Casts("wide" if wide else "low", targets, tuple(sorted(side.masks, key=str)), objects)
 
 
-def _leaving(role: Role, scheme: Scheme) -> Casts:
+def _leaving(entry: ModuleUsage, scheme: Scheme) -> Casts:
     def target(users: set[str], port: Port) -> Target:
         kinds = {user in scheme.kept for user in users}
         if len(kinds) > 1:  # A shared module, whose callers differ.
             return "caller"
         return _target(side, port, kinds.pop(), scheme) if kinds else None
 
-    side = role.leaving
+    side = entry.leaving
     targets = {port: target(side.used_by.get(port, set()), port) for port in sorted(side.seen)}
-    return Casts(target(role.callers, -1), targets, tuple(sorted(side.masks, key=str)))
+    return Casts(target(entry.callers, -1), targets, tuple(sorted(side.masks, key=str)))
 
 
-def _target(side: Side, port: Port, wide: bool, scheme: Scheme) -> Target:
+def _target(side: PortUsage, port: Port, wide: bool, scheme: Scheme) -> Target:
     dtypes = side.low_dtypes.get(port, set())
     if dtypes == {torch.float64}:  # The model's own choice.
         return None

@@ -53,8 +53,8 @@ def search(
     """With a `backend`, each candidate must meet the budget both eagerly and compiled."""
     report(0, 1, "counting each module's work")
     evaluator = _Evaluator(Mixer(frozen, precision, device), budget, backend, report)
-    roles, units = evaluator.mixer.survey.roles, evaluator.mixer.units
-    work = {unit: sum(roles[name].work for name in unit) for unit in units}
+    by_module, units = evaluator.mixer.usage.by_module, evaluator.mixer.units
+    work = {unit: sum(by_module[name].work for name in unit) for unit in units}
     low = choose(work, evaluator.error, budget)
     kept = [unit for unit in units if unit not in low]
     share = sum(work[unit] for unit in kept) / max(1, sum(work.values()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from toolkit.base.errors import UsageError, unknown
 from toolkit.diagnose.boundaries import ROOT, lineage, parent_of
-from toolkit.diagnose.survey import Survey
+from toolkit.diagnose.module_usage import ModelUsage
 
 Unit = frozenset[str]
 """A set of modules whose own code must share one precision. It is usually a single module."""
@@ -20,17 +20,17 @@ class Selection:
     """Submodules of those that stay in the precision. The nearest named ancestor decides."""
 
     @classmethod
-    def of(cls, kept: Collection[str], survey: Survey) -> "Selection":
+    def of(cls, kept: Collection[str], usage: ModelUsage) -> "Selection":
         """Return the selection that keeps the own code of exactly these modules."""
         working = [
-            name for name in survey.names if name in survey.roles and survey.roles[name].work
+            name for name in usage.names if name in usage.by_module and usage.by_module[name].work
         ]
         above_low = {m for name in working if name not in kept for m in lineage(name)}
         above_kept = {m for name in kept for m in lineage(name)}
         above_work = above_low | above_kept
         wide: dict[str | None, bool] = {None: False}
         keep_fp32, keep_low = [], []
-        for name in survey.names:  # Parents come first.
+        for name in usage.names:  # Parents come first.
             parent = parent_of(name)
             wide[name] = inherited = wide.get(parent, False)
             if name in kept:
@@ -69,14 +69,14 @@ class Selection:
         )
 
 
-def units(survey: Survey, owners: dict[int, set[str]]) -> list[Unit]:
+def units(usage: ModelUsage, owners: dict[int, set[str]]) -> list[Unit]:
     """Group the modules that do work into units, in the order in which they first ran.
 
     A module that reads another's weight cannot be given a copy in another dtype, so it is
     grouped with the weight's other readers.
     """
-    joined = {name: frozenset([name]) for name, role in survey.roles.items() if role.work}
-    for index, readers in survey.readers.items():
+    joined = {name: frozenset([name]) for name, entry in usage.by_module.items() if entry.work}
+    for index, readers in usage.readers.items():
         if not readers <= owners.get(index, set()):
             unit = frozenset().union(*(joined[name] for name in readers))
             joined |= dict.fromkeys(unit, unit)

@@ -27,7 +27,7 @@ MASKED = -1e30
 
 
 @dataclass
-class Side:
+class PortUsage:
     """Describes the floating-point arguments of a module, or its results, by port."""
 
     seen: set[Port] = field(default_factory=set)
@@ -40,20 +40,20 @@ class Side:
 
 
 @dataclass
-class Role:
+class ModuleUsage:
     work: int = 0
     """The number of floating-point operations in the module's own code."""
     callers: set[str] = field(default_factory=set)
-    entering: Side = field(default_factory=Side)
-    leaving: Side = field(default_factory=Side)
+    entering: PortUsage = field(default_factory=PortUsage)
+    leaving: PortUsage = field(default_factory=PortUsage)
     written: set[Port] = field(default_factory=set)
     filled: set[Port] = field(default_factory=set)
     """The lists and caches that the module adds to, which a cast would replace by a copy."""
 
 
 @dataclass
-class Survey:
-    roles: dict[str, Role] = field(default_factory=lambda: defaultdict(Role))
+class ModelUsage:
+    by_module: dict[str, ModuleUsage] = field(default_factory=lambda: defaultdict(ModuleUsage))
     """The modules that ran, in the order of their first calls."""
     readers: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     """For each weight, the modules whose own code computes with it."""
@@ -70,13 +70,13 @@ class _Mark(NamedTuple):
     port: Port
 
 
-class Surveyor(CallHooks):
+class UsageRecorder(CallHooks):
     """Records usage during the runs that are made under the dispatch mode `ops`."""
 
-    def __init__(self, model: nn.Module, weights: list[Tensor], survey: Survey) -> None:
+    def __init__(self, model: nn.Module, weights: list[Tensor], usage: ModelUsage) -> None:
         super().__init__(model)
-        self.survey, self.ops = survey, _Ops(self)
-        survey.names = list(self.modules)
+        self.usage, self.ops = usage, _Ops(self)
+        usage.names = list(self.modules)
         self._marks = WeakIdKeyDictionary()  # The keys are storages, so that views share marks.
         self._weights = {
             id(w.untyped_storage()): i for i, w in enumerate(weights) if has_storage(w)
@@ -85,7 +85,7 @@ class Surveyor(CallHooks):
         self._given: list[dict[Port, tuple[list[Tensor], trees.Spec]]] = []
 
     def enter(self, name: str, args: Any, kwargs: Any) -> None:
-        self.survey.roles[name].callers.add(self.current)
+        self.usage.by_module[name].callers.add(self.current)
         ports = self.by_port(name, args, kwargs)
         self._given.append({port: trees.flatten(value) for port, value in ports.items()})
         self._mark(name, name, False, ports)
@@ -95,36 +95,36 @@ class Surveyor(CallHooks):
         for port, value in self.by_port(name, args, kwargs).items():
             (before, _), (after, _) = given.get(port, ([], ())), trees.flatten(value)
             if len(before) != len(after) or not all(map(is_, before, after)):
-                self.survey.roles[name].filled.add(port)
+                self.usage.by_module[name].filled.add(port)
         self._mark(self.current, name, True, result_ports(result))
 
     def note(self, op: Any, args: Any, kwargs: Any, result: Any, flops: int) -> None:
         operands, results, name = floats((args, kwargs)), floats(result), self.current
         storages = [operand.untyped_storage() for operand in operands]
-        if op.is_view or not (operands or results) or name not in self.survey.roles:
+        if op.is_view or not (operands or results) or name not in self.usage.by_module:
             return
         marks = {mark for storage in storages for mark in self._marks.get(storage, ())}
         weights = [self._weights[id(s)] for s in storages if id(s) in self._weights]
         if written_arguments(op) and (target := floats(args[0])):
             for mark in self._marks.get(target[0].untyped_storage(), ()):
                 if not mark.leaving and mark.module in self.running:
-                    self.survey.roles[mark.module].written.add(mark.port)
+                    self.usage.by_module[mark.module].written.add(mark.port)
         # A ReLU or a copy between two children works in whichever dtype it is given.
         if self.modules[name]._modules and len(operands) == 1 and not (computes(op) or weights):
             for tensor in results:
                 self._marks.setdefault(tensor.untyped_storage(), set()).update(marks)
             return
-        self.survey.roles[name].work += max(flops, *(t.numel() for t in results or operands), 1)
+        self.usage.by_module[name].work += max(flops, *(t.numel() for t in results or operands), 1)
         for index in weights:
-            self.survey.readers[index].add(name)
+            self.usage.readers[index].add(name)
         for mark in marks:
             if mark.holder == name:
-                role = self.survey.roles[mark.module]
-                (role.leaving if mark.leaving else role.entering).used_by[mark.port].add(name)
+                entry = self.usage.by_module[mark.module]
+                (entry.leaving if mark.leaving else entry.entering).used_by[mark.port].add(name)
 
     def _mark(self, holder: str, name: str, leaving: bool, ports: dict[Port, Any]) -> None:
-        role = self.survey.roles[name]
-        side = role.leaving if leaving else role.entering
+        entry = self.usage.by_module[name]
+        side = entry.leaving if leaving else entry.entering
         for port, value in ports.items():
             for tensor in floats(value):
                 side.seen.add(port)
@@ -137,30 +137,30 @@ class Surveyor(CallHooks):
                     side.objects.add(port)
 
 
-class LowDtypes(CallHooks):
+class DtypeRecorder(CallHooks):
     """Records the dtypes of a run in the precision, since some stay float32 on purpose."""
 
-    def __init__(self, model: nn.Module, survey: Survey) -> None:
+    def __init__(self, model: nn.Module, usage: ModelUsage) -> None:
         super().__init__(model)
-        self._roles = survey.roles
+        self._by_module = usage.by_module
 
     def enter(self, name: str, args: Any, kwargs: Any) -> None:
-        if name in self._roles:
-            self._note(self._roles[name].entering, self.by_port(name, args, kwargs))
+        if name in self._by_module:
+            self._note(self._by_module[name].entering, self.by_port(name, args, kwargs))
 
     def leave(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        if name in self._roles:
-            self._note(self._roles[name].leaving, result_ports(result))
+        if name in self._by_module:
+            self._note(self._by_module[name].leaving, result_ports(result))
 
-    def _note(self, side: Side, ports: dict[Port, Any]) -> None:
+    def _note(self, side: PortUsage, ports: dict[Port, Any]) -> None:
         for port, value in ports.items():
             side.low_dtypes[port].update(tensor.dtype for tensor in floats(value))
 
 
 class _Ops(Trace):
-    def __init__(self, surveyor: Surveyor) -> None:
+    def __init__(self, recorder: UsageRecorder) -> None:
         super().__init__()
-        self._surveyor, self._paused = surveyor, False
+        self._recorder, self._paused = recorder, False
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -174,7 +174,7 @@ class _Ops(Trace):
         before = self.flops
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if not self._paused:
-            self._surveyor.note(op, args, kwargs, result, self.flops - before or _nested(args))
+            self._recorder.note(op, args, kwargs, result, self.flops - before or _nested(args))
         return result
 
 
