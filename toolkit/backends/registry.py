@@ -33,13 +33,6 @@ def backend_names() -> list[str]:
     return list(_entries())
 
 
-def built_in_name(backend: Backend) -> str:
-    """Return the name, or an empty string for a plug-in or a subclass of a built-in backend."""
-    kind = type(backend)
-    is_own = BUILT_IN.get(backend.name) == f"{kind.__module__}:{kind.__name__}"
-    return backend.name if is_own else ""
-
-
 def find_backend(spec: str | Backend, **overrides: Any) -> Backend:
     """Return the backend for `name:key=value`, after checking its options."""
     if isinstance(spec, Backend) and not overrides:
