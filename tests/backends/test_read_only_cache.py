@@ -1,5 +1,6 @@
 """A cache that this user cannot write to, as in a container image."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -80,3 +81,11 @@ def test_inference_works_and_builds_nothing_if_the_cache_is_warm(python, tmp_pat
     assert {path.suffix for path in built} & {".so", ".onnx"} == (
         set() if warm else {".so", ".onnx"}
     )
+
+
+@pytest.mark.slow
+def test_a_sweep_hits_it_too(python, tmp_path):
+    sweep = ["-m", "toolkit", "sweep", "conv3d/small", "-b", "onnxruntime", "-p", "fp32"]
+    sweep += ["--store", tmp_path / "runs.db", "--timing-budget", "0.01", "--format", "json"]
+    rows = [json.loads(python(*sweep, read_only=flag))[0] for flag in (False, True)]
+    assert [(row["status"], row["cache_hit"]) for row in rows] == [("ok", False), ("ok", True)]

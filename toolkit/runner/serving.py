@@ -46,13 +46,13 @@ def serve(channel: Connection) -> None:
         channel.send(server.answer(channel.recv()))
 
 
-class _InputRequested(EOFError):
+class InputRequested(EOFError):
     """The user's code called `input()`."""
 
 
 class _NoKeyboard(io.TextIOWrapper):
     def readline(self, size: int | None = -1, /) -> NoReturn:
-        raise _InputRequested("it waits for typed input, which a sweep cannot give")
+        raise InputRequested("it waits for typed input, and a worker has no keyboard")
 
 
 class _Server:
@@ -140,7 +140,7 @@ def _failure(request: LoadCase | RunTrial | CallFunction, error: BaseException) 
     trace = format_traceback(error)
     if isinstance(error, UsageError):
         # A file that asks for input is not wrong, and would run in a terminal.
-        kind = Failure if isinstance(error.__cause__, _InputRequested) else WrongCall
+        kind = Failure if isinstance(error.__cause__, InputRequested) else WrongCall
         return kind("error", stage, str(error), trace)
     if isinstance(request, CallFunction):
         message = f"Running it failed ({summarise(error)}): check the model in a sweep."

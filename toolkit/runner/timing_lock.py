@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from filelock import FileLock, Timeout
 
+from toolkit.backends.cache import is_read_only, writable_substitute
 from toolkit.base.errors import UsageError
 from toolkit.base.home import cache_directory
 
@@ -14,6 +15,7 @@ class TimingLock:
     def __init__(self) -> None:
         folder = cache_directory()
         try:
+            folder = writable_substitute(folder) if is_read_only(folder) else folder
             folder.mkdir(parents=True, exist_ok=True)
             for name in ("turn.lock", "next.lock"):
                 (folder / name).touch()
