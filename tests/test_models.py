@@ -1,7 +1,11 @@
 """Pretrained models, downloaded from the Hugging Face hub."""
 
+import copy
+import json
+
 import pytest
 import torch
+from torch import nn
 
 import toolkit as tk
 
@@ -56,3 +60,69 @@ def test_t5_whose_norm_casts_to_float32(tmp_path):
     inputs = {**batch, "decoder_input_ids": batch["input_ids"][:, :5]}
     case = tk.Case(transformers.AutoModelForSeq2SeqLM.from_pretrained(name), kwargs=inputs)
     assert (sweep_without_alarm(case, tmp_path)["error"] < 1e-5).all()
+
+
+class UNet3d(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.down, self.bottom = self.block(1, width), self.block(width, 2 * width, stride=2)
+        self.grow = nn.ConvTranspose3d(2 * width, width, 2, stride=2)
+        self.up, self.head = self.block(2 * width, width), nn.Conv3d(width, 3, 1)
+
+    @staticmethod
+    def block(given, made, stride=1):
+        conv = nn.Conv3d(given, made, 3, stride, padding=1)
+        return nn.Sequential(conv, nn.InstanceNorm3d(made, affine=True), nn.LeakyReLU())
+
+    def forward(self, x):
+        skip = self.down(x)
+        return self.head(self.up(torch.cat([self.grow(self.bottom(skip)), skip], dim=1)))
+
+
+def distilbert():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    return model, dict(tokenised(name))
+
+
+def resnet50():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    return model, {"pixel_values": torch.randn(1, 3, 32, 32)}
+
+
+def unet():
+    return UNet3d(), {"x": torch.randn(1, 1, 8, 16, 16)}
+
+
+def logits(result):
+    return getattr(result, "logits", result)
+
+
+@pytest.mark.parametrize(
+    ("make", "sweeps"),
+    [
+        (distilbert, [(["eager", "onnxruntime"], ["fp32"]), (["eager"], ["bf16", "amp-bf16"])]),
+        (resnet50, [(["eager", "onnxruntime"], ["fp32"]), (["eager"], ["bf16", "o2-bf16"])]),
+        (unet, [(BACKENDS, ["fp32", "o2-fp16"]), (["onnxruntime:optimize=basic"], ["fp16"])]),
+    ],
+)
+def test_what_is_deployed_has_the_error_of_its_row(make, sweeps, tmp_path):
+    model, inputs = make()
+    case, store = tk.Case(model.eval(), kwargs=inputs), tmp_path / "runs.db"
+    for backends, precisions in sweeps:
+        tk.sweep(case, backends, precisions, store=store, timing_budget=0.05, timeout=900)
+    df = tk.load(store)
+    rows, best = df[df["status"] == "ok"], tk.best(df, budget=1e-3)
+    for backends, precisions in sweeps:
+        assert {name.partition(":")[0] for name in backends} <= set(rows["backend"])
+        assert set(precisions) <= set(rows["precision"]), df["message"].tolist()
+    assert len(best) == 1 and best.index[0] in rows.index
+
+    wide = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
+    with torch.no_grad():
+        exact = logits(copy.deepcopy(model).double()(**wide))
+    for row in rows.itertuples():
+        options = json.loads(row.options)
+        tk.inference(model, backend=row.backend, precision=row.precision, **options)
+        error = float((logits(model(**inputs)).double() - exact).norm() / exact.norm())
+        assert error == pytest.approx(row.error, rel=1e-4), (row.backend, row.precision)

@@ -157,6 +157,29 @@ def test_inductor_compiles_it_as_one_graph(model, x, precision):
     assert error(model, fast(x), x) < 1e-2
 
 
+@dataclass
+class Pair:
+    first: torch.Tensor
+    others: dict
+
+
+class Splits(nn.Linear):
+    def forward(self, x):
+        return Pair(super().forward(x), {"rest": [x]})
+
+
+class Joins(nn.Linear):
+    def forward(self, pair):
+        return super().forward(pair.first + pair.others["rest"][0])
+
+
+def test_dynamo_follows_the_casts_of_nested_values(x):
+    fixed = mixed_precision(
+        tk.Case(nn.Sequential(Splits(16, 16), Joins(16, 4)), x), keep_fp32=["1"]
+    )
+    assert torch.equal(torch.compile(fixed, backend="eager", fullgraph=True)(x), fixed(x))
+
+
 @pytest.mark.slow
 def test_inference_runs_it_on_onnx_runtime_at_several_sizes(model, x):
     fast = tk.inference(mixed(model, x), backend="onnxruntime", precision="fp16")

@@ -1,6 +1,8 @@
 """Compiling one artifact, after making sure that it can do all that the model does."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,7 +43,7 @@ class Builder:
         self._source, self._backend, self._traits = source, backend, traits
         self._request, device = request, request.device
         weights = source.watch.state.tensors
-        own_casts = precision and precision.is_16_bit and casts_its_inputs(source.module.function)
+        own_casts = precision and precision.is_16_bit and casts_its_inputs(source.function)
         self._casts = CallCasts.of(None if own_casts else precision, request.tensors, weights)
         self._tensors = self._casts.inputs_of(request.tensors, dense=not traits.follows_python)
         self._module: nn.Module = source.module
@@ -50,8 +52,8 @@ class Builder:
         elif request.autocast:
             self._module = Autocast(source.module, device.type, request.autocast)
         self._precision = precision or _precision_in_use(request, weights)
-        self._state = CapturedState(source.module.function)
-        self._effects = self._run_eagerly()
+        self._state = CapturedState(source.function)
+        self._effects = self._run_eagerly(self._module)
         if problem := self._problem(self._effects):
             raise UsageError(problem)
 
@@ -88,8 +90,8 @@ class Builder:
         found, eager, casts = form_of(result), self._effects.result, self._casts.results
         problem = difference(found, eager, casts, sizes=True)
         if problem and not difference(found, eager, casts, sizes=False):
-            with DataDependence() as dependence:
-                self._run_eagerly()
+            dependence = DataDependence()
+            self._run_eagerly(functools.partial(dependence.watch, self._module))
             if dependence.found or self._effects.random:
                 return
         if problem:
@@ -98,10 +100,10 @@ class Builder:
                 "another backend, or sweep the model to see where this one goes wrong."
             )
 
-    def _run_eagerly(self) -> Effects:
+    def _run_eagerly(self, model: Callable[..., Any]) -> Effects:
         spec, device = self._request.spec, self._request.device
         with arithmetic(self._precision, device):
-            return detect_side_effects(self._module, self._state, spec, self._tensors, device)
+            return detect_side_effects(model, self._state, spec, self._tensors, device)
 
     def _compile(self, program: Program) -> Compiled:
         name, device = self._backend.name, program.device

@@ -1,6 +1,6 @@
 """Checking that an artifact's result has the structure, dtypes and shapes of eager's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -59,6 +59,10 @@ class DataDependence(TorchDispatchMode):
     """Notices ops after which a size may depend on values, and so on how a backend rounds."""
 
     found = False
+
+    def watch(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return model(*args, **kwargs)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.found |= not _SIZED_BY_DATA.isdisjoint(op.tags)

@@ -1,7 +1,7 @@
 """One eager run before compiling, to learn what a call does besides returning a result."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
@@ -34,7 +34,7 @@ class Effects:
 
 
 def detect_side_effects(
-    module: nn.Module,
+    module: Callable[..., Any],
     state: CapturedState,
     spec: trees.Spec,
     tensors: list[Tensor],

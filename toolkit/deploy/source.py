@@ -23,7 +23,7 @@ class Original:
     """The function itself, for a backend that follows Python and weights that need no cast."""
 
     def __init__(self, function: Callable[..., Any], precision: Precision | None) -> None:
-        self._function, self._precision = function, precision
+        self.function, self._precision = function, precision
         self.module = Function(function, [])
         self._capture()
 
@@ -50,7 +50,7 @@ class Original:
     def _capture(self) -> None:
         """Watch only what the backend leaves to us: hooks, casts, and which tensors are weights."""
         # A hook that records would otherwise look like a change on every call.
-        state = CapturedState(self._function, into_hooks=False)
+        state = CapturedState(self.function, into_hooks=False)
         self.watch, self._tensors = Watch(state, values=False), set(map(id, state.tensors))
         owners = [vars(module) for module in state.modules]
         left = {id(owner) for owner in owners}
@@ -78,6 +78,7 @@ class Replica:
         self._take(CapturedState(function))
         copy = prepare(self._copier, precision, self._converted())
         self.module, self.weights = copy.model, copy.weights
+        self.function = copy.model.function if isinstance(copy.model, Function) else copy.model
         self._storages = self._all_storages()
 
     def is_current(self) -> bool:

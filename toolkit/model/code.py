@@ -30,6 +30,7 @@ _BOOKKEEPING = frozenset(
     COPY_FREE_VARS EXTENDED_ARG MAKE_CELL NOP NOT_TAKEN PRECALL PUSH_NULL RESUME TO_BOOL
     """.split()  # noqa: SIM905
 )
+_RETURN = "RETURN_VALUE", None
 _SYNONYMS = {
     "LOAD_METHOD": "LOAD_ATTR",
     "LOAD_SMALL_INT": "LOAD_CONST",
@@ -41,8 +42,8 @@ _SYNONYMS = {
 def code_digest(code: CodeType) -> str:
     """A hash of the code that ignores its file, lines, comments, docstrings and annotations.
 
-    It is taken from the syntax tree. Without source it is taken from the instructions, which
-    versions of Python agree on for expressions and branches, but not for loops or `with`.
+    It is taken from the syntax tree. Without source it is taken from the instructions. Versions of
+    Python agree on those for calls and arithmetic, but not for loops, `with` or every branch.
     """
     return _digest(code, code.co_filename)
 
@@ -144,7 +145,9 @@ def _instructions(code: CodeType) -> list[Any]:
             jumps.append(len(steps))
         steps += _plain_steps(step, code)
     for index in jumps:
-        steps[index] = steps[index][0], places[steps[index][1]]
+        name, target = steps[index][0], places[steps[index][1]]
+        returns = name == "JUMP_FORWARD" and steps[target] == _RETURN
+        steps[index] = _RETURN if returns else (name, target)  # Some versions copy the return.
     handlers = bytecode.exception_entries  # type: ignore[attr-defined]
     guarded = [[places.get(at) for at in (h.start, h.end, h.target)] for h in handlers]
     starred = code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
@@ -163,7 +166,7 @@ def _plain_steps(step: dis.Instruction, code: CodeType) -> list[tuple[str, Any]]
         case "LOAD_CONST":
             return [("LOAD_CONST", _constant(value))]
         case "RETURN_CONST":
-            return [("LOAD_CONST", _constant(value)), ("RETURN_VALUE", None)]
+            return [("LOAD_CONST", _constant(value)), _RETURN]
         case "LOAD_FAST_LOAD_FAST" | "STORE_FAST_LOAD_FAST" | "STORE_FAST_STORE_FAST":
             first, _, second = name.partition("_FAST_")
             return [(f"{first}_FAST", value[0]), (second, value[1])]

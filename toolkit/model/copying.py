@@ -9,7 +9,7 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType
+from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -114,31 +114,35 @@ class Copier:
         waiting = list(roots)
         while waiting:
             value = waiting.pop()
-            kind, leads_to_weight = type(value), id(value) in self._holders
-            if id(value) in self._private or (
-                id(value) in self._state.opaque and not leads_to_weight
-            ):
-                continue
-            held = self._state.held.get(id(value), [])
-            if issubclass(kind, type | FunctionType | Transparent):
-                if not leads_to_weight and (issubclass(kind, type) or is_found_by_name(value)):
-                    continue
-                cells = getattr(value, "__closure__", None) or ()
-                closed_over = {id(places.Cell(cell)[""]) for cell in cells}
-                if not issubclass(kind, Transparent):
-                    held = [v for v in held if id(v) in closed_over or id(v) in self._holders]
-            self._private[id(value)] = value
-            waiting += held
+            if id(value) not in self._private and not self._is_shared(value):
+                self._private[id(value)] = value
+                waiting += self._copied_with(value)
+
+    def _is_shared(self, value: Any) -> bool:
+        if id(value) in self._holders:
+            return False
+        if issubclass(type(value), FunctionType | Transparent):
+            return is_found_by_name(value)
+        return issubclass(type(value), type) or id(value) in self._state.opaque
+
+    def _copied_with(self, value: Any) -> list[Any]:
+        held = self._state.held.get(id(value), [])
+        if type(value) is MethodType and _is_declared(value):
+            return [value.__self__]  # Its function is copied if its class is.
+        if issubclass(type(value), type | FunctionType):
+            cells = getattr(value, "__closure__", None) or ()
+            closed_over = {id(places.Cell(cell)[""]) for cell in cells}
+            return [item for item in held if id(item) in closed_over or id(item) in self._holders]
+        return held
 
     def _prepare_memo(self, weights: list[Tensor]) -> dict[int, Any]:
         """Tell `deepcopy` what to share, and give it the copies that it cannot make itself."""
         shared = (node.value for node in self._state.nodes if id(node.value) not in self._private)
         # A copied `GraphModule` takes its graph over, so a graph cannot be shared.
-        memo = {
-            id(item): item
-            for item in (*shared, *self._state.opaque.values())
-            if id(item) not in self._private and not isinstance(item, torch.fx.Graph)
-        }
+        memo = _Memo(self.instances(MethodType))
+        for item in (*shared, *self._state.opaque.values()):
+            if id(item) not in self._private and not isinstance(item, torch.fx.Graph):
+                memo[id(item)] = item
         memo |= {id(old): new for old, new in zip(self.tensors, weights, strict=True)}
         for method in self.instances(BuiltinMethodType):
             memo[id(method)] = getattr(memo[id(method.__self__)], method.__name__)
@@ -170,6 +174,27 @@ class Copier:
                 if name not in _MADE_WITH_A_CLASS and not isinstance(value, MemberDescriptorType):
                     setattr(memo[id(kind)], name, copied(value))
         return memo
+
+
+class _Memo(dict[int, Any]):
+    """`deepcopy` binds a method's old function to the new object, even if there is a new one."""
+
+    def __init__(self, methods: list[MethodType]) -> None:
+        self._methods = {id(method): method for method in methods}
+
+    def get(self, key: int, default: Any = None) -> Any:
+        if (method := self._methods.get(key)) is None:
+            return super().get(key, default)
+        function = super().get(id(method.__func__), method.__func__)
+        return MethodType(function, copy.deepcopy(method.__self__, self))
+
+
+def _is_declared(method: MethodType) -> bool:
+    """Whether the method comes from its object's class, and was not bound by hand."""
+    owner = method.__self__
+    classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+    declared = (vars(kind).get(getattr(method, "__name__", "")) for kind in classes)
+    return any(method.__func__ in (item, getattr(item, "__wrapped__", None)) for item in declared)
 
 
 def with_data(tensor: Tensor, data: Tensor) -> Tensor:

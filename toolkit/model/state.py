@@ -11,7 +11,6 @@ from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable
 from types import (
     BuiltinMethodType,
-    CodeType,
     FunctionType,
     MethodType,
     ModuleType,
@@ -250,8 +249,11 @@ class CapturedState:
 
     def _open_function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._follow(places.Cell(cell), [name], "")
+        cells = dict(
+            zip(code.co_freevars, map(places.Cell, function.__closure__ or ()), strict=True)
+        )
+        for name, cell in cells.items():
+            self._follow(cell, [name], "")
         if is_installed_file(code.co_filename):  # Its globals would lead through all of torch.
             return
         if self._functions >= self._limit:
@@ -264,20 +266,23 @@ class CapturedState:
         self._add(function.__kwdefaults__, "")
         attributes = [name for name in vars(function) if not name.startswith("_")]
         self._follow(vars(function), attributes, function.__name__)
-        self._open_namespace(scope, globals_read(code), "", code, set())
+        used = [name for name in globals_read(code) if name in scope]
+        self._follow(scope, used, "")
+        variables = {name: scope[name] for name in used} | {n: c[n] for n, c in cells.items()}
+        self._open_own_modules(variables, names_used(code), set())
 
-    def _open_namespace(
-        self, scope: dict[str, Any], names: Iterable[str], path: str, code: CodeType, done: set[int]
+    def _open_own_modules(
+        self, variables: dict[str, Any], names: list[str], done: set[int]
     ) -> None:
-        """Follow globals, and through the user's own modules, as in `config.SCALE`."""
-        used = [name for name in names if name in scope]
-        self._follow(scope, used, path)
-        for name in used:
-            module = scope[name]
+        """Follow the named attributes of the user's Python modules, as in `config.SCALE`."""
+        for path, module in variables.items():
             if issubclass(type(module), ModuleType) and id(module) not in done:
                 done.add(id(module))
-                if not is_installed(vars(module).get("__name__", "")):
-                    self._open_namespace(vars(module), names_used(code), name, code, done)
+                scope = vars(module)
+                if not is_installed(scope.get("__name__", "")):
+                    used = {name: scope[name] for name in names if name in scope}
+                    self._follow(scope, used, path)
+                    self._open_own_modules(used, names, done)
 
     def _open_class(self, kind: type) -> None:
         if is_installed(str(kind.__module__)) or issubclass(kind, enum.Enum):

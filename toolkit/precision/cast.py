@@ -28,8 +28,12 @@ class Recipe:
         """The name of the dtype that holds this weight, if it is a floating-point one."""
         return "float32" if weight.kept and self.precision.is_16_bit else self.precision.storage
 
+    def transform(self, model: nn.Module) -> nn.Module:
+        """Change the modules of a private copy, once, after its weights are cast."""
+        return model
+
     def wrap(self, model: nn.Module, device: torch.device) -> nn.Module:
-        """Return the module that runs in place of a model whose weights are cast."""
+        """Return the module that runs the model. It may be the user's own, so never change it."""
         return model
 
 

@@ -57,6 +57,7 @@ def prepare(
     weights = [with_data(old, new) for old, new in zip(copier.tensors, tensors, strict=True)]
     model, (loss, *schemes) = copier.copy(weights, loss, *copier.instances(Scheme))
     if precision:
+        model = recipe_for(precision).transform(model)
         for scheme in schemes:
             scheme.use(precision if precision.is_16_bit else None)
     return Copy(model, weights, loss, schemes)
@@ -64,8 +65,10 @@ def prepare(
 
 def changes_model(copier: Copier, precision: Precision) -> bool:
     """Whether `prepare` would give anything but the model as it is."""
-    storage = recipe_for(precision).storage
-    dtypes = ((weight.tensor.dtype, storage(weight)) for weight in weights_of(copier))
+    recipe = recipe_for(precision)
+    if type(recipe).transform is not Recipe.transform:
+        return True
+    dtypes = ((weight.tensor.dtype, recipe.storage(weight)) for weight in weights_of(copier))
     return any(stored_dtype(dtype, name) != dtype for dtype, name in dtypes) or any(
         scheme.precision_name != precision.name for scheme in copier.instances(Scheme)
     )
