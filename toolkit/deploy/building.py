@@ -88,6 +88,8 @@ class Builder:
     def require_like_eager(self, result: Any) -> None:
         """Refuse an artifact whose first result differs from eager's in more than its values."""
         found, eager, casts = form_of(result), self._effects.result, self._casts.results
+        if eager == form_of(None):  # Eager gave no result, so there is none to keep.
+            return
         problem = difference(found, eager, casts, sizes=True)
         if problem and not difference(found, eager, casts, sizes=False):
             dependence = DataDependence()

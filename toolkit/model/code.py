@@ -105,7 +105,8 @@ def _definitions(text: str, flags: int) -> dict[str, list[tuple[CodeType, _Defin
                     node.col_offset = node.end_col_offset = 0
                     nodes["<lambda>", node.lineno] = node
                 elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                    nodes[node.name, (node.decorator_list or [node])[0].lineno] = node
+                    line = min([node.lineno, *(d.lineno for d in node.decorator_list)])
+                    nodes[node.name, line] = node
             flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
             module = compile(tree, "", "exec", flags, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):

@@ -243,8 +243,8 @@ class CapturedState:
                 self._follow(held, list(held), path)
             elif self._into_hooks and not owns_root:
                 # A hook's key counts the hooks that the process has ever registered.
-                self.slots += [Slot(held, *item, f"{path}.{name}") for item in held.items()]
-                for hook in held.values():
+                for key, hook in held.items():
+                    self.slots.append(Slot(held, key, hook, f"{path}.{name}"))
                     self._add(hook, f"{path}.{name}")
 
     def _open_function(self, function: FunctionType) -> None:
