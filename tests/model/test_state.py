@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -139,6 +140,13 @@ def test_the_hash_ignores_how_many_hooks_the_process_has_registered():
     for model in (first, second):
         model[0].register_forward_hook(lambda module, args, y: y + 1)
     assert fingerprint(first) == fingerprint(second) != fingerprint(plain)
+
+
+def test_the_hash_ignores_a_cached_python_hash_and_no_other_number():
+    def hashes(name):
+        return {fingerprint(SimpleNamespace(**{name: number})) for number in (1, 2)}
+
+    assert (len(hashes("_original_object_hash")), len(hashes("num_hash"))) == (1, 2)
 
 
 def test_the_short_hash_never_changes():

@@ -119,7 +119,7 @@ class Artifact:
     def call(self, args: Any, kwargs: Any, tensors: list[Tensor], prepares: bool) -> Any:
         result = self._call_prepared(tensors) if prepares else self._run(*args, **kwargs)
         if self._buffers:
-            cast(Replica, self._source).hand_back(self._buffers)
+            cast(Replica, self._source).write_back(self._buffers)
         if type(result) is Tensor:
             return self._released(result)
         results, spec = trees.flatten(result)

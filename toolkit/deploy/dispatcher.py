@@ -73,7 +73,7 @@ class Dispatcher:
             try:
                 for source in self._sources.values():
                     if not source.is_current():
-                        self._catch_up(source)
+                        self._update(source)
                 if route := self._routes.get(key):
                     return self._follow(route, args, kwargs, tensors)
                 with process_lock.current, shared_caches(), _naming_a_full_disk():
@@ -104,9 +104,9 @@ class Dispatcher:
         if artifact.spare_compiles <= 0:  # The backend is about to give up on it and run eagerly.
             self._routes = {k: r for k, r in self._routes.items() if r.artifact is not artifact}
 
-    def _catch_up(self, source: Original | Replica) -> None:
+    def _update(self, source: Original | Replica) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            if cause := source.catch_up():
+            if cause := source.update():
                 self._cause = cause
                 self.refresh()
 

@@ -40,7 +40,7 @@ def detect_side_effects(
     tensors: list[Tensor],
     device: torch.device,
 ) -> Effects:
-    """A model that rejects its inputs raises its own error here, untouched by any compiler."""
+    """Run the model on copies of its inputs. If it rejects them, its own error is raised."""
     with torch.inference_mode(False):  # Or the copies would not count their changes.
         copies = trees.map_aliased(lambda tensor: tensor.detach().clone(), tensors)
     versions = list(map(version, copies))

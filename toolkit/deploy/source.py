@@ -30,7 +30,7 @@ class Original:
     def is_current(self) -> bool:
         return self._unguarded.same() and (self._precision is None or self.watch.same_memory())
 
-    def catch_up(self) -> str:
+    def update(self) -> str:
         """Follow a change. If the artifacts cannot, say what changed."""
         hooks = self.watch.state.hooks
         self._capture()
@@ -85,7 +85,7 @@ class Replica:
         watch = self.watch
         return watch.same_objects() and watch.same_memory() and watch.same_values()
 
-    def catch_up(self) -> str:
+    def update(self) -> str:
         """Follow a change. If the artifacts cannot, say what changed."""
         before, now = self.watch, CapturedState(self._function)
         for old, new in zip_longest(self._outline, outline(now)):
@@ -108,7 +108,7 @@ class Replica:
         """Whether a result shares memory with a weight."""
         return result.untyped_storage().data_ptr() in self._storages
 
-    def hand_back(self, changed: list[int]) -> None:
+    def write_back(self, changed: list[int]) -> None:
         """Give the user's buffers what a call did to their copies."""
         for index in changed:
             self._copier.tensors[index].copy_(self.weights[index])

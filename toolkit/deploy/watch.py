@@ -17,7 +17,7 @@ from toolkit.model.state import SCALARS, CapturedState
 
 
 class Watch:
-    """Its checks run on every call, so each is one C-level loop over flat lists."""
+    """Detects changes to a state. The checks run on every call, so each is one C-level loop."""
 
     def __init__(self, state: CapturedState, values: bool = True) -> None:
         self.state = state

@@ -1,4 +1,4 @@
-"""The callable that stands in for a function: how it binds, copies, pickles and steps aside."""
+"""The callable that stands in for a function: how it binds, copies, pickles and is bypassed."""
 
 import copy
 import functools
@@ -29,13 +29,13 @@ class Wrapper(Transparent):
         self._in_class = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._steps_aside():
+        if self._is_bypassed():
             return self.__wrapped__(*args, **kwargs)
         if self._in_class and args:  # Called as `Base.forward(self, x)`.
             return self.__get__(args[0])(*args[1:], **kwargs)
         return self.dispatcher.call(args, kwargs)
 
-    def _steps_aside(self) -> bool:
+    def _is_bypassed(self) -> bool:
         """Inside another decorated call or a tracer, the outer one compiles the plain function."""
         return (
             torch.compiler.is_dynamo_compiling()
@@ -53,7 +53,7 @@ class Wrapper(Transparent):
         function = self.__wrapped__
         if instance is None or not isinstance(function, FunctionType):
             return self
-        if self._steps_aside():
+        if self._is_bypassed():
             return function.__get__(instance)
         if isinstance(instance, type):  # Under `classmethod`.
             return MethodType(self, instance)
@@ -120,7 +120,7 @@ class Wrapper(Transparent):
         self._start(function, *definition)
 
     def _definition(self) -> tuple[InferenceSettings, bool, bool]:
-        """What a copy keeps. It compiles for itself, from its own weights."""
+        """Return what a copy keeps. The copy compiles for itself, from its own weights."""
         return self.dispatcher.settings, self.active, self._in_class
 
     def _start(

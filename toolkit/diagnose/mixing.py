@@ -68,7 +68,7 @@ def mixed_model(case: Case, precision: Precision, selection: Selection) -> nn.Mo
 
 
 class Mixer:
-    """Makes such copies cheaply: they share one cast of each parameter to each dtype."""
+    """Makes mixed-precision copies, which share one cast of each parameter to each dtype."""
 
     def __init__(
         self,

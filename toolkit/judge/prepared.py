@@ -52,7 +52,7 @@ class PreparedModel:
         return tf32_flags(self.precision)
 
     def arguments(self, input_set: InputSet) -> Arguments:
-        """Fresh `(args, kwargs)`, since a model may change its inputs."""
+        """Make fresh `(args, kwargs)`, since a model may change its inputs."""
         storage = self._input_storage()
         tensors = trees.map_aliased(lambda tensor: self.hold(tensor, storage), input_set.tensors)
         if self.frozen.mode == "backward":
@@ -68,7 +68,7 @@ class PreparedModel:
         return Program(self.module, args, kwargs, self.precision, self.device, ranges, needs_grad)
 
     def original(self, weight: Tensor) -> Tensor:
-        """A weight as the user gave it, before any cast."""
+        """Return a weight as the user gave it, before any cast."""
         return self._given[self._places[id(weight)]].original
 
     def storage_of(self, weight: Tensor) -> str:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from types import BuiltinMethodType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
@@ -21,6 +22,9 @@ from toolkit.model.state import SCALARS, CapturedState
 
 __all__ = ["arrays_in", "fingerprint", "is_installed", "short_hash"]
 
+# `hash()` differs in every process, and some objects keep it, such as a generation config.
+_CACHED_HASH = re.compile(r"(^|\.)_(\w*_)?hash$")
+
 
 def fingerprint(value: Any, data: bool = True) -> str:
     """A hash of all that the value holds: data, the layout of tensors, and the user's code.
@@ -30,6 +34,8 @@ def fingerprint(value: Any, data: bool = True) -> str:
     """
     digest = hashlib.sha256()
     for item, path, holder, first in CapturedState(value, unpack=_contents).nodes:
+        if type(item) is int and _CACHED_HASH.search(path):
+            continue
         digest.update(ascii((path, holder, _label(item) if first is None else first)).encode())
         if first is None and data:
             digest.update(_data(item))
@@ -71,9 +77,9 @@ def _label(value: Any) -> Any:
 def _data(value: Any) -> Any:
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return value.tobytes()
-    if not (issubclass(type(value), Tensor) and _has_shape(value) and value.numel()):
+    if not (issubclass(type(value), Tensor) and _has_shape(value)):
         return b""
-    if value.is_meta:
+    if value.is_meta or not value.numel():
         return b""
     dense = value.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
     return dense.reshape(-1).view(torch.uint8).numpy().data

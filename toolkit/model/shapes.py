@@ -67,7 +67,7 @@ class ShapeRange:
         )
 
     def checkpoints(self) -> dict[str, Shape]:
-        """The corners, and odd sizes between them.
+        """Return the corners of the range, and odd sizes between them.
 
         Strided padding and vectorised loop tails go wrong at sizes that the corners seldom have.
         An axis's size depends on its own bounds alone, so inputs that share a batch still do.

@@ -60,7 +60,7 @@ class Trace(TorchDispatchMode):
         self.computed: list[tuple[str, torch.dtype]] = []
         """The ops that did floating-point arithmetic, in order, with their results' dtypes."""
         self.dtypes: set[torch.dtype] = set()
-        """Of all results, those of casts too."""
+        """The dtypes of all results, including those of casts."""
         self.flops = 0
         self._read: dict[int, int] = {}
         self._made: set[int] = set()
