@@ -107,7 +107,7 @@ def call_in_a_child_while_a_thread_waits(fast, gate):
 
 @pytest.mark.parametrize("warm", [True, False])
 def test_a_child_forked_during_another_threads_call_can_call(warm, monkeypatch):
-    monkeypatch.setattr(locks, "_FORK_WAIT_S", 0.01)
+    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
     fast = inference(torch.neg, backend=Altering(gate := Gate()))
     if warm:
         fast(X)
@@ -115,13 +115,14 @@ def test_a_child_forked_during_another_threads_call_can_call(warm, monkeypatch):
 
 
 def test_a_fork_waits_for_a_compile(monkeypatch):
-    monkeypatch.setattr(locks, "_FORK_WAIT_S", 60)
+    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
     fast = inference(torch.neg, backend=Altering(on_compile=(gate := Gate())))
     threading.Timer(0.2, gate.opened.set).start()
     assert call_in_a_child_while_a_thread_waits(fast, gate) == (-X).tolist()
 
 
 def test_a_child_forked_inside_a_compile_that_does_not_end_is_told_so(monkeypatch):
-    monkeypatch.setattr(locks, "_FORK_WAIT_S", 0.01)
+    monkeypatch.setattr(locks, "_WAIT_FOR_COMPILER_S", 0.01)
+    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
     fast = inference(torch.neg, backend=Altering(on_compile=(gate := Gate())))
     assert "forked while another thread" in call_in_a_child_while_a_thread_waits(fast, gate)

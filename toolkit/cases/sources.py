@@ -14,7 +14,8 @@ from types import FunctionType, ModuleType
 
 from toolkit.base.errors import UsageError
 from toolkit.cases.source_text import read_source
-from toolkit.model.fingerprint import is_installed, short_hash
+from toolkit.model.fingerprint import short_hash
+from toolkit.model.origins import is_installed
 
 CASE_MODULE_PREFIX = "opgauge_case_"
 

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 
 from toolkit.base.errors import UsageError
 
-# A fork waits this long for a compile to end. It cannot wait for ever, since the thread that
-# compiles may be waiting for the one that forks.
-_FORK_WAIT_S = 10.0
+# A fork waits for a first call to end, and longer for a compiler, whose state a child cannot
+# mend. It cannot wait for ever, since the other thread may be waiting for the one that forks.
+_WAIT_FOR_CALL_S = 10.0
+_WAIT_FOR_COMPILER_S = 120.0
 
 
 class Lock:
@@ -53,7 +54,10 @@ def inside_compiler() -> Iterator[None]:
 
 
 def _before_fork() -> None:
-    _this_thread.held_for_fork = process_lock.current.acquire(timeout=_FORK_WAIT_S)
+    acquire = process_lock.current.acquire
+    _this_thread.held_for_fork = acquire(timeout=_WAIT_FOR_CALL_S) or (
+        bool(_compiling) and acquire(timeout=_WAIT_FOR_COMPILER_S)
+    )
 
 
 def _after_fork_in_parent() -> None:

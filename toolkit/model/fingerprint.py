@@ -17,10 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.model.code import code_digest
-from toolkit.model.origins import is_installed, is_installed_file
+from toolkit.model.origins import is_installed_file
 from toolkit.model.state import SCALARS, CapturedState
-
-__all__ = ["arrays_in", "fingerprint", "is_installed", "short_hash"]
 
 # `hash()` differs in every process, and some objects keep it, such as a generation config.
 _CACHED_HASH = re.compile(r"(^|\.)_(\w*_)?hash$")

@@ -10,7 +10,7 @@ from toolkit.base.precisions import FP32
 from toolkit.cases.frozen import FrozenCase
 from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import PreparedModel
-from toolkit.model.fingerprint import is_installed
+from toolkit.model.origins import is_installed
 from toolkit.trial.health import is_out_of_memory, is_sound
 
 
