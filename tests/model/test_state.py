@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -208,6 +208,24 @@ def test_a_sweep_and_inference_treat_the_globals_of_imported_code_alike(model):
     prepared = PreparedModel(FrozenCase.of(tk.Case(model, X)), PRECISIONS["bf16"], CPU)
     fast = tk.inference(model, backend="eager", precision="bf16")
     assert torch.equal(fast(X), prepared.module(X.bfloat16()).float())
+
+
+class AttributeDict(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+@pytest.mark.parametrize(
+    ("kind", "read"),
+    [(AttributeDict, lambda h: h.weight), (MappingProxyType, lambda h: h["weight"])],
+)
+def test_weights_are_cast_inside_mappings_that_deepcopy_cannot_copy(kind, read):
+    held = kind({"weight": torch.randn(4, 4)})
+    case = tk.Case(lambda x: x @ read(held), X)
+    prepared = PreparedModel(FrozenCase.of(case), PRECISIONS["fp64"], CPU)
+    assert_close(prepared.module(X.double()).float(), case.model(X))
+    assert_close(tk.inference(case.model, backend="eager", precision="fp64")(X), case.model(X))
 
 
 def test_copies_in_a_sweep_do_not_share_a_generator():

@@ -9,7 +9,14 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+)
 from typing import Any
 
 import torch
@@ -157,6 +164,14 @@ class Copier:
         memo |= {id(function): _empty_function(function) for function in functions}
         for kind in classes:
             memo[id(kind)] = _empty_class(kind, [memo.get(id(b), b) for b in kind.__bases__])
+        # `deepcopy` refuses a read-only view, and empties a dict that is its own `__dict__`.
+        mappings: list[tuple[Any, Any]] = [(view, {}) for view in self.instances(MappingProxyType)]
+        memo |= {id(view): MappingProxyType(items) for view, items in mappings}
+        for old in self.instances(dict):
+            if type(old).__dictoffset__ and vars(old) is old:
+                memo[id(old)] = new = dict.__new__(type(old))
+                object.__setattr__(new, "__dict__", new)
+                mappings.append((old, new))
 
         def copied(value: Any) -> Any:
             if id(value) not in self._private:
@@ -167,6 +182,8 @@ class Copier:
                 return value.getter(copied(value.fget))
             return copy.deepcopy(value, memo)
 
+        for old, new in mappings:
+            dict.update(new, {key: copied(value) for key, value in old.items()})
         for function in functions:
             _fill_function(memo[id(function)], function, copied)
         for kind in classes:
@@ -224,7 +241,8 @@ def _fill_function(new: FunctionType, old: FunctionType, copied: Callable[[Any],
 
 
 def _empty_class(old: type, bases: list[type]) -> type:
-    start = {name: vars(old)[name] for name in ("__module__", "__slots__") if name in vars(old)}
+    names = ("__module__", "__slots__", "__orig_bases__")
+    start = {name: vars(old)[name] for name in names if name in vars(old)}
     start["__qualname__"] = old.__qualname__
     options = {"metaclass": type(old)}
     return types.new_class(old.__name__, tuple(bases), options, lambda body: body.update(start))

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from types import BuiltinMethodType, FunctionType, MappingProxyType, ModuleType
+from types import BuiltinMethodType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -97,8 +97,6 @@ def _contents(value: Any) -> Any:
         return value.name
     if isinstance(value, enum.Enum):
         return value.name, value.value
-    if isinstance(value, MappingProxyType):
-        return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, torch.fx.Graph):  # Its nodes record files and lines.

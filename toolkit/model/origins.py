@@ -35,7 +35,7 @@ def is_found_by_name(value: Any) -> bool:
     """Whether `pickle` can save this class or function in this process."""
     found: Any = sys.modules.get(getattr(value, "__module__", None) or "")
     for name in getattr(value, "__qualname__", "").split("."):
-        found = getattr(found, "__dict__", {}).get(name)
+        found = getattr(found, name, None)
     return found is value
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from types import (
     BuiltinMethodType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -144,6 +145,8 @@ class CapturedState:
             self._open_module(value, path)
         elif issubclass(kind, (tuple, frozenset, *places.CONTAINERS)):
             self._open_container(value, path)
+        elif kind is MappingProxyType:
+            self._follow(value, list(value), path)
         elif kind is FunctionType:
             self._open_function(value)
         elif kind is MethodType:
