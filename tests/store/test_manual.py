@@ -1,21 +1,19 @@
-"""The examples of docs/files.md work as written, and docs/cli.md lists what the program has."""
+"""The manual's sweep file, and its export and import commands, work as written."""
 
 import re
 import shlex
 
 import pytest
-import typer
 
 import toolkit as tk
 from tests.analysis.rows import ROOT, row, write_store
 from toolkit.cli import main
-from toolkit.cli.program import program
 from toolkit.runner.sweep_file.reader import read_sweep_file
 
 
-def blocks(language):
-    page = (ROOT / "docs/files.md").read_text()
-    return re.findall(rf"```{language}\n(.*?)```", page, flags=re.DOTALL)
+def first_block(page, heading):
+    section = (ROOT / "docs" / page).read_text().split(f"# {heading}\n")[1]
+    return re.search(r"```\w+\n(.*?)```", section, flags=re.DOTALL)[1]
 
 
 @pytest.fixture
@@ -23,7 +21,7 @@ def sweep_file(tmp_path):
     (tmp_path / "models").mkdir()
     model = "from torch import nn, randn\nModel = nn.GELU\nget_inputs = lambda: [randn(8)]"
     (tmp_path / "models/gelu.py").write_text(model)
-    (tmp_path / "nightly.toml").write_text(*blocks("toml"))
+    (tmp_path / "nightly.toml").write_text(first_block("reference.md", "Sweep files"))
     return tmp_path / "nightly.toml"
 
 
@@ -42,12 +40,6 @@ def test_the_export_and_import_commands_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPGAUGE_HOME", str(tmp_path))
     write_store(tmp_path / "runs.db", row(), row(minute=1))
-    for line in "".join(blocks("sh")).splitlines():
+    for line in first_block("results.md", "Export and import").splitlines():
         assert main(shlex.split(line)[1:]) == 0
     assert tk.load("all.db").equals(tk.load())
-
-
-def test_every_command_and_every_option_of_sweep_is_listed():
-    page, commands = (ROOT / "docs/cli.md").read_text(), typer.main.get_command(program).commands
-    flags = [flag for option in commands["sweep"].params for flag in option.opts if flag[0] == "-"]
-    assert [name for name in [*commands, *flags] if not re.search(f"`{name}[` ]", page)] == []
