@@ -1,9 +1,12 @@
 import pytest
 
+import toolkit as tk
 from tests.analysis.rows import frame, refused, row
 from toolkit.analysis import wording
 from toolkit.analysis.groups import complete, current
 from toolkit.analysis.recommendations import recommend
+
+NO_GAIN = "nothing surely beats eager fp32"
 
 
 def recommended(*rows, budget=None):
@@ -14,14 +17,16 @@ def recommended(*rows, budget=None):
     ("rows", "caveats"),
     [
         ([row(), row("a", speedup=2)], []),
-        ([row(), row("a", speedup=0.5)], []),
-        ([row(), row("a", speedup=1.01)], ["tied with eager fp32"]),
-        ([row("a", speedup=1.01)], ["tied with eager fp32"]),
-        ([row(), row("a", speedup=0.99)], ["tied with a fp32"]),
+        ([row(), row("a", speedup=0.5)], [NO_GAIN]),
+        ([row(), row("a", speedup=1.01)], [NO_GAIN, "tied with a fp32"]),
+        ([row("a", speedup=1.01)], [NO_GAIN, "tied with eager fp32"]),
+        ([row(), row("a", speedup=0.99)], [NO_GAIN, "tied with a fp32"]),
+        ([row(name, speedup=2) for name in "abcde"], ["tied with b fp32 and c fp32 and 2 others"]),
         ([row(), row("a", speedup=2), row("b", speedup=1.95)], ["tied with b fp32"]),
         ([row(speedup_high=5), row("a", speedup=2)], []),
         ([row("a", speedup=0.5)], ["slower than eager fp32"]),
-        ([row(inconclusive=True)], ["inconclusive timing"]),
+        ([row("a", speedup=2, inconclusive=True)], ["inconclusive timing"]),
+        ([row(inconclusive=True)], []),
         ([row(weak_check=True)], ["weak check: a wrong answer would have passed too"]),
         ([row(speedup=None, latency_ms=1)], ["no speed-up to rank by, so ranked by latency"]),
         (
@@ -32,6 +37,34 @@ def recommended(*rows, budget=None):
 )
 def test_an_answer_carries_exactly_the_doubts_that_apply(rows, caveats):
     assert [list(map(str, pick.caveats)) for pick in recommended(*rows)] == [caveats]
+
+
+def between(name, low, speedup, high, error=1e-3):
+    return row(name, "fp32", speedup, error, speedup_low=low, speedup_high=high)
+
+
+@pytest.mark.parametrize(
+    ("rows", "winner"),
+    [
+        ([row(), between("wild", 0.19, 6.6, 228)], "eager"),
+        ([row(), between("wild", 0.19, 6.6, 228, 1e-9), between("sure", 1.9, 2, 2.1)], "sure"),
+        ([row(), between("one pair", None, 6.6, None) | {"inconclusive": True}], "eager"),
+        ([between("eager", 0.7, 0.8, 0.9), between("slower", 0.93, 0.94, 0.95)], "eager"),
+        ([between("eager", 1.2, 1.3, 1.4), between("faster", 1.1, 1.15, 1.2)], "faster"),
+        ([row(), between("rough", 2.9, 3, 3.1), between("exact", 2.8, 2.9, 3, 1e-7)], "exact"),
+        ([row(), between("rough", 2.9, 3, 3.1), between("exact", 2.6, 2.7, 2.8, 1e-7)], "rough"),
+        ([between("rough", 0.5, 0.6, 0.7), between("exact", 0.4, 0.5, 0.6, 1e-7)], "exact"),
+    ],
+)
+def test_the_timing_supports_the_winner(rows, winner):
+    for order in (rows, rows[::-1]):
+        assert tk.best(frame(*order))["backend"].tolist() == [winner]
+
+
+def test_best_keeps_the_baselines_measured_figure_and_says_that_nothing_beats_it():
+    chosen = tk.best(frame(between("eager", 0.7, 0.8, 0.9), between("a", 0.93, 0.94, 0.95)))
+    assert chosen["speedup"].tolist() == [0.8]
+    assert chosen.attrs["summary"] == f"conv: eager fp32 ({NO_GAIN})"
 
 
 def test_a_case_without_an_answer_says_why():

@@ -25,8 +25,8 @@ def test_the_table_names_the_machine_and_ends_with_the_answer(results):
 def test_the_answer_admits_ties_and_cases_without_one(results):
     rows = [row(), row("a", speedup=1.01), refused("a", case="norm", status="crash")]
     assert squeezed(results(rows))[-3:] == [
-        "conv a fp32 1.01x error 1.0e-07",
-        "tied with eager fp32",
+        "conv eager fp32 1.00x error 1.0e-07",
+        "nothing surely beats eager fp32; tied with a fp32",
         "norm none 1 crash",
     ]
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from toolkit.analysis.comparison_pairs import Pair, Runs
-from toolkit.analysis.recommendations import is_baseline
+from toolkit.analysis.ranking import is_baseline
 
 # A gate looks at many trials at once, so each gets a 99.9% interval, where a row has a 95% one.
 _Z_GATE, _Z_ROW = 3.29, 1.96

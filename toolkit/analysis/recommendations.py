@@ -1,16 +1,18 @@
 """Recommends the fastest choice for each case, and lists the reasons to doubt it."""
 
+import math
 from dataclasses import dataclass
 
 import pandas as pd
 
 from toolkit.analysis.groups import titles
-from toolkit.analysis.ranking import ranked
+from toolkit.analysis.ranking import BASELINE_BACKEND, is_baseline, rankable, ranked, winners_first
 from toolkit.analysis.wording import Row, choice_label, marks, records, tally
+from toolkit.base.errors import require_number
 from toolkit.base.precisions import FP32
 
-BASELINE_BACKEND = "eager"
 BASELINE = f"{BASELINE_BACKEND} {FP32.name}"
+_MOST_RIVALS = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ _CAVEATS = {
 class Recommendation:
     title: str
     row: Row | None
-    """The row that `best` picks for the case, if any."""
+    """The `ranked` row that wins the case, if any."""
     caveats: list[Caveat]
     """If there is no row, these say why."""
 
@@ -46,16 +48,46 @@ class Recommendation:
     def caveats_text(self) -> str:
         return "; ".join(map(str, self.caveats))
 
+    def __str__(self) -> str:
+        choice = choice_label(self.row) if self.row else "none"
+        return f"{self.title}: {choice}" + (f" ({self.caveats_text})" if self.caveats else "")
 
-def recommend(rows: pd.DataFrame, budget: float | None = None) -> list[Recommendation]:
+
+def best(
+    df: pd.DataFrame, budget: float | None = None, metric: str = "error", emulated: bool = False
+) -> pd.DataFrame:
+    """Return the fastest `ok` row of each case whose `metric` is at most `budget`.
+
+        choice = best(df, budget=1e-3)
+        print(choice.attrs["summary"])  # Each choice, with its ties and other doubts.
+
+    Where the intervals of the fastest rows overlap, the most accurate of them wins. Where no row
+    is surely faster than eager fp32, that wins. A case with no row in the budget is left out.
+
+    Each distribution, mode, machine, device and thread count is ranked by itself, on the paired
+    speed-up, or on latency where there is none. Of repeated trials the newest counts. Emulated
+    rows take part only with `emulated=True`.
+    """
+    if budget is not None and budget != math.inf:
+        require_number("budget", budget, zero_too=True)
+    rows = rankable(df, metric, emulated, needs_metric=budget is not None)
+    picks = recommend(rows, budget, metric, bool(emulated))
+    chosen = df.iloc[[pick.row["position"] for pick in picks if pick.row]].copy()
+    chosen.attrs["summary"] = "\n".join(map(str, picks))
+    return chosen
+
+
+def recommend(
+    rows: pd.DataFrame, budget: float | None = None, metric: str = "error", emulated: bool = False
+) -> list[Recommendation]:
     """Return a recommendation for each group of `current` rows."""
-    candidates = ranked(rows)
+    candidates = ranked(rows, metric, emulated)
     if budget is not None:
-        candidates = candidates[candidates["error"] <= budget]
+        candidates = candidates[candidates[metric] <= budget]
     ranks: dict[int, list[Row]] = {}
-    for row in records(candidates):
+    for row in records(winners_first(candidates, metric).reset_index(names="position")):
         ranks.setdefault(row["group"], []).append(row)
-    exclusions = _exclusions(rows[~rows["group"].isin(ranks)], budget)
+    exclusions = _exclusions(rows[~rows["group"].isin(ranks)], budget, emulated)
     return [
         Recommendation(title, ranks[group][0], _ties(ranks[group]) + _doubts(ranks[group]))
         if group in ranks
@@ -68,16 +100,17 @@ def _ties(ranking: list[Row]) -> list[Caveat]:
     winner, *others = ranking
     if pd.isna(winner["speedup"]):
         return [Caveat("no speed-up to rank by, so ranked by latency")]
-    # Eager fp32 is 1 by definition. Its own row shows only how noisy the machine was.
-    low, high = winner["speedup_low"], winner["speedup_high"]
-    if is_baseline(winner):
-        low = high = 1.0
+    low, high = winner["low"], winner["high"]
     rivals = [BASELINE] if low <= 1 <= high and not is_baseline(winner) else []
-    runner_up = next((row for row in others if not is_baseline(row)), None)
-    if runner_up and runner_up["speedup_high"] >= low:
-        rivals.append(choice_label(runner_up))
+    rivals += [choice_label(row) for row in others if row["high"] >= low and not is_baseline(row)]
+    if len(rivals) > _MOST_RIVALS:
+        rivals[_MOST_RIVALS - 1 :] = [f"{len(rivals) - _MOST_RIVALS + 1} others"]
     found = [Caveat("tied", f" with {' and '.join(rivals)}")] if rivals else []
-    return [*found, Caveat(f"slower than {BASELINE}")] if high < 1 else found
+    if high < 1:
+        return [*found, Caveat(f"slower than {BASELINE}")]
+    if low <= 1 and (others or not is_baseline(winner)):
+        return [Caveat(f"nothing surely beats {BASELINE}"), *found]
+    return found
 
 
 def _doubts(ranking: list[Row]) -> list[Caveat]:
@@ -90,15 +123,10 @@ def _doubts(ranking: list[Row]) -> list[Caveat]:
     return found
 
 
-def is_baseline(row: Row) -> bool:
-    plain = row["backend"] == BASELINE_BACKEND and row["options"] in ("", "{}")
-    return plain and row["precision"] == FP32.name
-
-
-def _exclusions(rows: pd.DataFrame, budget: float | None) -> dict[int, list[str]]:
+def _exclusions(rows: pd.DataFrame, budget: float | None, emulated: bool) -> dict[int, list[str]]:
     """Return, for each group, the reason why each of its rows is not recommended."""
     excluded = "not timed" if budget is None else "over the error budget"
-    reasons = rows["emulated"].map({True: "emulated", False: excluded})
+    reasons = (rows["emulated"] & (not emulated)).map({True: "emulated", False: excluded})
     reasons = reasons.mask(rows["speedup"].isna() & rows["latency_ms"].isna(), "not timed")
     found: dict[int, list[str]] = {}
     words = rows["status"].where(rows["status"] != "ok", reasons)

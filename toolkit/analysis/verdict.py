@@ -3,7 +3,8 @@
 import math
 
 from toolkit.analysis import wording
-from toolkit.analysis.recommendations import BASELINE, is_baseline
+from toolkit.analysis.ranking import is_baseline
+from toolkit.analysis.recommendations import BASELINE
 from toolkit.analysis.wording import Row, error_text, excess_text
 from toolkit.base.texts import visible
 

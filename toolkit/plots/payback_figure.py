@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from toolkit.analysis.payback import break_even
-from toolkit.analysis.recommendations import BASELINE_BACKEND
+from toolkit.analysis.ranking import BASELINE_BACKEND
 from toolkit.analysis.wording import Row, records
 from toolkit.plots import encoding
 from toolkit.plots.encoding import FAILED, NEUTRAL, plain, tint
