@@ -83,10 +83,18 @@ def test_what_takes_no_memory_is_not_counted(tmp_path):
 
 
 def test_a_grid_stops_before_it_fills_the_memory(monkeypatch):
-    memory = psutil.virtual_memory()._replace(available=10_000)
+    memory = psutil.virtual_memory()._replace(available=30_000)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    with pytest.raises(tk.UsageError, match="Only 2 of the grid's 9 cases"):
+    with pytest.raises(tk.UsageError, match="Only 7 of the grid's 9 cases"):
         tk.grid("instance_norm", shape=(1, 1, 1000), seed=range(9))
+
+
+def test_the_default_limit_follows_the_free_memory(sweep, monkeypatch):
+    memory = psutil.virtual_memory()._replace(available=10**6)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    with pytest.raises(tk.UsageError, match=r"400,000 bytes.* only 1,000,000 are free"):
+        sweep(tk.Case(torch.sin, torch.ones(10**5)))
+    assert tk.grid("instance_norm", shape=(1, 1, 10**5), max_case_bytes=10**6)
 
 
 def test_trials_are_counted_before_any_case_is_built(sweep):

@@ -6,6 +6,8 @@ from toolkit.base.errors import UsageError, require_count
 
 MAX_TRIALS = 100_000
 MAX_CASE_BYTES = 64 * 2**30
+# Beside the case itself, a trial holds it in float64 (twice its size) and in its own precision.
+_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,16 @@ class Limits:
             raise TooLarge(
                 f"{name} needs at least {count:,} bytes, over the limit of {self.case_bytes:,} "
                 "for one case: shrink it, or raise max_case_bytes (--max-case-bytes)."
+            )
+        if self.case_bytes != MAX_CASE_BYTES:  # Whoever sets the limit knows their memory.
+            return
+        import psutil  # Importing it here keeps `opgauge --help` quick.
+
+        if _COPIES * count > (free := psutil.virtual_memory().available):
+            raise TooLarge(
+                f"{name} needs at least {count:,} bytes, and a trial {_COPIES} times that, but "
+                f"only {free:,} are free: shrink it, or set max_case_bytes (--max-case-bytes) to "
+                "try anyway."
             )
 
 
