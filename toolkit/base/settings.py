@@ -6,9 +6,12 @@ from typing import Any
 from toolkit.base.errors import require_count, require_number, unknown
 
 MODES = ("forward", "backward", "train")
+USUAL_TIMING_S = 2.0
+"""The seconds for one speed-up without a `timing_budget`, before a race adds or takes any."""
 
 _LEAST_COUNTS = {"threads": 1, "steps": 1, "seed": 0}
 _TOLERANCES = ("rtol", "atol")
+_OPTIONAL = ("timing_budget", *_TOLERANCES)
 
 
 def require_setting(name: str, value: Any) -> None:
@@ -33,13 +36,14 @@ class Settings:
     seed: int = 0
     timeout: float = 300
     lr: float = 0.1
-    timing_budget: float = 2.0
+    timing_budget: float | None = None
+    """None races the trials of each case."""
     rtol: float | None = None
     atol: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value or name not in _TOLERANCES:
+            if value is not None or name not in _OPTIONAL:
                 require_setting(name, value)
 
 

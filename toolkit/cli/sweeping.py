@@ -9,7 +9,7 @@ from typer import Option
 from toolkit.base.limits import MAX_CASE_BYTES, MAX_TRIALS
 from toolkit.base.precisions import PRECISIONS
 from toolkit.base.rows import FAILURES
-from toolkit.base.settings import DEFAULTS, MODES
+from toolkit.base.settings import DEFAULTS, MODES, USUAL_TIMING_S
 from toolkit.base.specs import split_names
 from toolkit.cli.options import Format, FormatOption, StoreOption
 from toolkit.cli.streams import CHECK_FAILED, INTERRUPTED, stdout_to_stderr, tell
@@ -29,6 +29,10 @@ _DEVICE = "cpu, cuda for every GPU, or some as cuda:0,cuda:2; by default the GPU
 _CHECK = f"Exit with 1 if a row's status is any of {', '.join(FAILURES)}."
 _KEEP_GOING = "Give error rows to a case file that raises or is too large, and sweep the rest."
 _RESUME = "Reuse the store's rows for unchanged trials, and run only the others."
+_TIMING_BUDGET = (
+    f"The most seconds to time a trial.  [default: {USUAL_TIMING_S}; more for a trial that may be "
+    "the fastest, and less for one that is surely not]"
+)
 
 
 def _setting(name: str, meaning: str) -> Any:
@@ -65,9 +69,7 @@ def sweep(
     lr: Annotated[float | None, _setting("lr", "The learning rate in train mode.")] = None,
     rtol: Annotated[float | None, Option(help="Mark rows beyond this relative error.")] = None,
     atol: Annotated[float | None, Option(help="Mark rows beyond this absolute error.")] = None,
-    timing_budget: Annotated[
-        float | None, _setting("timing_budget", "The most seconds to time a trial.")
-    ] = None,
+    timing_budget: Annotated[float | None, Option(help=_TIMING_BUDGET)] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     max_trials: Annotated[int, Option(help="Refuse a sweep of more trials.")] = MAX_TRIALS,
     max_case_bytes: Annotated[int, Option(help="Refuse a larger case.")] = MAX_CASE_BYTES,

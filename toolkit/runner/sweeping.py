@@ -72,7 +72,8 @@ def sweep(
         seed: for the cases that are named rather than passed in (0).
         steps, lr: of SGD in `train` mode (5 and 0.1).
         rtol, atol: a tolerance of your own, checked into the column `within_tolerance`.
-        timing_budget: the most seconds spent on narrowing one speed-up's interval (2).
+        timing_budget: the most seconds spent on narrowing one speed-up's interval (the trials of
+            a case race: about 2, up to 10 for one that may be the fastest, and less for a loser).
         resume: reuse the store's rows for unchanged trials, and run only the others.
         ray: the address of a Ray cluster to run the trials on.
         run_id: a name for the run, in place of a random one.

@@ -77,17 +77,24 @@ class Timing:
             return record
         if len(ratios := self.log_ratios()) == 1:  # One pair has no interval.
             return record | {"speedup": math.exp(ratios[0]), "inconclusive": True}
-        low, speedup, high = median_interval(ratios)
-        low, high = (
-            speedup - math.hypot(speedup - low, RESOLUTION),
-            speedup + math.hypot(high - speedup, RESOLUTION),
-        )
+        low, speedup, high = self.interval()
         return record | {
             "speedup": math.exp(speedup),
             "speedup_low": math.exp(low),
             "speedup_high": math.exp(high),
             "inconclusive": math.exp(high - low) > INCONCLUSIVE_WIDTH,
         }
+
+    def interval(self) -> tuple[float, float, float]:
+        """Return the logarithms of the speed-up and its interval, as `(low, median, high)`."""
+        low, middle, high = median_interval(self.log_ratios())
+        below, above = math.hypot(middle - low, RESOLUTION), math.hypot(high - middle, RESOLUTION)
+        return middle - below, middle, middle + above
+
+    def is_tight(self) -> bool:
+        """Whether more pairs would tell nobody anything."""
+        low, middle, high = median_interval(self.log_ratios())
+        return high - low <= 2 * min(max(SHARE_OF_EFFECT * abs(middle), TIGHTEST), LOOSEST)
 
     def samples(self) -> list[Record]:
         return [
@@ -119,6 +126,16 @@ def median_interval(values: Sequence[float]) -> tuple[float, float, float]:
     return min(ordered[0], middle - margin), middle, max(ordered[-1], middle + margin)
 
 
+@dataclass(frozen=True)
+class StoppingRule:
+    budget_s: float
+    is_enough: Callable[[Timing, float], bool]
+    """Decides at each look, from the pairs so far and the seconds that they took."""
+    fewest_pairs: int = 3
+    """These are timed even if they overrun the budget."""
+    first_look_pairs: int = FIRST_LOOK_PAIRS
+
+
 def time_pair(
     baseline: Work | None,
     candidate: Work,
@@ -127,31 +144,39 @@ def time_pair(
     fewest_pairs: int = 3,
     warm: bool = False,
 ) -> Timing:
-    """Alternate blocks until the interval is tight or the budget is spent.
+    """Alternate blocks until the interval is tight or the budget is spent."""
 
-    `warm` says that both have run before, so that a long call is not spent on warming up.
-    """
+    def is_enough(timing: Timing, spent: float) -> bool:
+        high = median_interval(timing.log_ratios())[-1]
+        slower = baseline is not None and high < math.log(CLEARLY_SLOWER)
+        return timing.is_tight() or (slower and spent > SHARE_WHEN_SLOWER * budget_s)
+
+    rule = StoppingRule(budget_s, is_enough, fewest_pairs)
+    return time_until(rule, baseline, candidate, device, warm)
+
+
+def time_until(
+    rule: StoppingRule, baseline: Work | None, candidate: Work, device: torch.device, warm: bool
+) -> Timing:
+    """`warm` says that both have run before, so that a long call is not spent on warming up."""
     timing = Timing([], [])
     order = random.Random(0)  # A fixed order could fall in step with periodic noise.
     with _without_garbage_collection():
         begun = time.perf_counter()
-        sides = [(_Blocks(candidate, device, budget_s, warm), timing.candidate)]
+        sides = [(_Blocks(candidate, device, rule.budget_s, warm), timing.candidate)]
         if baseline:
-            sides.append((_Blocks(baseline, device, budget_s, warm), timing.baseline))
-        start, next_look = time.perf_counter(), FIRST_LOOK_PAIRS
+            sides.append((_Blocks(baseline, device, rule.budget_s, warm), timing.baseline))
+        start, next_look = time.perf_counter(), rule.first_look_pairs
         while True:
             for blocks, found in order.sample(sides, len(sides)):
                 found.append(blocks.run())
             pairs, spent = len(timing.candidate), time.perf_counter() - start
-            if pairs >= fewest_pairs and time.perf_counter() - begun > budget_s:
+            if pairs >= rule.fewest_pairs and time.perf_counter() - begun > rule.budget_s:
                 return timing
             if pairs >= next_look and spent > FIRST_LOOK_S:
-                low, middle, high = median_interval(timing.log_ratios())
-                tight = min(max(SHARE_OF_EFFECT * abs(middle), TIGHTEST), LOOSEST)
-                slower = baseline is not None and high < math.log(CLEARLY_SLOWER)
-                if high - low <= 2 * tight or (slower and spent > SHARE_WHEN_SLOWER * budget_s):
+                if rule.is_enough(timing, spent):
                     return timing
-                next_look = math.ceil(LOOK_GROWTH * pairs)
+                next_look = max(FIRST_LOOK_PAIRS, math.ceil(LOOK_GROWTH * pairs))
                 gc.collect(0)
 
 

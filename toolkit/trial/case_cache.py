@@ -9,6 +9,7 @@ from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.modes import Forward
 from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import PreparedModel
+from toolkit.timing.race import Rival
 from toolkit.trial.eager_run import EagerRun, measure_eagerly, trace_eagerly
 from toolkit.trial.health import is_machine_fault
 
@@ -18,6 +19,7 @@ class CaseCache:
         self.frozen, self.device = frozen, device
         self.timed_input_sets: set[InputSet] = set()
         """Those on which the baseline is already warm."""
+        self.rivals: list[Rival] = []
         self._oracles = {for_fp64: Oracle(frozen, device, for_fp64) for for_fp64 in (False, True)}
         self._eager: dict[Precision, EagerRun] = {}
         self._eager_raises: set[Precision] = set()

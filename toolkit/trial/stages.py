@@ -20,7 +20,7 @@ from toolkit.judge.residuals import residual_records
 from toolkit.precision.tf32 import tf32_in_force
 from toolkit.timing.device_time import device_time
 from toolkit.timing.first_call import measure_call
-from toolkit.timing.paired import Timing, time_pair
+from toolkit.timing.paired import Timing
 from toolkit.timing.roofline import roofline
 from toolkit.timing.threads import thread_count
 from toolkit.trial.case_cache import CaseCache
@@ -39,11 +39,10 @@ from toolkit.trial.records import (
 )
 from toolkit.trial.reference import run_reference
 from toolkit.trial.row import make_outcome
+from toolkit.trial.speed import note_rival, time_trial
 
 T = TypeVar("T")
 
-# The other shapes of a range only show how a backend scales, so a wider interval is enough.
-_SHARE_FOR_OTHER_SHAPES = 0.05
 _INTERRUPTED = Missing("roofline or device time", "the worker hung or died")
 
 
@@ -68,7 +67,10 @@ class CaseRunner:
         keep if this process hangs or dies afterwards, when only optional measurements are left.
         """
         with thread_count(self.frozen.settings.threads):
-            return _run_trial(_Trial(self.cache, backend, precision, announce), timed, provisional)
+            trial = _Trial(self.cache, backend, precision, announce)
+            outcome = _run_trial(trial, timed, provisional)
+        note_rival(self.cache, backend, precision, outcome.row)
+        return outcome
 
     def forgo_eager(self, precision: Precision) -> None:
         """Skip the shared eager run in a precision where it hangs or crashes."""
@@ -107,7 +109,7 @@ def _run_trial(trial: _Trial, timed: bool, provisional: Callable[[Outcome], None
         if build.routine is None:
             return make_outcome(known, BuiltOnly(build, build.compiled.inspect(lambda: None)))
         judgement = _judge(trial, build.routine, known.eager)
-        timings = _time(trial, build.routine) if timed else {}
+        timings = _time(trial, build.routine, judgement) if timed else {}
         inspection = _inspect(trial, build.compiled, build.routine, judgement)
         finished = Finished(build, judgement, timings, inspection)
         if timed:
@@ -170,22 +172,9 @@ def _judge(trial: _Trial, routine: Forward, eager: EagerRun) -> Judgement:
     return Judgement(first, cost, tuple(checks), eager, stale, trial.oracle.within_tolerance(first))
 
 
-def _time(trial: _Trial, routine: Forward) -> Mapping[InputSet, Timing]:
-    """Time each input set in turns with eager fp32."""
+def _time(trial: _Trial, routine: Forward, judgement: Judgement) -> Mapping[InputSet, Timing]:
     trial.enter("timing")
-    case, timings = trial.case, {}
-    for input_set in case.frozen.input_sets:
-        is_given = input_set is trial.given
-        timings[input_set] = time_pair(
-            case.baseline.work(input_set) if case.baseline else None,
-            routine.work(input_set),
-            case.device,
-            case.frozen.settings.timing_budget * (1 if is_given else _SHARE_FOR_OTHER_SHAPES),
-            fewest_pairs=3 if is_given else 1,
-            warm=case.device.type == "cpu" and (is_given or input_set in case.timed_input_sets),
-        )
-        case.timed_input_sets.add(input_set)
-    return timings
+    return time_trial(trial.case, trial.backend, trial.precision, routine, judgement)
 
 
 def _inspect(
