@@ -19,11 +19,16 @@ import toolkit as tk
 RUNS = {"cold": ((), 1.25), "rerun": ((), 1 / 3), "resumed": (("--resume",), 1 / 3)}
 
 
-def timed(home: Path, *arguments: str) -> tuple[float, str]:
-    """Run a module with its caches under `home`, and return its wall time and output."""
+def empty_caches(home: Path) -> dict[str, str]:
+    """Return an environment that puts all caches and temporary files under `home`."""
     (home / "tmp").mkdir(parents=True, exist_ok=True)
     places = {"OPGAUGE_HOME": str(home), "TMPDIR": str(home / "tmp")}
-    environment = {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"} | places
+    return {k: v for k, v in os.environ.items() if k != "TORCHINDUCTOR_CACHE_DIR"} | places
+
+
+def timed(home: Path, *arguments: str) -> tuple[float, str]:
+    """Run a module with its caches under `home`, and return its wall time and output."""
+    environment = empty_caches(home)
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-m", *arguments], env=environment, capture_output=True, text=True
