@@ -44,16 +44,22 @@ class Payload:
 
 @dataclass(frozen=True)
 class CasePayload:
-    """A pickled `FrozenCase`. It goes through a file, so that no process holds it twice."""
+    """A pickled `FrozenCase`. It goes through a file, so that no process holds it twice.
+
+    Each weight has a pickle of its own, because a pickler keeps all its bytes until it is done.
+    """
 
     path: Path
     sources: dict[str, str]
 
     @classmethod
     def save(cls, frozen: FrozenCase, path: Path) -> "CasePayload":
+        tensors = frozen.snapshot.tensors
+        rest = replace(frozen, snapshot=replace(frozen.snapshot, tensors=[]))
         try:
             with path.open("wb") as file:
-                pickle.dump(frozen, file)
+                for part in (rest, *tensors):
+                    pickle.dump(part, file)
         except OSError as error:
             raise UsageError(
                 f"Cannot hand the case to the worker through {path.parents[1]} ({error}): free "
@@ -65,6 +71,8 @@ class CasePayload:
         import_sources(self.sources)
         with self.path.open("rb") as file:
             frozen: FrozenCase = pickle.load(file)
+            while file.peek(1):
+                frozen.snapshot.tensors.append(pickle.load(file))
         return frozen
 
 
