@@ -158,7 +158,7 @@ def _choices(form: Form, known: Capabilities, local: bool) -> None:
             label, least, step = _SETTINGS[name]
             default, shown = known.settings[name], "%g" if isinstance(step, float) else "%d"
             value = column.number_input(
-                label, least, None, default, step, shown, **persistent(name)
+                label, least, None, default, step, shown, placeholder="auto", **persistent(name)
             )
             form.settings |= {} if value == default else {name: value}
 

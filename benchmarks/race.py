@@ -58,7 +58,8 @@ def simulate(call_s: float, noise: float, leader: float | None, runs: int) -> Su
     for seed in range(runs):
         with mock.patch.object(paired, "time", clock := NoisyClock(noise, seed)):
             work = clock.work(call_s)
-            timing = race(work, work, torch.device("cpu"), rivals, 1e3 * call_s, warm=True)
+            work.next_call()()
+            timing = race(work, work, torch.device("cpu"), rivals, 1e3 * clock.now, warm=True)
         rows.append(timing.record() | {"pairs": len(timing.candidate), "seconds": clock.now})
     return Summary(
         statistics.mean(row["speedup_low"] <= 1 <= row["speedup_high"] for row in rows),
@@ -73,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=2000)
     runs = parser.parse_args().runs
-    grid = itertools.product((0.03, 0.13, 0.4), (0.03, 0.12), (None, 1.1, 1.3, 2, 4))
+    grid = itertools.product((0.03, 0.13, 0.8), (0.03, 0.12), (None, 1.1, 1.3, 2, 4, 6, 20))
     table = pd.DataFrame(
         {"call_s": call_s, "noise": noise, "leader": leader}
         | vars(simulate(call_s, noise, leader, runs))

@@ -55,6 +55,7 @@ def repeated(rows, store):
     [
         ("instance_norm/1d", {"seed": 3, "threads": 2, "mode": "backward", "rtol": 1e-3}),
         ("conv_norm_pool:shape=2x2x6x6", {"mode": "train", "steps": 2, "lr": 0.05}),
+        ("instance_norm/1d", {"timing_budget": 2.0}),
         ("fc_add_layer_norm:shape=2x4:n=4:addend_shape=4,", {"stress": True, "seed": 1}),
         (lambda: tk.grid("conv3d", shape=(1, 3, 6, 8, 8), padding=(0, 1, 1), seed=5), {}),
     ],

@@ -97,6 +97,13 @@ def test_a_change_is_never_taken_for_done(sweep, ran, case_file, monkeypatch, ch
     assert after.loc[0, "run_id"] != before.loc[0, "run_id"]
 
 
+def test_a_raced_row_is_not_taken_for_one_with_a_budget_of_2_seconds(sweep):
+    how = {"device": "cuda:63", "resume": True}  # No such device exists, so nothing has to run.
+    rows = [sweep("conv3d/small", "eager", "fp32", timing_budget=b, **how) for b in (None, 2, None)]
+    raced, budgeted, again = (df.loc[0, "run_id"] for df in rows)
+    assert raced == again != budgeted
+
+
 def test_changed_weights_are_never_taken_for_done(sweep, ran):
     case = tk.Case(torch.nn.Linear(2, 2), torch.ones(2))
     for step in (0, 0, 1):

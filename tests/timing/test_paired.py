@@ -54,6 +54,13 @@ def test_a_machine_that_slows_down_slows_both_sides(clock):
     assert not record["inconclusive"]
 
 
+def test_a_steady_drift_widens_the_interval_of_a_few_slow_pairs(clock):
+    work = clock.work(lambda: 1 + 0.05 * clock.now)
+    record = time_pair(work, work, CPU, 0.1, fewest_pairs=2, warm=True).record()
+    assert record["speedup"] == pytest.approx(1)
+    assert record["inconclusive"]
+
+
 def test_it_stops_early_when_tight_and_at_the_budget_when_not(clock):
     steady = clock.work(lambda: 1e-4)
     time_pair(steady, steady, CPU, 10)

@@ -36,15 +36,15 @@ def test_stopping_early_keeps_the_coverage_and_adds_no_bias(leader):
     assert abs(found.bias) < 0.01
 
 
-def test_a_slow_and_hopeless_trial_is_called_once(clock):
-    timing = race(clock.work(0.2), clock.work(4), CPU, [Rival(1, 200)], 4000, warm=True)
-    assert clock.now < 2 * 4
-    assert timing.record()["speedup"] == pytest.approx(0.05, rel=0.5)
-    assert len(timing.samples()) == 1
+def test_a_slow_and_hopeless_trial_is_called_twice_and_is_surely_out(clock):
+    timing = race(clock.work(0.03), clock.work(0.6), CPU, [Rival(1, 30)], 600, warm=True)
+    assert clock.now < 3 * 0.6
+    assert len(timing.samples()) == 2
+    assert timing.record()["speedup_low"] < 0.05 < timing.record()["speedup_high"] < 1
 
 
 @pytest.mark.parametrize("seconds", [0.1, 0.3, 0.8])
-def test_a_slow_first_call_alone_does_not_cost_a_trial_its_interval(clock, seconds):
+def test_a_slow_first_call_alone_does_not_end_a_trials_timing(clock, seconds):
     rival = Rival(1, 1e3 * seconds)
-    record = race(clock.work(seconds), clock.work(seconds), CPU, [rival], 9000, warm=True).record()
-    assert record["speedup_low"] < 1 < record["speedup_high"]
+    timing = race(clock.work(seconds), clock.work(seconds), CPU, [rival], 9000, warm=True)
+    assert len(timing.samples()) >= 5

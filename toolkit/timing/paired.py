@@ -160,17 +160,20 @@ def time_until(
 ) -> Timing:
     """`warm` says that both have run before, so that a long call is not spent on warming up."""
     timing = Timing([], [])
-    order = random.Random(0)  # A fixed order could fall in step with periodic noise.
+    works = [(candidate, timing.candidate), *([(baseline, timing.baseline)] if baseline else [])]
     with _without_garbage_collection():
         begun = time.perf_counter()
-        sides = [(_Blocks(candidate, device, rule.budget_s, warm), timing.candidate)]
-        if baseline:
-            sides.append((_Blocks(baseline, device, rule.budget_s, warm), timing.baseline))
+        order = random.Random(begun)  # A fixed order could fall in step with periodic noise.
+        order.shuffle(works)
+        sides = [(_Blocks(work, device, rule.budget_s, warm), found) for work, found in works]
         start, next_look = time.perf_counter(), rule.first_look_pairs
         while True:
-            for blocks, found in order.sample(sides, len(sides)):
+            for blocks, found in sides:
                 found.append(blocks.run())
             pairs, spent = len(timing.candidate), time.perf_counter() - start
+            # Every second pair mirrors the one before it, so that a steady drift favours neither.
+            if pairs % 2 or order.random() < 0.5:
+                sides.reverse()
             if pairs >= rule.fewest_pairs and time.perf_counter() - begun > rule.budget_s:
                 return timing
             if pairs >= next_look and spent > FIRST_LOOK_S:

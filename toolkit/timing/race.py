@@ -29,10 +29,10 @@ LONGEST_S = 10.0
 _PILOT_S = 0.03
 # A loser's interval may be this share of its distance from the leader wide.
 _SHARE_OF_GAP = 0.75
-# A trial this many times slower than the leader may stop at three pairs.
+# A trial this many times slower than the leader may stop at four pairs, two in each order.
 _FAR_BEHIND = 2.0
-# A slow call whose first run took this many times a rival's latency gets only the pilot, provided
-# that the pilot is far behind too. A first run may include work that is done only once.
+# A slow trial whose first call took this many times a rival's latency needs no pilot, and may stop
+# at two pairs. If those are much faster, that call did one-off work, and they serve as the pilot.
 _SLOW_CALL_MS, _HOPELESS = 500.0, 6.0
 
 
@@ -56,15 +56,27 @@ def race(
     warm: bool = False,
 ) -> Timing:
     """Time until the interval is conclusive, or narrow enough to show that a rival is faster."""
-    leader, gap = -math.inf, 0.0
-    if rivals:
-        leader = math.log(max(rival.least_speedup for rival in rivals))
-        pilot = time_pair(baseline, candidate, device, _PILOT_S, fewest_pairs=1, warm=warm)
-        gap = leader - statistics.median(pilot.log_ratios())
-        hopeless_ms = max(_SLOW_CALL_MS, _HOPELESS * min(rival.latency_ms for rival in rivals))
-        is_slow = first_call_ms > hopeless_ms and pilot.latency_ms > _SLOW_CALL_MS / _FAR_BEHIND
-        if is_slow and gap > math.log(_FAR_BEHIND):
+    if not rivals:
+        return time_until(_rule(-math.inf, 0.0, budget_s), baseline, candidate, device, warm)
+    leader = math.log(max(rival.least_speedup for rival in rivals))
+    hopeless_ms = max(_SLOW_CALL_MS, _HOPELESS * min(rival.latency_ms for rival in rivals))
+
+    def is_settled(timing: Timing, spent: float) -> bool:
+        return timing.interval()[-1] < leader or timing.latency_ms < hopeless_ms / 2
+
+    if first_call_ms > hopeless_ms:
+        briefly = StoppingRule(budget_s, is_settled, first_look_pairs=2)
+        pilot = time_until(briefly, baseline, candidate, device, warm)
+        if pilot.latency_ms >= hopeless_ms / 2:
             return pilot
+    else:
+        pilot = time_pair(baseline, candidate, device, _PILOT_S, fewest_pairs=1, warm=warm)
+    gap = leader - statistics.median(pilot.log_ratios())
+    return time_until(_rule(leader, gap, budget_s), baseline, candidate, device, warm=True)
+
+
+def _rule(leader: float, gap: float, budget_s: float) -> StoppingRule:
+    """`leader` is the speed-up to beat and `gap` the pilot's distance from it, as logarithms."""
 
     def is_enough(timing: Timing, spent: float) -> bool:
         low, _, high = timing.interval()
@@ -77,6 +89,5 @@ def race(
         is_conclusive = math.exp(high - low) <= INCONCLUSIVE_WIDTH
         return timing.is_tight() or (is_conclusive and next_look_is_late)
 
-    first_look = 3 if gap > math.log(_FAR_BEHIND) else FIRST_LOOK_PAIRS
-    rule = StoppingRule(budget_s, is_enough, first_look_pairs=first_look)
-    return time_until(rule, baseline, candidate, device, warm or bool(rivals))
+    first_look = 4 if gap > math.log(_FAR_BEHIND) else FIRST_LOOK_PAIRS
+    return StoppingRule(budget_s, is_enough, first_look_pairs=first_look)
