@@ -55,7 +55,7 @@ def races(monkeypatch):
 
 def test_eager_fp32_races_nobody_and_counts_as_1(races):
     found = races((Offset(), "fp32"), ("eager", "fp32"), ("eager", "bf16"))
-    assert found == [(10, []), (10, []), (10, [1, 1, 2])]
+    assert found == [(10, []), (2, None), (10, [1, 1, 2])]
 
 
 def test_a_less_accurate_trial_is_no_rival(races):
@@ -71,4 +71,4 @@ def test_an_explicit_budget_of_2_seconds_is_kept(races):
 
 
 def test_a_short_timeout_leaves_no_extra_time(races):
-    assert races(("eager", "fp32"), timeout=10) == [(2, [])]
+    assert races((Offset(), "fp32"), timeout=10) == [(2, [])]

@@ -55,13 +55,14 @@ def _time_given(
     given, settings, device = case.frozen.input_sets[0], case.frozen.settings, case.device
     baseline = case.baseline.work(given) if case.baseline else None
     work, warm = routine.work(given), device.type == "cpu"
-    if settings.timing_budget or not baseline:
+    # A ranking counts eager fp32 as exactly 1, so more pairs of it would decide nothing.
+    if settings.timing_budget or not baseline or _is_control(backend, precision):
         budget = settings.timing_budget or USUAL_TIMING_S
         return time_pair(baseline, work, device, budget, warm=warm)
     error = _error(judgement)
     longest = min(LONGEST_S, _SHARE_OF_TIMEOUT * settings.timeout)
     budget = max(USUAL_TIMING_S, longest) if math.isfinite(error) else USUAL_TIMING_S
-    rivals = [] if _is_control(backend, precision) else _rivals(case, precision, error)
+    rivals = _rivals(case, precision, error)
     return race(baseline, work, device, rivals, judgement.first_cost.milliseconds, budget, warm)
 
 
