@@ -30,8 +30,9 @@ from toolkit.cases.case import Case
 from toolkit.cases.catalog import build_case
 from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.targets import stressed
+from toolkit.judge.noise import rounded
 from toolkit.judge.oracle import routine_for
-from toolkit.judge.prepared import PreparedModel, Reference, rounded
+from toolkit.judge.prepared import PreparedModel, Reference
 from toolkit.precision.cast import dtype_of
 from toolkit.runner.machine import find_device, machine_name, probe, versions
 from toolkit.trial.stages import CaseRunner
@@ -77,12 +78,17 @@ def draw_case(family: str, seed: int, for_faults: bool) -> Case:
 
 
 class _RoundedReference(Reference):
+    """Float64 on the inputs and weights as the precision stores them."""
+
     def __init__(self, frozen: FrozenCase, precision: Precision, device: torch.device) -> None:
-        self._nominal = precision
+        self._real = PreparedModel(frozen, precision, device)
         super().__init__(frozen, device)
 
     def hold(self, tensor: torch.Tensor, dtype_name: str) -> torch.Tensor:
-        return rounded(super().hold(tensor, dtype_name), dtype_name)
+        return super().hold(rounded(tensor, dtype_of(self._real.precision.storage)), dtype_name)
+
+    def _first_value(self, index: int) -> torch.Tensor:
+        return super().hold(self._real._first_value(index), "float32")
 
 
 def judge(runner: CaseRunner, backend: Backend, precision: Precision) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def trial():
     """Run one trial in this process, with hardly any timing, and return its outcome."""
 
     def run(target, backend="eager", precision="fp32", mode="forward", device="cpu", **settings):
-        (case,) = resolve(target)
+        (case,) = resolve(target, training=mode == "train")
         torch.compiler.reset()
         frozen = FrozenCase.of(case, Settings(mode=mode, timing_budget=1e-3, **settings))
         runner = CaseRunner(frozen, torch.device(device))

@@ -12,8 +12,8 @@ def floor(monkeypatch, tmp_path):
     """A case's floor from a new oracle, and whether noisy runs were made for it."""
     monkeypatch.setenv("OPGAUGE_HOME", str(tmp_path))
     monkeypatch.setattr(oracle, "_WORTH_KEEPING_S", -1)
-    made, simulation = [], oracle.Simulation
-    monkeypatch.setattr(oracle, "Simulation", lambda *args: made.append(1) or simulation(*args))
+    made, simulation = [], oracle.NoisyRuns
+    monkeypatch.setattr(oracle, "NoisyRuns", lambda *args: made.append(1) or simulation(*args))
 
     def find(case, precision="fp16"):
         made.clear()

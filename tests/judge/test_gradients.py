@@ -56,7 +56,10 @@ def test_the_reference_gradients_and_statistics_match_paddle():
 def test_the_reference_gradient_matches_finite_differences():
     (case,) = tk.grid("fc_add_layer_norm", shape=(3, 4), n=5)
     routine, found = reference(case, "backward")
-    (upstream,), model = routine._upstream.values(), routine.prepared.module
+    (upstream,), model = (
+        map(routine.prepared.values, routine._upstream.values()),
+        case.model.double(),
+    )
     x, addend = (tensor.double() for tensor in case.args)
     step = 1e-6 * torch.randn_like(x)
     change = ((model(x + step, addend) - model(x - step, addend)) * upstream).sum() / 2

@@ -9,24 +9,12 @@ from torch import nn
 import toolkit as tk
 from benchmarks.faults import FAULTS, NORM, Planted
 from benchmarks.verdicts import draw_case
+from tests.judge.backends import Replaced, Spoiled
 from toolkit.backends import Backend, Compiled
 from toolkit.base.precisions import PRECISIONS
 from toolkit.cases.targets import resolve, stressed
 
 X = torch.randn(16, 32, generator=torch.Generator().manual_seed(0))
-
-
-class Spoiled(Backend):
-    """Eager, with `spoil(result, calls)` applied to each result."""
-
-    name = "spoiled"
-
-    def __init__(self, spoil):
-        self.spoil = spoil
-
-    def compile(self, program):
-        calls = iter(range(10**9))
-        return Compiled(lambda *args: self.spoil(program.module(*args), next(calls)))
 
 
 def test_the_errors_match_numpy_on_the_original_inputs(trial):
@@ -43,7 +31,10 @@ def test_every_family_is_ok_in_every_precision(trial, precision):
     for case in resolve("quick"):
         row = trial(case, precision=precision).row
         assert row["status"] == "ok", (case.name, row["message"])
-        assert 0.3 < row["floor"] / PRECISIONS[precision].unit_roundoff < 30
+        # Where nothing ran in the precision, the floor is float32's.
+        ran_in = PRECISIONS["fp32" if row["emulated"] and row["error"] < 1e-6 else precision]
+        most = 300 if ran_in.name != precision else 30
+        assert 0.3 < row["floor"] / ran_in.unit_roundoff < most
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -118,10 +109,14 @@ def test_a_cast_inside_the_model_does_not_leak_into_the_reference(trial):
     assert (widest["status"], widest["emulated"]) == ("ok", True)
 
 
-def test_a_16_bit_cast_inside_an_fp32_model_is_a_named_fault(trial):
-    row = trial(tk.Case(lambda x: x.half().to(x.dtype).exp(), X)).row
-    assert row["status"] == "inaccurate"
-    assert "casts to 16 bits" in row["message"]
+def test_a_16_bit_cast_inside_an_fp32_model_rounds_and_must_not_be_dropped(trial):
+    case = tk.Case(lambda x: x.half().to(x.dtype).exp(), X)
+    row = trial(case).row
+    assert (row["status"], row["floor"] < 1e-6) == ("ok", True)
+    dropped = trial(case, Replaced(torch.exp))
+    assert (dropped.row["status"], dropped.cause.detail) == ("inaccurate", "dropped cast")
+    assert f"dropped the model's cast to float16 in the model ({__file__}" in dropped.row["message"]
+    assert "dropped" not in trial(case, Spoiled(lambda y, _: y * 1.001)).row["message"]
 
 
 @pytest.mark.parametrize("precision", ["fp64", "fp32", "bf16"])
@@ -235,12 +230,7 @@ def rotate(x):
     ("function", "shape", "precision", "mode"),
     [
         (nn.Upsample((224, 224), mode="bilinear"), (1, 1, 480, 640), "fp32", "backward"),
-        (
-            lambda x: nn.BCELoss()((3 * x).sigmoid(), (x < 1).to(x.dtype)),
-            (64, 10),
-            "fp16",
-            "forward",
-        ),
+        (lambda x: nn.BCELoss()(x.sigmoid(), (x < 1).to(x.dtype)), (64, 10), "fp16", "forward"),
         (lambda x: x[torch.arange(2048) % 16], (16, 8), "bf16", "backward"),
         (nn.AvgPool2d(7, 1), (1, 4, 24, 24), "bf16", "backward"),
         (rotate, (4096, 8), "bf16", "forward"),
@@ -250,6 +240,14 @@ def test_stock_ops_with_unusual_rounding_raise_no_alarm(trial, function, shape, 
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     row = trial(tk.Case(function, x), "eager", precision, mode).row
     assert row["status"] == "ok", row["message"]
+
+
+def test_a_loss_that_saturates_in_16_bits_blames_the_precision(trial):
+    x = torch.randn(64, 10, generator=torch.Generator().manual_seed(0))
+    case = tk.Case(lambda x: nn.BCELoss()((3 * x).sigmoid(), (x < 1).to(x.dtype)), x)
+    row = trial(case, precision="fp16").row
+    assert (row["status"], row["error"] > 0.1) == ("ill_conditioned", True)
+    assert "at binary_cross_entropy" in row["message"]
 
 
 def test_a_backend_that_returns_nothing_fails(trial):

@@ -158,13 +158,20 @@ def test_a_model_that_exits_is_not_blamed_on_float64(trial):
     assert f"(SystemExit: 3) at {__file__}" in row["message"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_float64_is_blamed_when_the_model_runs_in_its_own_dtype(trial, dtype):
+def insisting_on(dtype):
     def picky(x):
         assert x.dtype == dtype
         return x.sin()
 
-    row = trial(tk.Case(picky, torch.ones(2, dtype=dtype))).row
+    return tk.Case(picky, torch.ones(2, dtype=dtype))
+
+
+def test_a_model_that_insists_on_float32_has_a_reference(trial):
+    assert trial(insisting_on(torch.float32)).row["status"] == "ok"
+
+
+def test_the_reference_is_blamed_when_the_model_runs_in_its_own_dtype(trial):
+    row = trial(insisting_on(torch.bfloat16)).row
     assert (row["status"], row["stage"]) == ("error", "reference")
     assert "check that the model runs in float64" in row["message"]
     assert "in picky" in row["traceback"]

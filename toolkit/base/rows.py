@@ -37,12 +37,20 @@ class Cause:
     kind: Literal["exception", "exit", "fallback", "stale", "mismatch", "values"]
     """`mismatch` is a wrong shape, dtype or number of results. `values` is wrong numbers."""
     subject: str = ""
-    """The exception's type, the signal or exit status, the eager ops, or `output` or `derived`."""
+    """The exception's type, the signal or exit status, the eager ops, or the kind of tensor.
+
+    A tensor is an `output`, a `buffer`, or `derived`, as gradients and updates are.
+    """
     text: str = ""
     """The exception's own text."""
     file: str = ""
     line: int = 0
     """With `file`, where the exception was raised."""
+    detail: str = ""
+    """For a `mismatch`: count, missing, shape, dtype or mask.
+
+    For `values`: `lost nan`, `integer cast` or `dropped cast`, if one of them is the reason.
+    """
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from toolkit.diagnose.events import Event, find_events
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.module_errors import ErrorTracker, ModuleErrors
 from toolkit.diagnose.output_error import ReferenceOutputs
-from toolkit.diagnose.sources import raising_line
 from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel, Reference
+from toolkit.model.sources import raising_line
 from toolkit.runner.progress import Progress
 
 # float32 serves as the reference if its error is below this many roundings of the precision.
@@ -106,7 +106,7 @@ def _mixer(
         try:
             mixer = Mixer(frozen, precision, device, isolating=True)
             outputs = mixer.all_wide().run(input_set)
-        except Exception:  # The model casts to 16 bits itself, and only float64 undoes that.
+        except Exception:  # The model casts to 16 bits itself, and then mixes dtypes.
             outputs = {}
         if exact.error(outputs) < _WIDE_ENOUGH * precision.unit_roundoff:
             return mixer, ReferenceOutputs(outputs)

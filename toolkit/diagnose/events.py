@@ -19,11 +19,10 @@ from toolkit.diagnose.boundaries import CallHooks
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.module_usage import floats
 from toolkit.diagnose.output_error import ReferenceOutputs
-from toolkit.diagnose.sources import Source, calling_line
-from toolkit.judge.noise import written_arguments
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
-from toolkit.model.tracing import TorchDispatchMode, op_name
+from toolkit.model.sources import Source, calling_line
+from toolkit.model.tracing import TorchDispatchMode, op_name, written_arguments
 
 _MOST_EVENTS = 4
 # An underflow that costs less than this many roundings only affects a tensor's smallest values.

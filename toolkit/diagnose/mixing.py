@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,14 @@ from toolkit.cases.snapshot import Loaded
 from toolkit.cases.targets import Target
 from toolkit.deploy import inference
 from toolkit.deploy.dispatcher import plainly
-from toolkit.diagnose.boundaries import named_modules
+from toolkit.diagnose.boundaries import INPUTS, CallHooks, named_modules
 from toolkit.diagnose.module_usage import DtypeRecorder, ModelUsage, UsageRecorder
 from toolkit.diagnose.placement import place_casts, remove_casts
 from toolkit.diagnose.selection import Selection, units
 from toolkit.diagnose.targets import loaded, narrow_precision, single_case
-from toolkit.judge.noise import Float64, in_float64
+from toolkit.judge.calls import Call
 from toolkit.judge.prepared import PreparedModel
+from toolkit.judge.shadow import Float64, unwrapped
 from toolkit.model import trees
 from toolkit.model.copying import Copier, with_data
 from toolkit.model.state import CapturedState
@@ -80,12 +81,15 @@ class Mixer:
         loaded: Loaded | None = None,
     ) -> None:
         """When `isolating`, a module under autocast gets the dtypes that it would really get."""
-        self.frozen, self.precision, self.device, self.wide = frozen, precision, device, wide
+        self.frozen, self.precision, self.device = frozen, precision, device
+        self.exact = wide == "float64" and precision != FP64
+        """The wide modules compute in float64 but see float32, as in the reference."""
+        self.wide = "float32" if self.exact else wide
         self.loaded = loaded or frozen.snapshot.load()
         self.parameters: dict[tuple[int, str], Tensor] = {}
         self.usage = ModelUsage()
         whole = self.all_wide()
-        recorder = UsageRecorder(whole.model, whole.weights, self.usage)
+        recorder = UsageRecorder(whole.model, list(map(unwrapped, whole.weights)), self.usage)
         try:
             whole.run(frozen.input_sets[0], recorder.ops)
         except Exception as error:
@@ -114,7 +118,8 @@ class Mixer:
         prepared = Mixed(self, {index for index, names in deciders.items() if names & wide})
         prepared.split_ties(wide)
         prepared.scheme = Scheme(self.precision, wide, self.device.type, dtype_of(self.wide))
-        prepared.scheme.simulator = prepared.switch
+        if self.exact:
+            prepared.float64 = _ExactWhereWide(prepared.model, wide)
         place_casts(prepared.modules, self.usage, prepared.scheme)
         return prepared
 
@@ -131,8 +136,7 @@ class Mixed(PreparedModel):
         for module in self.modules.values():
             inference.undo(module)
         remove_casts(self.modules)  # It may be a repaired model already.
-        in_64_bits = wide_inputs and mixer.wide == "float64" and mixer.precision != FP64
-        self.switch = _Switch(mixer.precision) if in_64_bits else None
+        self.float64 = Float64() if mixer.exact and wide_inputs else None
         self.slots: dict[int, list[_Slot]] = defaultdict(list)
         for name, module in self.modules.items():
             for held in (module._parameters, module._buffers, vars(module)):
@@ -143,11 +147,18 @@ class Mixed(PreparedModel):
     def run(self, input_set: InputSet, mode: Any = None) -> dict[str, Tensor]:
         """Return the outputs. A dispatch `mode` sees the ops after every cast."""
         args, kwargs = self.arguments(input_set)
-        widening = in_float64(self.switch, True) if self.switch else contextlib.nullcontext()
+        widening = self.float64.active(self.device) if self.float64 else contextlib.nullcontext()
         with plainly(), torch.no_grad(), self.arithmetic():  # noqa: SIM117
             with mode or contextlib.nullcontext(), widening:
                 result = self.module(*args, **kwargs)
-        return {name: t.to_dense() for name, t in trees.named_tensors(result, "output").items()}
+        outputs = trees.named_tensors(result, "output")
+        return {name: unwrapped(tensor).to_dense() for name, tensor in outputs.items()}
+
+    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
+        held = super().hold(tensor, dtype_name)
+        if self._mixer.exact and held.dtype == torch.float32:
+            return Float64().wrap(tensor.to(self.device, torch.float64, copy=True), held.dtype)
+        return held
 
     def split_ties(self, wide: frozenset[str]) -> None:
         """A module in the precision gets its own cast of a weight that a kept one shares."""
@@ -204,30 +215,12 @@ class Mixed(PreparedModel):
         return module  # Its root's boundary turns autocast on.
 
 
-class _Switch(Float64):
-    """When the wide dtype is float64, this undoes a model's own `.float()` in wide modules."""
+class _ExactWhereWide(Float64):
+    """Runs the wide modules in float64, and the others in their real dtypes."""
 
-    def __init__(self, precision: Precision) -> None:
+    def __init__(self, model: nn.Module, wide: frozenset[str]) -> None:
         super().__init__()
-        self._precision, self._on = precision, True
+        self._calls, self._wide = CallHooks(model), wide | {INPUTS}
 
-    @contextlib.contextmanager
-    def region(self, wide: bool, device_type: str) -> Iterator[None]:
-        was_on, default = self._on, torch.get_default_dtype()
-        self._on = wide
-        torch.set_default_dtype(torch.float64 if wide else torch.float32)
-        narrow = dtype_of(self._precision.compute) if self._precision.autocast else None
-        try:
-            with torch.autocast(device_type, narrow, enabled=bool(narrow) and not wide):
-                yield
-        finally:
-            self._on = was_on
-            torch.set_default_dtype(default)
-
-    def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._on:
-            return super().__torch_dispatch__(op, types, args, kwargs)
-        return op(*args, **(kwargs or {}))
+    def _needs_real_bits(self, call: Call) -> bool:
+        return self._calls.current not in self._wide or super()._needs_real_bits(call)

@@ -20,6 +20,7 @@ from toolkit.diagnose.boundaries import INPUTS, CallHooks
 from toolkit.diagnose.module_usage import MASKED, entries
 from toolkit.judge.accuracy import Expected, ratio
 from toolkit.judge.prepared import PreparedModel
+from toolkit.judge.shadow import Float64, outside_modes
 
 
 @dataclass
@@ -134,10 +135,12 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _error(tensor: Tensor, actual: Tensor) -> tuple[float, int]:
     """Return the error over the finite entries, and the number of other entries."""
-    if tensor.is_floating_point():  # A mask loses nothing by becoming minus infinity.
-        tensor = tensor.masked_fill(tensor < MASKED, -math.inf)
-    expected = Expected(tensor)
-    distance, nonfinite = expected.distance(actual)
+    with outside_modes():
+        values = Float64().read(tensor)
+        if values.is_floating_point():  # A mask loses nothing by becoming minus infinity.
+            values = values.masked_fill(values < MASKED, -math.inf)
+        expected = Expected(values)
+        distance, nonfinite = expected.distance(actual)
     return ratio(distance.l2, expected.size.l2), nonfinite
 
 

@@ -17,9 +17,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from toolkit.deploy.watch import has_storage
 from toolkit.diagnose.boundaries import CallHooks
-from toolkit.judge.noise import written_arguments
+from toolkit.judge.shadow import unwrapped
 from toolkit.model import trees
-from toolkit.model.tracing import Trace, computes
+from toolkit.model.tracing import Trace, computes, written_arguments
 from toolkit.precision.mixed import Port
 
 MASKED = -1e30
@@ -191,7 +191,8 @@ def result_ports(result: Any) -> dict[Port, Any]:
 
 
 def floats(tree: Any) -> list[Tensor]:
-    return [t for t in entries(tree) if t.is_floating_point() and has_storage(t)]
+    tensors = map(unwrapped, entries(tree))
+    return [t for t in tensors if t.is_floating_point() and has_storage(t)]
 
 
 def entries(tree: Any) -> list[Tensor]:

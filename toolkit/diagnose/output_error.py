@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from toolkit.judge.accuracy import Expected, ratio
-from toolkit.judge.noise import widened
+from toolkit.judge.shadow import widened
 
 
 class ReferenceOutputs:

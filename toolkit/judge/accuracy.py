@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Record, worst_status
 from toolkit.judge.chunks import chunks
+from toolkit.judge.sites import Site
+from toolkit.judge.ties import Ranking
 
 # The excess above which a tensor fails; `benchmarks/verdicts.py --calibrate` shows the margins.
 # float32 kernels round many times inside one op and use approximate functions. Narrow kernels
@@ -23,9 +26,8 @@ DESTROYED = 0.9
 # An ill-conditioned tensor still fails at this many times the limit, if its error also exceeds
 # the largest entry of the other tensors.
 GROSS = 16.0
-# The floor assumes that every op is narrow. An error this small shows that the floor is too high,
-# as it is for rotary angles that the model computes in float32.
-PLAINLY_RIGHT = 0.1
+# An output with a larger error is of no use, even where rounding explains it.
+USABLE = 0.1
 # Masks fill with -1e4 or less. Such entries, far below all others, would swamp both norms.
 _MASKED, _MASK_GAP = -8000.0, 100
 _LARGEST = torch.finfo(torch.float64).max
@@ -41,15 +43,18 @@ class Size:
 
     l2: float
     peak: float
+    lost: float = 0
+    """How many of the reference's NaN and Inf entries are something else in the result."""
 
     def __or__(self, other: "Size") -> "Size":
-        return Size(max(self.l2, other.l2), max(self.peak, other.peak))
+        return Size(max(self.l2, other.l2), max(self.peak, other.peak), max(self.lost, other.lost))
 
     def __mul__(self, factor: float) -> "Size":
-        return Size(self.l2 * factor, self.peak * factor)
+        return Size(self.l2 * factor, self.peak * factor, self.lost * factor)
 
     def multiple_of(self, other: "Size") -> float:
-        return max(ratio(self.l2, other.l2), ratio(self.peak, other.peak))
+        pairs = (self.l2, other.l2), (self.peak, other.peak), (self.lost, other.lost)
+        return max(ratio(*pair) for pair in pairs)
 
 
 def ratio(part: float, whole: float) -> float:
@@ -69,13 +74,13 @@ def dtype_kind(dtype: torch.dtype) -> str:
 
 
 class Expected:
-    """A reference tensor. Only its finite entries are compared; masked ones must stay masked.
+    """A reference tensor. Its norms leave out NaN, Inf and masked entries, which must stay so.
 
     Integers and booleans have no rounding, so their error is the share of entries that differ.
     """
 
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
+    def __init__(self, values: Tensor, ranking: Ranking | None = None) -> None:
+        self.values, self._ranking = values, ranking
         self.discrete = not (values.is_floating_point() or values.is_complex())
         self._masked = _masked_entries(values) if values.is_floating_point() else None
         self._usable: Tensor | None = None
@@ -105,6 +110,7 @@ class Expected:
         ):
             return Size(math.inf, math.inf), 0
         if self.discrete:
+            actual = self._canonical(actual)
             differing = sum(int((a != b).sum()) for a, b in chunks(actual, self.values))
             return Size(*[differing / max(1, actual.numel())] * 2), 0
         sizes, nonfinite = [], 0
@@ -113,7 +119,7 @@ class Expected:
                 finite = difference.isfinite()
                 size, nonfinite = _size(difference[finite]), nonfinite + int((~finite).sum())
             sizes.append(size)
-        return _joined(sizes), nonfinite
+        return replace(_joined(sizes), lost=self._lost(actual)), nonfinite
 
     def rounding(self, rounded: Callable[[Tensor], Tensor]) -> Size:
         """Return how far `rounded` moves the reference itself."""
@@ -123,15 +129,32 @@ class Expected:
         """Each entry's absolute error: infinite for NaN, and zero where it is not compared."""
         errors = torch.empty(self.values.shape, dtype=torch.float32, device=self.values.device)
         largest = torch.finfo(errors.dtype).max
-        for part, wanted, got in chunks(errors, self.values, actual.to(errors.device)):
+        for part, wanted, got in chunks(errors, self.values, self._canonical(actual)):
             error = (got != wanted).double() if self.discrete else (got.to(wanted) - wanted).abs()
             part.copy_(error.clamp_max(largest).where(error < math.inf, math.inf))
         return errors if self._usable is None else errors.masked_fill_(~self._usable, 0)
 
     def within(self, actual: Tensor, rtol: float, atol: float) -> bool:
         return self.fits(actual) and all(
-            torch.isclose(got, wanted, rtol, atol).all() for wanted, got in self._pairs(actual)
+            torch.isclose(got, wanted, rtol, atol).all()
+            for wanted, got in self._pairs(self._canonical(actual))
         )
+
+    def _canonical(self, actual: Tensor) -> Tensor:
+        actual = actual.to(self.values.device)
+        return self._ranking.canonical(actual, self.values) if self._ranking else actual
+
+    def _lost(self, actual: Tensor) -> int:
+        """A NaN may come back as Inf, since that depends on the order of a sum."""
+        if self._usable is None:
+            return 0
+        count, masks = 0, () if self._masked is None else (self._masked,)
+        for wanted, got, *masked in chunks(self.values, actual, *masks):
+            lost = wanted.isnan() & got.isfinite()
+            if not wanted.is_complex():
+                lost |= wanted.isinf() & (got != wanted)
+            count += int((lost & ~masked[0] if masked else lost).sum())
+        return count
 
     def _pairs(self, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the entries to compare, chunk by chunk and in the reference's dtype."""
@@ -168,6 +191,36 @@ def _joined(pieces: Iterable[Size]) -> Size:
 
 
 @dataclass(frozen=True)
+class Mismatch:
+    """Why a tensor's values could not be compared at all."""
+
+    kind: Literal["count", "missing", "shape", "dtype", "mask"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The op that is to blame for a finding."""
+
+    kind: Literal["precision", "integer cast", "dropped cast"]
+    op: str
+    site: Site
+    detail: str = ""
+    """Where the op's operand comes from, or how many of a cast's integers differ."""
+
+    def sentence(self, precision: Precision) -> str:
+        if self.kind == "precision":
+            source = f", on the result of {self.detail}" if self.detail else ""
+            return f"The error gets large at {self.op} {self.site}{source}."
+        if self.kind == "dropped cast":
+            return f"The backend dropped the model's {self.op} {self.site}, which should round."
+        return (
+            f"The {self.op} {self.site} gives {self.detail} entries another value in "
+            f"{precision.name}: compute its operand in a wider type."
+        )
+
+
+@dataclass(frozen=True)
 class Finding:
     """The comparison of one tensor with its reference."""
 
@@ -178,12 +231,13 @@ class Finding:
     floor: Size
     limit: float
     nonfinite: int = 0
-    mismatch: str = ""
-    """Why the values could not be compared at all."""
+    mismatch: Mismatch | None = None
     peer_peak: float = 0.0
     """The largest magnitude among the outputs, or among the other tensors for a non-output."""
     excused: bool = False
     """It is over the limit, but runs with more noise showed that rounding can get there."""
+    is_state: bool = False
+    diagnosis: Diagnosis | None = None
 
     @property
     def error(self) -> float:
@@ -200,26 +254,42 @@ class Finding:
 
     @property
     def status(self) -> str:
-        if self.mismatch:
+        if self.mismatch or (self.loses_nonfinite and not self.excused):
             return "inaccurate"
-        if self._is_ill_conditioned:
+        if self._has_no_digits:
             if self.nonfinite:
                 return "ill_conditioned" if self.is_output else "nonfinite"
             gross = self.distance.peak > max(GROSS * self.limit * self.floor.peak, self.peer_peak)
             return "inaccurate" if gross else "ill_conditioned"
         if self.nonfinite:
             return "nonfinite"
-        too_far = self.excess > self.limit and not self.excused
-        return "inaccurate" if too_far or self.error > DESTROYED else "ok"
+        if (self.excess > self.limit or self.error > DESTROYED) and not self.excused:
+            return "inaccurate"
+        return "ill_conditioned" if self.is_unusable or self.error > DESTROYED else "ok"
 
     @property
-    def _is_ill_conditioned(self) -> bool:
+    def is_unusable(self) -> bool:
+        """A share of differing indices is no relative error, so this leaves those out."""
+        return self.is_output and not self.expected.discrete and self.error > USABLE
+
+    @property
+    def is_judged(self) -> bool:
+        """False if rounding alone leaves no correct digit, so that its error means nothing."""
+        return not (self._has_no_digits and self.status == "ill_conditioned")
+
+    @property
+    def loses_nonfinite(self) -> bool:
+        return self.distance.lost > self.limit * self.floor.lost
+
+    @property
+    def _has_no_digits(self) -> bool:
         if not self.expected.comparable:
             return True
         if not self.expected.size.peak:
             return bool(self.floor.peak or (self.distance.peak and not self.is_output))
-        plainly_right = self.limit == NARROW_LIMIT and self.is_output and self.error < PLAINLY_RIGHT
-        return self.relative_floor >= ILL_CONDITIONED and not plainly_right
+        # A compiler may compute in a wider type than eager, and so beat the floor.
+        usable = self.is_output and self.error <= USABLE
+        return self.relative_floor >= ILL_CONDITIONED and not usable
 
     def record(self) -> Record:
         peak = math.inf if self.nonfinite else self.distance.peak
@@ -251,7 +321,7 @@ class Verdict:
 
     def record(self) -> Record:
         """The worst of each figure over the tensors that can be judged."""
-        judged = [f for f in self.findings if f.status != "ill_conditioned"] or self.counted
+        judged = [f for f in self.findings if f.is_judged] or self.counted
         # A share of differing indices is not a rounding error. It counts only alone or as a fault.
         judged = [f for f in judged if not f.expected.discrete or f.status != "ok"] or judged
         records = [finding.record() for finding in judged if finding.expected.comparable]
@@ -265,26 +335,44 @@ class Verdict:
             if excused := [finding.name for finding in self.findings if finding.excused]:
                 return f"{excused[0]} is over the limit, but a rare rounding event explains it."
             return ""
-        worst = max((f for f in self.counted if f.status == status), key=lambda f: f.excess)
-        if worst.mismatch:
-            return f"{worst.name} {worst.mismatch}."
-        if status == "nonfinite":
-            return (
-                f"{worst.nonfinite} of {worst.expected.values.numel()} entries of {worst.name} are "
-                "NaN or Inf: tk.explain shows where that starts; a wider type avoids an overflow."
-            )
-        if not worst.expected.comparable:
-            return f"{worst.name} has no finite entry even in float64: check the inputs' range."
-        if status == "ill_conditioned" and worst.floor.l2 == math.inf:
-            return f"Rounding to {precision.name} alone changes the shape or mask of {worst.name}."
-        if status == "ill_conditioned":
-            return (
-                f"Rounding to {precision.name} alone changes {worst.name} by "
-                f"{worst.relative_floor:.2g} times its size, so no backend is to blame: use a "
-                "wider type or a stabler formula."
-            )
-        return (
-            f"{worst.name} has error {worst.error:.2g}, {worst.excess:.3g} times what "
-            f"{precision.name} rounding explains (limit {worst.limit:g}): try another backend "
-            "or a wider type."
+        # A lost write to a buffer is the cause of the wrong outputs that follow it.
+        failing = [f for f in self.counted if f.status == status]
+        worst = max(failing, key=lambda f: (f.is_state and f.error > DESTROYED, f.excess))
+        diagnosis = next((f.diagnosis for f in (worst, *failing) if f.diagnosis), None)
+        problem, remedy = _problem(worst, precision)
+        if diagnosis is None:
+            return f"{problem}: {remedy}." if remedy else f"{problem}."
+        ending = f": {remedy}" if diagnosis.kind == "precision" and remedy else ""
+        return f"{problem}{ending}. {diagnosis.sentence(precision)}"
+
+
+def _problem(finding: Finding, precision: Precision) -> tuple[str, str]:
+    """Say what is wrong with a tensor, and the remedy if there is one."""
+    name, status = finding.name, finding.status
+    if finding.mismatch:
+        return f"{name} {finding.mismatch.text}", ""
+    if status == "nonfinite":
+        count = f"{finding.nonfinite} of {finding.expected.values.numel()}"
+        remedy = "tk.explain shows where that starts; a wider type avoids an overflow"
+        return f"{count} entries of {name} are NaN or Inf", remedy
+    if status == "inaccurate" and finding.loses_nonfinite:
+        problem = f"{name} hides {finding.distance.lost:g} of the reference's NaN or Inf entries"
+        return problem, "try another backend, or keep them out of the inputs"
+    if not finding.expected.comparable:
+        return f"{name} has no finite entry even in float64", "check the inputs' range"
+    if status == "inaccurate":
+        problem = (
+            f"{name} has error {finding.error:.2g}, {finding.excess:.3g} times what "
+            f"{precision.name} rounding explains (limit {finding.limit:g})"
         )
+        if finding.is_state:
+            return problem, "the write to it was lost or is wrong, so try another backend"
+        return problem, "try another backend or a wider type"
+    if finding.floor.l2 == math.inf:
+        return f"Rounding to {precision.name} alone changes the shape or mask of {name}", ""
+    change = finding.error if finding.is_judged else finding.relative_floor
+    problem = (
+        f"Rounding to {precision.name} alone changes {name} by {change:.2g} times its size, so "
+        "the precision is the cause and no backend is to blame"
+    )
+    return problem, "use a wider type or a stabler formula"

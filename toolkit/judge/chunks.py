@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from torch import Tensor
 
 # On a CPU a chunk stays in the cache. On a GPU each chunk costs a wait for the device.
-_ENTRIES = {"cpu": 2**16, "cuda": 2**23}
+CPU_ENTRIES = 2**16
+_ENTRIES = {"cpu": CPU_ENTRIES, "cuda": 2**23}
 
 
 def chunks(first: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:

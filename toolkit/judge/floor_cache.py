@@ -13,9 +13,9 @@ from toolkit.backends.cache import cached
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.cases.sources import code_behind, own_digest
 from toolkit.judge.accuracy import Expected, Size
+from toolkit.judge.exact import Sizes
 from toolkit.model.fingerprint import fingerprint
 
-Sizes = dict[str, Size]
 _FILE = "sizes.json"
 
 

@@ -4,20 +4,24 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from toolkit.backends.contract import Compiled, Unsupported
-from toolkit.cases.frozen import InputSet
-from toolkit.judge.prepared import Arguments, PreparedModel, Reference
+from toolkit.cases.frozen import FrozenCase, InputSet
+from toolkit.judge.prepared import Arguments, PreparedModel, Reference, same_values
+from toolkit.judge.state import BUFFER, held_tensors
+from toolkit.judge.ties import Ranking
 from toolkit.model import trees
 from toolkit.timing.first_call import Watch
 from toolkit.timing.paired import Work
 
 _PLACEMENTS = 15
 _SMALL_BYTES = 8 * 2**20
+SECOND_CALL = "call 2 "
+"""What the names of a second call's outputs start with."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,14 @@ class Observation:
 
     outputs: dict[str, Tensor]
     derived: dict[str, Tensor] = field(default_factory=dict)
-    """Gradients, weight updates and later losses."""
+    """Gradients, weight updates, later losses and buffers."""
     mutates_inputs: bool = False
     steps: tuple[TrainingStep, ...] = ()
     """Empty outside the `train` mode."""
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """Those that the model saw. In a float64 run the copies are wider."""
+    rankings: dict[str, Ranking] = field(default_factory=dict)
+    """For each output of the reference that holds indices, what they point into."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -55,24 +63,26 @@ class Forward:
         self.run = compiled.run if compiled and compiled.run else prepared.module
         self._native = compiled.bind if compiled else None
         self._mutates = False
+        self.ranking_of: Callable[[Tensor], Ranking | None] = lambda output: None
 
     def observe(self, input_set: InputSet, watch: Watch = contextlib.nullcontext) -> Observation:
-        """Run once from the initial state. `watch()` surrounds the call and nothing else."""
-        self.prepared.reset()
+        """Run from the initial state. `watch()` surrounds the first call and nothing else."""
+        prepared = self.prepared
+        prepared.reset()
         arguments = self._fresh(input_set)
         tensors, spec = trees.flatten(arguments)
-        watched = not isinstance(self.prepared, Reference)  # Float64 runs skip this check.
+        watched = not isinstance(prepared, Reference)  # Float64 runs skip this check.
         before = [tensor.detach().clone() for tensor in tensors] if watched else []
         with self._grad_mode():
             outputs, derived = self._observe(arguments, watch)
         after, spec_after = trees.flatten(arguments)
-        changed = spec_after != spec or not all(map(_same, before, after))
+        changed = spec_after != spec or not all(map(same_values, before, after))
         self._mutates |= changed
         del arguments, tensors, before, after
         if not outputs and not watched:  # A backend that drops the result is judged, and fails.
             raise Unsupported("The model returns no tensor to judge: return its result as one.")
-        # CUDA graphs and some runtimes overwrite their outputs on the next call, so copy them.
-        return Observation(_copies(outputs), _copies(derived), changed)
+        observed = self._record(outputs, derived, changed)
+        return self._with_state(observed, input_set) if prepared.state.is_kept else observed
 
     def work(self, input_set: InputSet, once: bool = False) -> Work:
         """Return the call to time. Inputs that the model changes are renewed outside the timer.
@@ -104,6 +114,12 @@ class Forward:
                 weight.data = copy
             return self._block()
 
+        def from_the_start() -> Callable[[], object]:
+            self.prepared.reset()  # Or a cache would grow, or overflow, with the number of calls.
+            return self._bind(self._fresh(input_set))
+
+        if self.prepared.state.affects_outputs:
+            return Work(from_the_start, block)
         if self._mutates:
             return Work(lambda: self._bind(self._fresh(input_set)), block)
         return Work(lambda: calls[0], block)
@@ -114,6 +130,40 @@ class Forward:
         with self.prepared.arithmetic(), watch():
             result = self.run(*arguments[0], **arguments[1])
         return trees.named_tensors(result, "output"), {}
+
+    def _record(
+        self, outputs: dict[str, Tensor], derived: dict[str, Tensor], mutates: bool = False
+    ) -> Observation:
+        """CUDA graphs and some runtimes overwrite their outputs on the next call, so copy them."""
+        tensors = outputs | derived
+        copies = {name: self.prepared.values(t).to_dense().clone() for name, t in tensors.items()}
+        found = {name: self.ranking_of(tensor) for name, tensor in outputs.items()}
+        return Observation(
+            outputs={name: copies[name] for name in outputs},
+            derived={name: copies[name] for name in derived},
+            mutates_inputs=mutates,
+            dtypes={name: tensor.dtype for name, tensor in tensors.items()},
+            rankings={name: ranking for name, ranking in found.items() if ranking},
+        )
+
+    def _with_state(self, first: Observation, input_set: InputSet) -> Observation:
+        """Add a second call, which reads what the first one wrote, and the state after it."""
+        state, outputs = self.prepared.state, self._call_again(input_set)
+        held = held_tensors(self.prepared.model) if state.tensors else {}
+        buffers = {BUFFER + path: held[path] for path in state.tensors if path in held}
+        later = self._record(outputs if state.affects_outputs else {}, buffers)
+        return replace(
+            first,
+            outputs=first.outputs | later.outputs,
+            derived=first.derived | later.derived,
+            dtypes=first.dtypes | later.dtypes,
+            rankings=first.rankings | later.rankings,
+        )
+
+    def _call_again(self, input_set: InputSet) -> dict[str, Tensor]:
+        args, kwargs = self._fresh(input_set)
+        with self._grad_mode(), self.prepared.arithmetic():
+            return trees.named_tensors(self.run(*args, **kwargs), f"{SECOND_CALL}output")
 
     def _bind(self, arguments: Arguments) -> Callable[[], object]:
         if self._native:
@@ -145,9 +195,8 @@ class Backward(Forward):
     def _observe(
         self, arguments: Arguments, watch: Watch
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        # The model may change an input in place, so take its gradient edge before the call.
+        # The model may change an input in place, so find its leaf before the call.
         sources = self._sources(arguments)
-        edges = [torch.autograd.graph.get_gradient_edge(source) for source in sources.values()]
         with watch():
             with self.prepared.arithmetic():
                 result = self.run(*arguments[0], **arguments[1])
@@ -156,13 +205,10 @@ class Backward(Forward):
             if not ends and isinstance(self.prepared, Reference):
                 raise Unsupported("No output has a gradient: use the forward mode.")
             with self.prepared.arithmetic(backward=True):
-                grads = (
-                    torch.autograd.grad(ends, edges, upstream, allow_unused=True) if ends else ()
-                )
-        found = dict(zip(sources, grads, strict=False))
+                grads = take_gradients(ends, upstream, list(sources.values()))
         return outputs, {
-            name: torch.zeros_like(source) if found.get(name) is None else found[name]
-            for name, source in sources.items()
+            name: torch.zeros_like(source) if grad is None else grad
+            for (name, source), grad in zip(sources.items(), grads, strict=True)
         }
 
     def _bind(self, arguments: Arguments) -> Callable[[], object]:
@@ -171,8 +217,7 @@ class Backward(Forward):
         def call() -> object:
             outputs = trees.flatten(self.run(*args, **kwargs))[0]
             ends, upstream = self._differentiable(outputs)
-            grads = torch.autograd.grad(ends, sources, upstream, allow_unused=True) if ends else ()
-            return outputs, grads
+            return outputs, take_gradients(ends, upstream, sources)
 
         return call
 
@@ -185,7 +230,7 @@ class Backward(Forward):
 
     def _sources(self, arguments: Arguments) -> dict[str, Tensor]:
         named = zip(self.prepared.frozen.names, trees.flatten(arguments)[0], strict=True)
-        sources = {f"grad {name}": tensor for name, tensor in named if tensor.requires_grad}
+        sources = {f"grad {name}": _leaf(t) for name, t in named if t.requires_grad}
         for name, parameter in self.prepared.parameters.items():
             sources[f"grad self.{name}"] = parameter
         if not sources:
@@ -199,8 +244,7 @@ class Backward(Forward):
             if not output.requires_grad:
                 continue
             if (key := (index, output.shape)) not in self._upstream:
-                generator = self.prepared.frozen.generator(1000 + index)
-                draw = torch.randn(output.shape, generator=generator, dtype=torch.float32)
+                draw = upstream_gradient(self.prepared.frozen, index, output)
                 wide = output.dtype in (torch.float32, torch.complex64)
                 precision = self.prepared.precision
                 held = self.prepared.hold(draw, precision.master if wide else precision.compute)
@@ -210,12 +254,24 @@ class Backward(Forward):
         return ends, upstream
 
 
-def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to_dense().clone() for name, tensor in tensors.items()}
+def upstream_gradient(frozen: FrozenCase, index: int, output: Tensor) -> Tensor:
+    """Draw the gradient that flows into the output with this index. It is complex if that is."""
+    dtype = torch.complex64 if output.is_complex() else torch.float32
+    return torch.randn(output.shape, generator=frozen.generator(1000 + index), dtype=dtype)
 
 
-def _same(before: Tensor, after: Tensor) -> bool:
-    if before.shape != after.shape:
-        return False
-    old, new = before.to_dense(), after.detach().to_dense()
-    return torch.equal(old, new) or bool(((old == new) | (old.isnan() & new.isnan())).all())
+def take_gradients(
+    ends: list[Tensor], upstream: list[Tensor] | None, leaves: list[Tensor]
+) -> list[Tensor | None]:
+    """Call `backward`, since `torch.autograd.grad` cannot pass a reentrant checkpoint."""
+    if ends:
+        torch.autograd.backward(ends, upstream)
+    grads = [leaf.grad for leaf in leaves]
+    for leaf in leaves:
+        leaf.grad = None
+    return grads
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    """Return the leaf of which an input is a copy, or the input if it is a leaf itself."""
+    return tensor.grad_fn.next_functions[0][0].variable if tensor.grad_fn else tensor  # type: ignore[union-attr]

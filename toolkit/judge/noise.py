@@ -1,8 +1,14 @@
-"""Runs a model in float64: exactly for the reference, with rounding noise for the floor."""
+"""Monte Carlo arithmetic: each rounding that a kernel may do becomes `x * (1 + u * d)`.
+
+`u` is the unit roundoff of the dtype in which the op would really run, and `d` is uniform in
+[-1, 1]. An elementwise op rounds its result. An op that sums also rounds on the way, which equals
+doing it exactly on slightly wrong operands, so those get noise as well. A cast really rounds.
+"""
 
 import contextlib
-import importlib
+import functools
 import math
+import random
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,18 +18,16 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from toolkit.base.precisions import FP32, Precision
-from toolkit.judge.accuracy import NARROW_LIMIT, WIDE_LIMIT
-from toolkit.judge.chunks import chunks
-from toolkit.model import trees
-from toolkit.model.tracing import TorchDispatchMode, computes, op_name
-from toolkit.precision.cast import dtype_of
+from toolkit.base.precisions import Precision
+from toolkit.judge.accuracy import NARROW_LIMIT, WIDE_LIMIT, excess_limit
+from toolkit.judge.calls import Call, is_inexact, map_nested, tensors_in
+from toolkit.judge.chunks import CPU_ENTRIES, chunks
+from toolkit.judge.shadow import Float64
 
 _NORMS = {
     "native_batch_norm",
     "_native_batch_norm_legit",
     "_batch_norm_with_update",
-    "cudnn_batch_norm",
     "native_group_norm",
     "native_layer_norm",
 }
@@ -32,201 +36,210 @@ _UP_TO_ONE = {"sigmoid", "_softmax", "_safe_softmax", "tanh", "sin", "cos"}
 _SCATTERED_SUMS = re.compile(
     r"embedding_.*|index_(put|add).*|scatter_add|(avg_pool|upsample).*_backward"
 )
-_MATMULS = {"mm", "bmm", "mv", "addmm", "baddbmm", "addmv"}
+# The places of the two factors of each plain product.
+_FACTORS = dict.fromkeys(["mm", "bmm", "mv", "convolution"], (0, 1)) | dict.fromkeys(
+    ["addmm", "baddbmm", "addmv"], (1, 2)
+)
 _ALONG_AN_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"}
 # Up to this many terms, a sum's error is that of a few roundings in any order. Beyond it, the
 # error of a sum kept in a few accumulators grows as the square root of the length.
 _SHORT_SUM = 256
 # Masks use the most negative number, which absorbs whatever is added to it in every precision.
-_ABSORBING = 1e30
+_ABSORBING, _HALF_ABSORBING = 1e30, 65_000.0
 _HALF_SUBNORMAL_STEP = 2.0**-25
+_TF32_BITS = 11
+# A float32 value with no more bits than this is taken for exact, where values are float32 too.
+_MOST_EXACT_BITS = 16
+_INTEGERS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
-def widened(dtype: torch.dtype) -> torch.dtype:
-    if dtype.is_complex:
-        return torch.complex128
-    return torch.float64 if dtype.is_floating_point else dtype
+@functools.cache
+def significand_bits(dtype: torch.dtype) -> int:
+    return 1 - round(math.log2(torch.finfo(dtype).eps))
 
 
-class Float64(TorchDispatchMode):
-    """Keeps the model's own `.float()` and `dtype=` from narrowing anything."""
+def unit_roundoff(bits: int, precision: Precision) -> float:
+    """Return `u`, scaled so that the precision's one limit is the right limit for these bits."""
+    own_limit = WIDE_LIMIT if bits >= 24 else NARROW_LIMIT
+    # The reference is float64 itself, so an fp64 result differs from it by two roundings.
+    return 2.0 ** -min(bits, 52) * own_limit / excess_limit(precision)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.is_view:
-            return op(*args, **kwargs)
-        kept = written_arguments(op)
-        args = [*args[:kept], *map(_widen, args[kept:])]
-        kwargs = {key: value if key == "out" else _widen(value) for key, value in kwargs.items()}
-        return self._run(op, args, kwargs)
 
-    def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return op(*args, **kwargs)
+def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round wide values to a dtype. An overflow is no rounding, so such values stay as they are."""
+    if not tensor.is_floating_point():
+        return tensor
+    narrow = tensor.to(dtype).to(tensor.dtype)
+    return narrow if tensor.is_sparse else torch.where(narrow.isinf(), tensor, narrow)
 
 
 class Rounding(Float64):
-    """Monte Carlo arithmetic: each rounding that a kernel may do becomes `x * (1 + u * d)`.
+    """The arithmetic of the floor's runs. Float32 is exact enough to simulate 16 bits."""
 
-    An elementwise op rounds its result. An op that sums also rounds on the way, which equals
-    doing it exactly on slightly wrong operands, so those get noise as well.
-    """
+    def __init__(self, precision: Precision, tf32: bool) -> None:
+        super().__init__(torch.float32 if precision.is_16_bit else torch.float64)
+        self._precision, self._tf32 = precision, tf32
+        self._compute_dtype = getattr(torch, precision.compute)
+        self.underflow = False
+        """Whether float16's underflow counts as rounding."""
+        self.start(seed=0)
 
-    def __init__(
-        self, precision: Precision, gain: float, generator: torch.Generator, underflow: bool
-    ) -> None:
-        super().__init__()
-        self._precision, self._underflow = precision, underflow
-        self._gain, self._generator = gain, generator
-        self._round_as(wide=False)
+    def start(self, seed: int, gain: float = 1.0) -> None:
+        """Begin a series of runs, with noise that is `gain` times too large."""
+        self._gain, self._random = gain, random.Random(seed)
+        # Kernels of the narrow types accumulate in float32.
+        self._accumulator_unit = self._unit(torch.float32)
 
     @contextlib.contextmanager
-    def region(self, wide: bool, device_type: str = "") -> Iterator[None]:
-        """Round as one part of a mixed-precision model does. A `wide` part rounds as float32."""
-        before = self._wide
-        self._round_as(wide)
-        try:
+    def active(self, device: torch.device) -> Iterator[None]:
+        # Noisy probabilities do not sum to 1 as closely as `torch.distributions` demands.
+        with mock.patch.object(Distribution, "_validate_args", False), super().active(device):
             yield
-        finally:
-            self._round_as(before)
 
-    def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Simulate a cast between two parts of a mixed-precision model."""
-        if dtype.itemsize > 2:
-            return tensor
-        with self.region(wide=False):
-            return tensor * 1  # This mode rounds the product.
+    def _unit(self, dtype: torch.dtype) -> float:
+        return self._gain * unit_roundoff(significand_bits(dtype), self._precision)
 
-    def _round_as(self, wide: bool) -> None:
-        self._wide, precision = wide, FP32 if wide else self._precision
-        # The narrow limit applies to the whole model, so scale float32 noise to the wide limit.
-        gain = self._gain * (WIDE_LIMIT / NARROW_LIMIT if wide else 1)
-        self._unit = gain * precision.unit_roundoff
-        # Kernels of the narrow types accumulate in float32.
-        self._accumulator_unit = gain * min(precision.unit_roundoff, FP32.unit_roundoff)
-        self._dropped_bits = (1 << (53 - min(precision.bits, FP32.bits))) - 1
-        self._absolute = gain * _HALF_SUBNORMAL_STEP if self._underflow and not wide else 0.0
-        self._narrow = dtype_of(precision.compute) if precision.is_16_bit else None
+    def _stored(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype).to(self.wide(dtype))
 
-    def _run(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        name, sums = op_name(op), torch.Tag.pointwise not in op.tags
-        if name in ("sort", "topk") and _is_noisable(args[0]) and not kwargs.get("stable"):
-            return self._break_ties(op, args, kwargs)
-        accumulates = "index_put" in name and len(args) > 3 and args[3]
-        if not (computes(op) or accumulates):
-            return op(*args, **kwargs)
-        if sums:
-            kept = written_arguments(op)
-            args = [*args[:kept], *(self._operand(arg, name) for arg in args[kept:])]
-        result = op(*args, **kwargs)
-        results = [tensor for tensor in trees.flatten(result)[0] if _is_noisable(tensor)]
-        growth = math.sqrt(max(1, _terms(name, args, results) / _SHORT_SUM)) if sums else 1.0
-        if name in _NORMS and results and not result[0].is_nested:
-            self._add_norm_noise(name, args, result, growth)
-        for tensor in results:
-            unit = self._unit * (
-                _narrow_sum_growth(name, args, result, tensor) if self._narrow else 1
-            )
-            self._perturb(tensor, max(unit, growth * self._accumulator_unit))
-            if name in _UP_TO_ONE and not tensor.is_complex():
+    def _round(self, values: Tensor, dtype: torch.dtype) -> None:
+        if dtype == torch.float16 == self._compute_dtype:
+            # Leaving the type's range is a failure of the precision, which no floor may explain.
+            for (part,) in chunks(values):
+                narrow = rounded(part, dtype) if self.underflow else _to_bits(part, 11)
+                part.copy_(narrow)
+        elif dtype != values.dtype:
+            values.copy_(values.to(dtype))
+
+    def _execute(self, call: Call, values: list[Any]) -> Any:
+        accumulates = "index_put" in call.name and call.get("accumulate")
+        if not (call.facts.computes or accumulates) or not is_inexact(call.dtypes[0]):
+            return super()._execute(call, values)
+        sums, dtype = not call.facts.pointwise, min(call.dtypes, key=significand_bits)
+        if sums and not call.facts.needs_real_bits:
+            values = self._noisy_operands(call, values, dtype)
+        result = super()._execute(call, values)
+        made = [tensor for tensor in tensors_in(result) if is_inexact(tensor.dtype)]
+        results = {id(t): (t, kind) for t, kind in zip(made, call.each_dtype(), strict=False)}
+        for target, given in zip(call.targets(values), call.targets(call.given), strict=True):
+            results[id(target)] = target, given.dtype
+        noisable = [(tensor, kind) for tensor, kind in results.values() if _is_noisable(tensor)]
+        if not noisable:
+            return result
+        terms = _terms(call.name, values, [t for t in made if _is_noisable(t)]) if sums else 1
+        growth = math.sqrt(max(1, terms / _SHORT_SUM))
+        summed = growth * min(self._accumulator_unit, self._unit(dtype))
+        if call.name in _NORMS and not result[0].is_nested:
+            self._add_norm_noise(call, values, result, summed)
+        elif call.name == "_euclidean_dist":
+            self._add_distance_noise(values, result, self._unit(dtype))
+        narrowest = min([dtype, *(t.dtype for t in call.floats)], key=significand_bits)
+        for tensor, kind in noisable:
+            unit = max(self._op_unit(call, kind), summed if sums else 0.0)
+            if sums and narrowest.itemsize == 2:
+                extra = _narrow_sum_growth(call.name, values, result, tensor)
+                unit = max(unit, extra * self._unit(narrowest))
+            self._perturb(tensor, unit, kind)
+            if call.name in _UP_TO_ONE and not tensor.is_complex():
                 tensor.clamp_(-1, 1)
         return result
 
-    def _break_ties(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Order equal entries at random, since each kernel may order them differently."""
-        x, *rest = args
-        jitter = self._draw(x) * (x.nan_to_num(0.0, 0.0, 0.0).abs() * 2.0**-48 + 2.0**-1000)
-        _, indices = op(x + jitter, *rest, **kwargs)
-        place = 1 if op_name(op) == "topk" else 0
-        axis = rest[place] if len(rest) > place else kwargs.get("dim", -1)
-        return x.gather(axis, indices), indices
+    def _op_unit(self, call: Call, dtype: torch.dtype) -> float:
+        if self._tf32 and call.facts.is_product and dtype in (torch.float32, torch.complex64):
+            return self._gain * unit_roundoff(_TF32_BITS, self._precision)
+        return self._unit(dtype)
 
-    def _add_norm_noise(self, name: str, args: list[Any], result: Any, growth: float) -> None:
+    def _noisy_operands(self, call: Call, values: list[Any], dtype: torch.dtype) -> list[Any]:
+        unit, noisy = self._op_unit(call, dtype), list(values)
+        factors = () if self._tf32 else _FACTORS.get(call.name, ())
+        for place, (value, given) in enumerate(zip(values, call.given, strict=True)):
+            if place in call.written or place in factors or not isinstance(value, Tensor | list):
+                continue
+            # An operand that is wider than the result, such as a norm's statistics, stays so.
+            wider = isinstance(given, Tensor) and given.is_floating_point() and not self._tf32
+            own = min(unit, self._unit(given.dtype)) if wider else unit
+            noisy[place] = map_nested(functools.partial(self._operand, call=call, unit=own), value)
+        # Noise on one factor moves a product as far as noise on both, and weights are large.
+        usable = [p for p in factors if _is_noisable(values[p]) and not _is_whole(values[p])]
+        if usable:
+            place = min(usable, key=lambda place: values[place].numel())
+            # A CPU sums in float32. A GPU may also round partial sums to 16 bits.
+            own = min(unit, self._accumulator_unit) if values[place].is_cpu else unit
+            noisy[place] = self._operand(values[place], call, own)
+        return noisy
+
+    def _operand(self, value: Tensor, call: Call, unit: float) -> Tensor:
+        if not _is_noisable(value):
+            return value
+        if call.name not in _NORMS and _is_whole(value):  # Counts and masks are summed exactly.
+            return value
+        noisy, half = value.clone(), call.dtypes[0] == torch.float16
+        for (real,) in chunks(_as_real(noisy)):
+            size = real.abs()
+            size.masked_fill_(~(size < (_HALF_ABSORBING if half else _ABSORBING)), 0)
+            real.addcmul_(size, self._draw(real), value=unit)
+        if call.name.startswith("binary_cross_entropy") and value.min() >= 0 and value.max() <= 1:
+            noisy.clamp_(0, 1)
+        return noisy
+
+    def _perturb(self, tensor: Tensor, unit: float, dtype: torch.dtype) -> None:
+        """Add the noise in place, so that an in-place op's target gets it too."""
+        real, half = _as_real(tensor), dtype == torch.float16
+        held = significand_bits(real.dtype)
+        kept = min(significand_bits(dtype), 24 if held > 24 else _MOST_EXACT_BITS)
+        least = self._gain * _HALF_SUBNORMAL_STEP if half and self.underflow else 0.0
+        for (part,) in chunks(real):
+            size = part.abs()
+            exact = part.view(_INTEGERS[part.dtype]) & ((1 << (held - kept)) - 1) == 0
+            exact |= ~(size < _ABSORBING)
+            if half and (masks := (part < -_HALF_ABSORBING) & ~exact).any():
+                part.copy_(_to_bits(part, 11).where(masks, part))
+                exact |= masks
+            size.mul_(unit).clamp_min_(least).masked_fill_(exact, 0)
+            part.addcmul_(size, self._draw(part))
+
+    def _add_norm_noise(self, call: Call, values: list[Any], result: Any, unit: float) -> None:
         y, mean, inv_std, *_ = result
         if not mean.numel():  # It used running statistics.
             return
         # A norm subtracts two products of the size of mean / std, however small the difference.
-        size = float((mean * inv_std).nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
+        size = float((mean * inv_std).nan_to_num(0.0, 0.0, 0.0).double().square().mean().sqrt())
         for (part,) in chunks(y):
-            part.add_(self._draw(part), alpha=growth * self._accumulator_unit * size)
-        if self._narrow and "batch_norm" in name:  # It rounds the mean before subtracting it.
-            shift = (mean.to(self._narrow).double() - mean).nan_to_num(0.0, 0.0, 0.0) * inv_std
-            shift = shift if args[1] is None else shift * args[1]
+            part.add_(self._draw(part), alpha=min(unit * size, _ABSORBING))
+        if call.dtypes[0].itemsize == 2 and "batch_norm" in call.name:
+            # It rounds the mean before subtracting it.
+            shift = (mean.to(call.dtypes[0]).to(mean) - mean).nan_to_num(0.0, 0.0, 0.0) * inv_std
+            shift = shift if values[1] is None else shift * values[1]
             y.add_(shift.view(-1, *[1] * (y.dim() - 2)), alpha=self._gain)
 
-    def _operand(self, value: Any, name: str) -> Any:
-        if not isinstance(value, Tensor) or not _is_noisable(value):
-            return value
-        if name not in _NORMS and _is_whole(value):  # Counts and masks are summed exactly.
-            return value
-        noisy = value.clone()
-        for (real,) in chunks(_as_real(noisy)):
-            noise = self._draw(real).mul_(self._unit).masked_fill_(real.abs() > _ABSORBING, 0)
-            real.mul_(noise.add_(1))
-        return (
-            noisy.clamp_(0, 1)
-            if name.startswith("binary_cross_entropy") and value.min() >= 0 and value.max() <= 1
-            else noisy
-        )
+    def _add_distance_noise(self, values: list[Any], distances: Tensor, unit: float) -> None:
+        """`cdist` takes the root of `|a|² + |b|² - 2ab`, which cancels for close points."""
+        a, b = (points.square().sum(-1) for points in values)
+        for part, size in chunks(distances, a[..., :, None] + b[..., None, :]):
+            part.square_().addcmul_(size, self._draw(part), value=unit).abs_().sqrt_()
 
-    def _perturb(self, tensor: Tensor, unit: float) -> None:
-        """Add the noise in place, so that an in-place op's target gets it too."""
-        for (real,) in chunks(_as_real(tensor)):
-            magnitude = real.abs()
-            exact = (real.view(torch.int64) & self._dropped_bits == 0) | ~(magnitude < _ABSORBING)
-            size = magnitude.mul_(unit).clamp_min_(self._absolute).masked_fill_(exact, 0)
-            real.addcmul_(size, self._draw(real))
-
-    def _draw(self, like: Tensor) -> Tensor:
-        draws = torch.empty(like.shape, dtype=torch.float32, device=self._generator.device)
-        # A model on a GPU may still work out a constant on the CPU.
-        return draws.uniform_(-1, 1, generator=self._generator).to(like.device, torch.float64)
+    def _draw(self, chunk: Tensor) -> Tensor:
+        """On a CPU, drawing costs more than the model does, so this slices a pool of draws."""
+        if not chunk.is_cpu:
+            generator = torch.Generator(chunk.device).manual_seed(self._random.getrandbits(63))
+            return chunk.new_empty(chunk.shape).uniform_(-1, 1, generator=generator)
+        pool = _pool(chunk.dtype)
+        start = self._random.randrange(len(pool) - chunk.numel())
+        return pool[start : start + chunk.numel()].view(chunk.shape)
 
 
-@contextlib.contextmanager
-def in_float64(mode: Float64, float32_constants: bool) -> Iterator[None]:
-    """Run under `mode`, with float64 as the default dtype.
-
-    A model may take a constant from its dtype, as RMSNorm's default epsilon and `torch.finfo` do.
-    With `float32_constants` it gets float32's, or the reference would be another function.
-    """
-    # A dispatch mode imports Dynamo on first use, which would then keep the patched functions.
-    importlib.import_module("torch._dynamo")
-    with contextlib.ExitStack() as stack:
-        if float32_constants:
-            stack.enter_context(mock.patch.multiple(torch, finfo=_finfo, rms_norm=_rms_norm))
-        # Noisy probabilities do not sum to 1 as closely as `torch.distributions` demands.
-        stack.enter_context(mock.patch.object(Distribution, "_validate_args", False))
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float64)
-        stack.enter_context(mode)
-        yield
+@functools.cache
+def _pool(dtype: torch.dtype) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.empty(4 * CPU_ENTRIES, dtype=dtype).uniform_(-1, 1, generator=generator)
 
 
-_TORCH_FINFO, _TORCH_RMS_NORM = torch.finfo, torch.rms_norm
-
-
-def _finfo(dtype: torch.dtype = torch.float32) -> torch.finfo:
-    return _TORCH_FINFO(torch.float32 if dtype == torch.float64 else dtype)
-
-
-def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
-    return _TORCH_RMS_NORM(input, normalized_shape, weight, _finfo().eps if eps is None else eps)
-
-
-def written_arguments(op: Any) -> int:
-    """Return 1 for an in-place op, whose first argument must not be replaced, and else 0."""
-    first = op._schema.arguments[0].alias_info if op._schema.arguments else None
-    return int(first is not None and first.is_write)
-
-
-def _widen(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return widened(value)
-    if isinstance(value, Tensor):
-        return value.to(widened(value.dtype))
-    if isinstance(value, list | tuple):
-        return [_widen(item) for item in value]
-    return value
+def _to_bits(values: Tensor, bits: int) -> Tensor:
+    """Round to nearest, as a type with this significand and no limit on its range would."""
+    dropped = significand_bits(values.dtype) - bits
+    raw = values.view(_INTEGERS[values.dtype])
+    nearest = (raw + ((raw >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) & -(1 << dropped)
+    return nearest.view(values.dtype).where(values.abs() < _ABSORBING, values)
 
 
 def _as_real(tensor: Tensor) -> Tensor:
@@ -235,26 +248,26 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 def _is_noisable(tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_conj()
-    return tensor.dtype in (torch.float64, torch.complex128) and dense and tensor.numel() > 0
+    return is_inexact(tensor.dtype) and tensor.itemsize >= 4 and dense and tensor.numel() > 0
 
 
 def _is_whole(tensor: Tensor) -> bool:
-    if tensor.is_complex() or tensor[(0,) * tensor.dim()].frac() != 0:
+    if tensor.is_complex() or float(tensor[(0,) * tensor.dim()]) % 1 != 0:
         return False
-    return bool((tensor.frac() == 0).all())
+    return all(not part.frac().any() for (part,) in chunks(tensor))
 
 
-def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
+def _terms(name: str, values: list[Any], results: list[Tensor]) -> float:
     """Estimate how many terms the op adds up for one entry of a result."""
-    operands = trees.flatten(args)[0]
+    operands = tensors_in(values)
     if not operands or not results:
         return 1
-    if name in _MATMULS:
-        return operands[-2].shape[-1]
     if name == "convolution":
         return operands[1][0].numel()
+    if name in _FACTORS:
+        return operands[-2].shape[-1]
     if name in _ALONG_AN_AXIS and operands[0].dim():
-        return operands[0].shape[args[1]]
+        return operands[0].shape[values[1]]
     if "upsample" in name and "nearest" not in name:
         # It sums little, but its float32 coordinates are off by a rounding of the image's size.
         return _SHORT_SUM * (max(*operands[0].shape[2:], *results[0].shape[2:]) / 4) ** 2
@@ -263,18 +276,18 @@ def _terms(name: str, args: list[Any], results: list[Tensor]) -> float:
     return max(t.numel() for t in operands) / min(t.numel() for t in results)
 
 
-def _narrow_sum_growth(name: str, args: list[Any], result: Any, tensor: Tensor) -> float:
-    """Return the extra error of the gradient sums that torch accumulates in 16 bits."""
+def _narrow_sum_growth(name: str, values: list[Any], result: Any, tensor: Tensor) -> float:
+    """Return the error, in roundings, of a gradient sum that torch keeps in 16 bits, or else 0."""
     if _SCATTERED_SUMS.fullmatch(name):
         terms = _SHORT_SUM // 4  # The true count depends on the indices.
-    elif tensor.device.type != "cpu":
-        return 1.0
+    elif not tensor.is_cpu:
+        return 0.0
     elif name == "convolution_backward":
-        terms = args[2][0, 0].numel() if tensor is result[0] else len(args[0])
+        terms = values[2][0, 0].numel() if tensor is result[0] else len(values[0])
     elif name == "native_layer_norm_backward" and tensor is not result[0]:
-        terms = args[0].numel() // tensor.numel()
-    elif name == "convolution" and args[6]:  # A transposed one runs a backward kernel.
-        terms = args[1][0, 0].numel()
+        terms = values[0].numel() // tensor.numel()
+    elif name == "convolution" and values[6]:  # A transposed one runs a backward kernel.
+        terms = values[1][0, 0].numel()
     else:
-        return 1.0
+        return 0.0
     return max(1.0, math.sqrt(min(terms, _SHORT_SUM)) / 2)

@@ -1,47 +1,55 @@
-"""Computes a case's float64 reference and rounding floor, and judges results against them."""
+"""Judges results against a case's float64 reference and its rounding floor."""
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
-from toolkit.backends.contract import Compiled, Unsupported
-from toolkit.base.errors import summarise
 from toolkit.base.precisions import Precision
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.accuracy import (
     DESTROYED,
+    USABLE,
+    Diagnosis,
     Expected,
     Finding,
+    Mismatch,
     Size,
     Verdict,
     dtype_kind,
     excess_limit,
 )
-from toolkit.judge.floor_cache import FloorCache, Sizes
-from toolkit.judge.modes import Backward, Forward, Observation
-from toolkit.judge.prepared import PreparedModel, Reference, Simulation, rounded
-from toolkit.judge.training import Training
-from toolkit.timing.threads import thread_count
+from toolkit.judge.causes import ErrorTrace, drop_narrow_casts, first_differing_cast
+from toolkit.judge.exact import Answer, ExactRuns, Sizes, observe
+from toolkit.judge.floor import NoisyRuns, Series
+from toolkit.judge.floor_cache import FloorCache
+from toolkit.judge.integer_casts import CastReplay
+from toolkit.judge.modes import Forward, Observation
+from toolkit.judge.prepared import PreparedModel
+from toolkit.judge.routines import routine_for
+from toolkit.judge.shadow import Observer
+from toolkit.judge.sites import Locator
+from toolkit.judge.ties import TieBreaker
 
-_ROUTINES: dict[str, type[Forward]] = {"forward": Forward, "backward": Backward, "train": Training}
+__all__ = ["Oracle", "routine_for"]
+
+T = TypeVar("T")
+
 _FLOOR_RUNS = 3
+# Norms over this many entries barely vary from run to run, so one run is as good as three.
+_LARGE_TENSOR = 20_000
 # Three runs miss rare events, such as a max-pool winner that flips. Before a tensor fails, more
 # runs with `limit` times the noise try to reach its error, and a near miss gets more still. Each
 # pair is a number of runs, and the largest multiple of the limit for which they are made.
-_EXTRA_RUNS = ((8, math.inf), (24, 4.0))
-# Norms over this many entries barely vary from run to run, so one run is as good as three.
-_LARGE_TENSOR = 100_000
-# Atomic adds on a GPU make two float64 runs differ by far less than this.
-_REPEATABLE = 1e-9
+_EXTRA_RUNS = ((1, math.inf), (3, math.inf), (4, math.inf), (8, 4.0), (16, 4.0))
 # A reference that takes this much CPU time makes its floors worth keeping on disk.
-_WORTH_KEEPING_S = 0.02
-
-
-def routine_for(prepared: PreparedModel, compiled: Compiled | None = None) -> Forward:
-    return _ROUTINES[prepared.frozen.mode](prepared, compiled)
+_WORTH_KEEPING_S = 0.05
+# A variant of the reference explains an error if it leaves at most this share of it.
+_EXPLAINED = 0.5
 
 
 class Oracle:
@@ -49,41 +57,42 @@ class Oracle:
 
     def __init__(self, frozen: FrozenCase, device: torch.device, for_fp64: bool = False) -> None:
         self.frozen, self.device, self._for_fp64 = frozen, device, for_fp64
-        self._expected: dict[InputSet, dict[str, Expected]] = {}
-        self._outputs: dict[InputSet, list[str]] = {}
-        self._spreads: dict[tuple[InputSet, Precision, float, int], Sizes] = {}
+        self._exact = ExactRuns(frozen, device, for_fp64)
+        self._answers: dict[InputSet, Answer] = {}
+        self._known: dict[tuple[Any, ...], Any] = {}
         self._floor_cache = FloorCache(frozen)
-        # The trial's thread count is for timing. Float64 runs use all of the process's threads.
-        self._threads = torch.get_num_threads()
+        self._noisy: NoisyRuns | None = None
+
+    def prepare(self, precision: Precision, eager: bool = False) -> PreparedModel:
+        """Copy the model for a run that this oracle can judge.
+
+        A backend may change the weights that it is given, so only `eager` runs share the case's.
+        """
+        self._answer(self.frozen.input_sets[0])
+        return PreparedModel(self.frozen, precision, self.device, self._exact.state, eager)
 
     def expected(self, input_set: InputSet) -> dict[str, Expected]:
-        if input_set not in self._expected:
-            start = time.process_time()
-            observed = self._first_run(input_set)
-            slow = self.device.type == "cpu" and time.process_time() - start > _WORTH_KEEPING_S
-            expected = {name: Expected(tensor) for name, tensor in observed.tensors.items()}
-            if input_set is self.frozen.input_sets[0]:
-                self._require_repeatable(expected, self._run_reference(input_set))
-            if slow:
-                self._floor_cache.enable(input_set, expected)
-            self._expected[input_set], self._outputs[input_set] = expected, list(observed.outputs)
-        return self._expected[input_set]
+        return self._answer(input_set).expected
 
     def floor(self, input_set: InputSet, precision: Precision) -> Sizes:
         large = all(e.values.numel() >= _LARGE_TENSOR for e in self.expected(input_set).values())
-        return self._spread(input_set, precision, 1.0, 1 if large else _FLOOR_RUNS)
+        # The other shapes of a range get more runs only where they would fail with one.
+        runs = 1 if large or input_set is not self.frozen.input_sets[0] else _FLOOR_RUNS
+        return self._spread(input_set, precision, Series(0, runs))
 
     def judge(self, observed: Observation, input_set: InputSet, precision: Precision) -> Verdict:
-        findings = self._findings(observed, input_set, precision)
-        limit = excess_limit(precision)
-        for runs, nearness in _EXTRA_RUNS:
-            failing = [f for f in findings if f.status == "inaccurate"]
-            if not failing or any(
-                f.error > DESTROYED or f.excess > nearness * limit for f in failing
-            ):
-                break
-            reach = self._spread(input_set, precision, limit, runs)
-            findings = [_excuse_if_reached(finding, reach[finding.name]) for finding in findings]
+        answer = self._answer(input_set)
+        findings = self._findings(observed, input_set, precision, answer)
+        if answer.sorts and Verdict(findings).status != "ok":
+            in_order = self._variant("ties", input_set, TieBreaker)
+            others = self._findings(observed, input_set, precision, in_order)
+            findings = others if Verdict(others).status == "ok" else findings
+        findings = self._give_second_chances(findings, input_set, precision)
+        status = Verdict(findings).status
+        if diagnosis := self._diagnose(Verdict(findings), observed, input_set, precision):
+            findings = [
+                replace(f, diagnosis=diagnosis) if f.status == status else f for f in findings
+            ]
         return Verdict(findings)
 
     def is_weak(self, precision: Precision) -> bool:
@@ -98,14 +107,14 @@ class Oracle:
         """Whether a call on other inputs gives the given inputs' answer instead."""
         if not self._changes:
             return False
-        given = self.frozen.input_sets[0]
+        answer = self._answer(given := self.frozen.input_sets[0])
         halved = {name: size * 0.5 for name, size in self._changes[0].items()}
-        moved, expected = self._failing(halved, precision), self.expected(given)
+        moved = self._failing(halved, precision)
         # A gradient that is exactly zero here has no floor, so a tiny move of it proves nothing.
-        if not any(name in self._outputs[given] or expected[name].size.peak for name in moved):
+        if not any(name in answer.outputs or answer.expected[name].size.peak for name in moved):
             return False
         observed = routine.observe(self.frozen.other_input_sets[0])
-        return Verdict(self._findings(observed, given, precision)).status == "ok"
+        return Verdict(self._findings(observed, given, precision, answer)).status == "ok"
 
     def within_tolerance(self, observed: Observation) -> bool | None:
         """Whether the given inputs' result meets the user's `rtol` and `atol`, if any are set."""
@@ -116,105 +125,142 @@ class Oracle:
         pairs = zip(expected, observed.tensors.values(), strict=False)
         return all(wanted.within(actual, rtol or 0.0, atol or 0.0) for wanted, actual in pairs)
 
+    def _answer(self, input_set: InputSet) -> Answer:
+        if input_set not in self._answers:
+            if input_set is not (given := self.frozen.input_sets[0]):
+                self._answer(given)
+            start = time.process_time()
+            answer = self._answers[input_set] = self._exact.answer(input_set)
+            if self.device.type == "cpu" and time.process_time() - start > _WORTH_KEEPING_S:
+                self._floor_cache.enable(input_set, answer.expected)
+        return self._answers[input_set]
+
+    def _once(self, key: tuple[Any, ...], compute: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = compute()
+        found: T = self._known[key]
+        return found
+
+    def _variant(self, key: Any, input_set: InputSet, change: Callable[[], Observer]) -> Answer:
+        """Return the reference as it is when an observer changes some of its ops."""
+        return self._once((key, input_set), lambda: self._exact.variant(input_set, change()))
+
     @cached_property
     def _changes(self) -> list[Sizes]:
         """How far the answer moves for each set of other inputs."""
-        expected = self.expected(given := self.frozen.input_sets[0])
-        return self._floor_cache.get(given, self._for_fp64, lambda: self._run_others(expected))
+        answer = self._answer(given := self.frozen.input_sets[0])
+        return self._floor_cache.get(given, self._for_fp64, lambda: self._run_others(answer))
 
-    def _run_others(self, expected: dict[str, Expected]) -> list[Sizes]:
+    def _run_others(self, answer: Answer) -> list[Sizes]:
         changes = []
         for input_set in self.frozen.other_input_sets:
             try:
-                changes.append(_distances(expected, self._run_reference(input_set)))
+                changes.append(answer.distances(self._exact.observe(input_set)))
             except Exception:  # The model has rules for its inputs that redrawing broke.
                 break
         return changes
 
-    @cached_property
-    def _reference(self) -> Forward:
-        return routine_for(Reference(self.frozen, self.device, self._for_fp64))
+    def _give_second_chances(
+        self, findings: list[Finding], input_set: InputSet, precision: Precision
+    ) -> list[Finding]:
+        limit, reach = excess_limit(precision), self.floor(input_set, precision)
+        # A cast to integers may move an output by a step, but it may not ruin it.
+        flips = not any(finding.is_unusable for finding in findings)
+        flips &= bool(self._answer(input_set).integer_casts)
+        # Only another winner of an argmax or a router can excuse a wholly different result.
+        most = math.inf if self._answer(input_set).ranks else DESTROYED
+        for number, (runs, nearness) in enumerate(_EXTRA_RUNS, start=1):
+            failing = [f for f in findings if f.status == "inaccurate"]
+            if not failing or any(
+                f.mismatch or f.error > most or f.excess > nearness * limit for f in failing
+            ):
+                break
+            more = self._spread(input_set, precision, Series(number, runs, flips))
+            reach = {name: size | more[name] for name, size in reach.items()}
+            findings = [_excuse_if_reached(finding, reach[finding.name]) for finding in findings]
+        return findings
 
-    def _first_run(self, input_set: InputSet) -> Observation:
-        try:
-            return self._run_reference(input_set)
-        except Unsupported:
-            raise
-        except Exception as error:
-            if input_set is not self.frozen.input_sets[0]:
-                raise Unsupported(
-                    f"The model fails at shape {input_set.shape} of its range "
-                    f"({summarise(error)}): narrow the range, or give one to each input that "
-                    "shares the axis."
-                ) from error
-            if self.frozen.redrawn:
-                raise Unsupported(
-                    f"The model refuses these redrawn inputs ({summarise(error)}): let it close "
-                    "over the inputs that must stay as they are."
-                ) from error
-            raise
+    def _diagnose(
+        self, verdict: Verdict, observed: Observation, input_set: InputSet, precision: Precision
+    ) -> Diagnosis | None:
+        status, answer = verdict.status, self._answer(input_set)
+        failing = [f for f in verdict.counted if f.status == status and f.expected.comparable]
+        if not failing or status not in ("inaccurate", "ill_conditioned"):
+            return None
+        if status == "ill_conditioned":
+            key = "trace", input_set, precision
+            return self._once(key, lambda: self._trace_error(failing[0], input_set, precision))
 
-    def _run_reference(self, input_set: InputSet) -> Observation:
-        with thread_count(self._threads):
-            return self._reference.observe(input_set)
-
-    def _require_repeatable(self, expected: dict[str, Expected], again: Observation) -> None:
-        # A mathematically zero gradient is all noise, so it is measured against the others.
-        largest = max((e.size.l2 for e in expected.values() if not e.discrete), default=0.0)
-        for name, size in _distances(expected, again).items():
-            scale = expected[name].size.l2 if name in again.outputs else largest
-            if size.l2 > _REPEATABLE * scale:
-                raise Unsupported(
-                    f"The model is random or keeps state: two float64 runs on one input gave a "
-                    f"different {name}, so accuracy cannot be judged. Turn off dropout and other "
-                    "live randomness, or pass the noise in as an input."
-                )
-
-    def _spread(self, input_set: InputSet, precision: Precision, gain: float, runs: int) -> Sizes:
-        """Return the largest distance of the noisy float64 runs from the reference."""
-        if (key := (input_set, precision, gain, runs)) not in self._spreads:
-            self.expected(input_set)
-            what = precision, gain, runs, self._for_fp64
-            (self._spreads[key],) = self._floor_cache.get(
-                input_set, what, lambda: [self._simulate(*key)]
+        def explains(variant: Answer) -> bool:
+            left = variant.distances(observed)
+            return any(
+                left.get(f.name, f.distance).l2 < _EXPLAINED * f.distance.l2 for f in failing
             )
-        return self._spreads[key]
 
-    def _simulate(self, input_set: InputSet, precision: Precision, gain: float, runs: int) -> Sizes:
-        expected = self.expected(input_set)
-        sizes = {name: _least_floor(e, precision) for name, e in expected.items()}
-        noisy = Simulation(self.frozen, precision, self.device, gain, runs, self._for_fp64)
-        routine = routine_for(noisy)
-        with thread_count(self._threads):
-            for _ in range(runs):
-                distances = _distances(expected, routine.observe(input_set))
-                sizes = {name: size | distances[name] for name, size in sizes.items()}
-        return sizes
+        if answer.integer_casts:
+            key = "integers", input_set, precision
+            real = self._once(key, lambda: self._exact.real_casts(input_set, precision))
+            found = first_differing_cast(answer.integer_casts, real)
+            if found and explains(self._variant(precision, input_set, lambda: CastReplay(real))):
+                return found
+        if answer.narrow_cast and explains(
+            self._variant("no casts", input_set, lambda: drop_narrow_casts)
+        ):
+            return answer.narrow_cast
+        return None
+
+    def _trace_error(
+        self, finding: Finding, input_set: InputSet, precision: Precision
+    ) -> Diagnosis | None:
+        casts = self._answer(input_set).integer_casts
+        routine = self._noisy_runs(precision).start(Series(0, 1))
+        trace = ErrorTrace(large=_EXPLAINED * min(max(finding.relative_floor, USABLE), 1.0))
+        self._exact.observe(input_set, CastReplay(casts), trace)
+        trace.compare_from_now(Locator(routine.prepared.model))
+        observe(routine, input_set, CastReplay(casts), trace)
+        return trace.found
+
+    def _spread(self, input_set: InputSet, precision: Precision, series: Series) -> Sizes:
+        answer, key = self._answer(input_set), (precision, series.number, series.runs, series.flips)
+
+        def simulate() -> list[Sizes]:
+            return [self._noisy_runs(precision).spread(input_set, answer, series)]
+
+        return self._once(
+            (input_set, *key), lambda: self._floor_cache.get(input_set, key, simulate)[0]
+        )
+
+    def _noisy_runs(self, precision: Precision) -> NoisyRuns:
+        """Keep the last simulation, except in training, where it holds a copy of the weights."""
+        noisy, self._noisy = self._noisy, None
+        if noisy is None or noisy.precision != precision:
+            noisy = NoisyRuns(self.frozen, precision, self.device, self._exact.state)
+        self._noisy = None if self.frozen.mode == "train" else noisy
+        return noisy
 
     def _findings(
-        self, observed: Observation, input_set: InputSet, precision: Precision
+        self, observed: Observation, input_set: InputSet, precision: Precision, answer: Answer
     ) -> list[Finding]:
-        expected, floor = self.expected(input_set), self.floor(input_set, precision)
-        outputs, limit = self._outputs[input_set], excess_limit(precision)
-        # Outputs match by position, so a backend may return a tuple for a dataclass.
-        actual = dict(zip(outputs, observed.outputs.values(), strict=False)) | observed.derived
+        floor, limit = self.floor(input_set, precision), excess_limit(precision)
+        expected, outputs, actual = answer.expected, answer.outputs, answer.matched(observed)
         peaks = {
             kind: max(
                 (e.size.peak for n, e in expected.items() if (n in outputs) == kind), default=0
             )
             for kind in (True, False)
         }
-        findings = []
+        findings, buffers = [], set(self._exact.state.names)
         for name, wanted in expected.items():
             tensor, is_output = actual.get(name), name in outputs
             distance, nonfinite = wanted.distance(tensor)
             finding = Finding(name, is_output, wanted, distance, floor[name], limit, nonfinite)
-            mismatch = ""
             if is_output and (count := len(observed.outputs)) != len(outputs):
-                mismatch = f"is one of {len(outputs)} outputs, but {count} came back"
-            elif tensor is not None:
+                text = f"is one of {len(outputs)} outputs, but {count} came back"
+                mismatch: Mismatch | None = Mismatch("count", text)
+            else:
                 mismatch = _mismatch(finding, tensor)
-            findings.append(replace(finding, mismatch=mismatch, peer_peak=peaks[is_output]))
+            peak, is_state = peaks[is_output], name in buffers
+            findings.append(replace(finding, mismatch=mismatch, peer_peak=peak, is_state=is_state))
         return findings
 
     def _failing(self, distances: Sizes, precision: Precision) -> set[str]:
@@ -228,38 +274,31 @@ class Oracle:
         return {finding.name for finding in findings if finding.status == "inaccurate"}
 
 
-def _mismatch(finding: Finding, actual: torch.Tensor) -> str:
+def _mismatch(finding: Finding, actual: torch.Tensor | None) -> Mismatch | None:
     """Say why the values cannot be compared, if they cannot."""
+    if actual is None:
+        return Mismatch("missing", "is missing")
     wanted = finding.expected.values
     # An infinite floor means that rounding alone changes the shape or the mask.
     unexplained = finding.floor.l2 < finding.distance.l2 == math.inf
     if unexplained and actual.shape != wanted.shape:
-        return f"has shape {tuple(actual.shape)}, not {tuple(wanted.shape)}"
+        return Mismatch("shape", f"has shape {tuple(actual.shape)}, not {tuple(wanted.shape)}")
     if (kind := dtype_kind(wanted.dtype)) != dtype_kind(actual.dtype):
-        return f"has dtype {str(actual.dtype).removeprefix('torch.')}, but the model's is {kind}"
-    return "has ordinary values or NaN where the reference is masked" if unexplained else ""
-
-
-def _distances(expected: dict[str, Expected], observed: Observation) -> Sizes:
-    tensors = observed.tensors
-    return {name: e.distance(tensors.get(name))[0] for name, e in expected.items()}
+        dtype = str(actual.dtype).removeprefix("torch.")
+        return Mismatch("dtype", f"has dtype {dtype}, but the model's is {kind}")
+    if unexplained:
+        return Mismatch("mask", "has ordinary values or NaN where the reference is masked")
+    return None
 
 
 def _is_change(sizes: Sizes) -> bool:
     return any(size.peak > 0 for size in sizes.values())
 
 
-def _least_floor(expected: Expected, precision: Precision) -> Size:
-    """Return the error of storing the exact answer: one rounding, and more on underflow."""
-    if expected.discrete:
-        return Size(0.0, 0.0)
-    stored = expected.rounding(lambda values: rounded(values, precision.storage))
-    return stored | expected.size * precision.unit_roundoff
-
-
 def _excuse_if_reached(finding: Finding, reach: Size) -> Finding:
     if finding.status != "inaccurate":
         return finding
-    if finding.distance.multiple_of(finding.floor * finding.limit | reach) > 1:
+    allowed = reach if finding.error > DESTROYED else finding.floor * finding.limit | reach
+    if finding.distance.multiple_of(allowed) > 1:
         return finding
     return replace(finding, excused=True)

@@ -1,21 +1,24 @@
 """A private copy of a case in one precision: for real, or simulated in float64."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from toolkit.backends.contract import Program
-from toolkit.base.precisions import FP64, Precision
+from toolkit.base.precisions import FP32, FP64, Precision
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.cases.snapshot import Loaded
 from toolkit.judge.chunks import chunks
-from toolkit.judge.noise import Float64, Rounding, in_float64, widened
+from toolkit.judge.noise import Rounding, rounded
+from toolkit.judge.shadow import Float64, Memory, Shadow, is_borrowed, unwrapped
+from toolkit.judge.state import STATELESS, Attributes, State
 from toolkit.model import trees
-from toolkit.precision.cast import dtype_of, stored_dtype
+from toolkit.precision.cast import stored_dtype
 from toolkit.precision.recipes import prepare, recipe_for
-from toolkit.precision.tf32 import tf32_flags
+from toolkit.precision.tf32 import tf32_flags, tf32_in_force
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -23,8 +26,17 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class PreparedModel:
     """A copy of the case with the precision's recipe applied."""
 
-    def __init__(self, frozen: FrozenCase, precision: Precision, device: torch.device) -> None:
-        self.frozen, self.precision, self.device = frozen, precision, device
+    def __init__(
+        self,
+        frozen: FrozenCase,
+        precision: Precision,
+        device: torch.device,
+        state: State = STATELESS,
+        shares_weights: bool = False,
+    ) -> None:
+        """With `shares_weights`, a parameter that needs no cast is the case's own, not a copy."""
+        self.frozen, self.precision, self.device, self.state = frozen, precision, device, state
+        self._shares_weights = shares_weights
         self._recipe = recipe_for(precision)
         loaded = self._load()
         self._given, self._inputs = loaded.weights, loaded.inputs
@@ -34,18 +46,21 @@ class PreparedModel:
         self.weights = copy.weights
         if frozen.mode == "forward":
             self.model.eval()
-        for module in self.model.modules():
-            if isinstance(module, torch.nn.RNNBase):
-                module.flatten_parameters()  # Or cuDNN would pack the weights on every call.
+        self._pack_recurrent_weights()
         for scheme in self.schemes:
             scheme.device_type = device.type
         self.module = self._wrap(self.model)
         self._places = {id(weight): index for index, weight in enumerate(self.weights)}
         self.parameters = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self._attributes = Attributes(self.model) if state.is_kept else None
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
         """Copy `tensor` to the device, as that dtype holds it."""
         return tensor.to(self.device, stored_dtype(tensor.dtype, dtype_name), copy=True)
+
+    def values(self, tensor: Tensor) -> Tensor:
+        """Return the numbers in a tensor that this model made."""
+        return tensor.detach()
 
     def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
         """The context in which the model's ops run."""
@@ -76,20 +91,35 @@ class PreparedModel:
 
     @torch.no_grad()
     def reset(self) -> None:
-        """Undo what earlier calls did to buffers, and what training did to parameters."""
-        training = self.frozen.mode == "train"
+        """Undo what earlier calls did to the model's state, and training to its parameters."""
+        if self._attributes:
+            self._attributes.restore()
         for index, weight in enumerate(self.weights):
-            if training or not isinstance(weight, torch.nn.Parameter):
+            if not self._is_constant(index):
                 first = self._first_value(index)
                 if weight.shape == first.shape:
                     weight.copy_(first)
+                elif self._attributes:
+                    weight.data = first
 
     def _load(self) -> Loaded:
         """Load the case afresh, so that no two copies share a generator or a cache."""
         return self.frozen.snapshot.load()
 
     def _first_value(self, index: int) -> Tensor:
-        return self.hold(self._given[index].original, self._storage(index))
+        original, storage = self._given[index].original, self._storage(index)
+        if self._shares_weights and self._is_constant(index):
+            return original.to(self.device, stored_dtype(original.dtype, storage))
+        return self.hold(original, storage)
+
+    def _is_constant(self, index: int) -> bool:
+        changing = self.frozen.mode == "train" or self.state.writes_parameters
+        return isinstance(self._given[index].tensor, torch.nn.Parameter) and not changing
+
+    def _pack_recurrent_weights(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.RNNBase):
+                module.flatten_parameters()  # Or cuDNN would pack the weights on every call.
 
     def _storage(self, index: int) -> str:
         return self._recipe.storage(self._given[index])
@@ -105,71 +135,86 @@ class PreparedModel:
 class Reference(PreparedModel):
     """The case in float64, on the original inputs and weights.
 
-    It is the same for every precision but fp64, which keeps float64's own `finfo` constants.
-    """
-
-    _nominal = FP64
-
-    def __init__(self, frozen: FrozenCase, device: torch.device, for_fp64: bool = False) -> None:
-        self._float32_constants = not for_fp64
-        super().__init__(frozen, self._nominal, device)
-        for scheme in self.schemes:
-            scheme.use(None)
-
-    def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
-        return tensor.to(self.device, widened(tensor.dtype), copy=True)
-
-    def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
-        return in_float64(Float64(), self._float32_constants)
-
-    def _wrap(self, module: torch.nn.Module) -> torch.nn.Module:
-        return module
-
-
-class Simulation(Reference):
-    """The case in float64, with the precision's rounding as noise, `gain` times too large.
-
-    Each `series` has noise of its own.
+    The model sees float32, so this is the same for every precision but fp64, where it sees float64.
     """
 
     def __init__(
         self,
         frozen: FrozenCase,
-        precision: Precision,
         device: torch.device,
-        gain: float,
-        series: int,
-        for_fp64: bool,
+        for_fp64: bool = False,
+        state: State = STATELESS,
     ) -> None:
-        self._nominal = precision
-        super().__init__(frozen, device, for_fp64)
-        self._gain = gain
-        seed = frozen.generator(2 + series).initial_seed()
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self.mode = Float64()
+        super().__init__(frozen, FP64 if for_fp64 else FP32, device, state)
 
     def hold(self, tensor: Tensor, dtype_name: str) -> Tensor:
-        held = super().hold(tensor, dtype_name)
-        if held.layout != torch.strided:
-            return rounded(held, dtype_name)
-        for (part,) in chunks(held.detach()):
-            part.copy_(rounded(part, dtype_name))
-        return held
+        dtype = stored_dtype(tensor.dtype, dtype_name)
+        values = tensor.to(self.device, self.mode.wide(dtype), copy=True)
+        return self.mode.wrap(self.round(values, dtype), dtype)
+
+    def round(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Round wide values, in place if it can, as storing them in `dtype` does in this run."""
+        return values
+
+    def values(self, tensor: Tensor) -> Tensor:
+        return self.mode.read(tensor.detach())
 
     def arithmetic(self, backward: bool = False) -> contextlib.AbstractContextManager[Any]:
+        return self.mode.active(self.device)
+
+    def changed_weights(self) -> list[Tensor]:
+        """Return the weights that calls have changed in place."""
+        return [
+            weight
+            for weight, given in zip(self.weights, self._given, strict=True)
+            if not is_borrowed(weight) and not same_values(unwrapped(weight), given.original)
+        ]
+
+    def _first_value(self, index: int) -> Tensor:
+        """Parameters are not copied: each op widens those that it reads."""
+        original = self._given[index].original
+        dense = original.is_floating_point() and original.layout == torch.strided
+        if not dense or not self._is_constant(index):
+            return super()._first_value(index)
+        dtype = stored_dtype(original.dtype, self._storage(index))
+        return Shadow(original.to(self.device), dtype, Memory(borrowed=True))
+
+    def _pack_recurrent_weights(self) -> None:
+        """cuDNN does not run here."""
+
+
+class Simulation(Reference):
+    """The case with the precision's real dtypes and casts, and its rounding as noise."""
+
+    mode: Rounding
+
+    def __init__(
+        self, frozen: FrozenCase, precision: Precision, device: torch.device, state: State
+    ) -> None:
+        self.mode = Rounding(precision, tf32_in_force(precision, device))
+        PreparedModel.__init__(self, frozen, precision, device, state)
+
+    def round(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        if values.layout != torch.strided or values.dtype == dtype:
+            return values
+        for (part,) in chunks(values):
+            part.copy_(rounded(part, dtype))
+        return values
+
+    @contextlib.contextmanager
+    def arithmetic(self, backward: bool = False) -> Iterator[None]:
         # Unscaled float16 gradients underflow in any correct kernel. Elsewhere, leaving the
         # type's range is a failure of the precision and is reported as one.
-        unscaled = backward and self.frozen.mode == "backward"
-        underflow = unscaled and self.precision.compute == "float16"
-        noise = Rounding(self.precision, self._gain, self._generator, underflow)
-        for scheme in self.schemes if self.precision.is_16_bit else ():
-            scheme.use(self.precision)
-            scheme.simulator = noise
-        return in_float64(noise, self._float32_constants)
+        self.mode.underflow = backward and self.frozen.mode == "backward"
+        with tf32_flags(FP32), self.mode.active(self.device):
+            yield
 
 
-def rounded(tensor: Tensor, dtype_name: str) -> Tensor:
-    """Round float64 values to a dtype. Values that would overflow stay as they are."""
-    if not tensor.is_floating_point():
-        return tensor
-    narrow = tensor.to(dtype_of(dtype_name)).to(tensor.dtype)
-    return torch.where(narrow.isinf(), tensor, narrow)
+def same_values(tensor: Tensor, other: Tensor) -> bool:
+    """Compare two tensors of any dtypes, taking NaN as equal to NaN."""
+    if tensor.shape != other.shape:
+        return False
+    new = tensor.detach().to_dense()
+    old = other.detach().to_dense().to(new.device)
+    return torch.equal(new, old) or bool(((new == old) | (new.isnan() & old.isnan())).all())

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from toolkit.backends.contract import Compiled, Unsupported
 from toolkit.cases.frozen import InputSet
-from toolkit.judge.modes import Forward, Observation, TrainingStep
-from toolkit.judge.noise import widened
+from toolkit.judge.modes import Forward, Observation, TrainingStep, take_gradients
 from toolkit.judge.prepared import Arguments, PreparedModel, Reference
+from toolkit.judge.shadow import unwrapped, widened
 from toolkit.model import trees
 from toolkit.timing.first_call import Watch
 
@@ -63,19 +63,25 @@ class Training(Forward):
         found: dict[str, Tensor] = {}
         (*steps, final), scale = self._steps(), self._scale
         for step in steps:
-            before = [_wide_copy(master) for master in self._masters]
+            before = [self._wide_copy(master) for master in self._masters]
             with watch() if step is steps[0] else contextlib.nullcontext():
                 loss, grads = self._step(arguments, self.prepared.arithmetic)
             found[step.loss] = loss.detach().clone()
             if self._scale != scale:
                 return found, {}
             for index, (grad, master) in enumerate(zip(grads, self._masters, strict=True)):
-                found[step.grads[index]] = _wide_copy(grad) / scale
-                found[step.updates[index]] = _wide_copy(master) - before[index]
+                found[step.grads[index]] = self._wide_copy(grad) / scale
+                found[step.updates[index]] = self._wide_copy(master) - before[index]
             arguments = self._fresh(self._input_set)
         with self.prepared.arithmetic():
             found[final.loss] = self._loss(arguments)
         return {steps[0].loss: found.pop(steps[0].loss)}, found
+
+    def _call_again(self, input_set: InputSet) -> dict[str, Tensor]:
+        return {}  # Each step is a call.
+
+    def _wide_copy(self, tensor: Tensor) -> Tensor:
+        return self.prepared.values(tensor).to(widened(tensor.dtype), copy=True)
 
     def _bind(self, arguments: Arguments) -> Callable[[], object]:
         return lambda: self._step(arguments, contextlib.nullcontext)
@@ -101,11 +107,11 @@ class Training(Forward):
         with arithmetic():
             loss = self._loss(arguments)
             scaled = loss * self._scale if self._scaled else loss
-            if loss.requires_grad:
-                grads = torch.autograd.grad(scaled, self._parameters, materialize_grads=True)
-            else:
-                grads = tuple(torch.zeros_like(parameter) for parameter in self._parameters)
-            grads = tuple(grad.to_dense() for grad in grads)
+            found = take_gradients([scaled] if loss.requires_grad else [], None, self._parameters)
+            grads = tuple(
+                torch.zeros_like(parameter) if grad is None else grad.to_dense()
+                for parameter, grad in zip(self._parameters, found, strict=True)
+            )
         if self._scale > 1 and not torch.stack([grad.isfinite().all() for grad in grads]).all():
             self._scale /= 2
         else:
@@ -116,13 +122,8 @@ class Training(Forward):
     def update(self, grads: tuple[Tensor, ...]) -> None:
         prepared, rate = self.prepared, self.prepared.frozen.settings.lr / self._scale
         for parameter, master, grad in zip(self._parameters, self._masters, grads, strict=True):
-            if self._simulated:
-                # `hold` really rounds the step, except in float64, which needs simulated noise.
-                exact = prepared.precision.master != "float64"
-                with contextlib.nullcontext() if exact else prepared.arithmetic():
-                    stepped = master - rate * grad
-                master.copy_(prepared.hold(stepped, prepared.precision.master))
-                parameter.copy_(prepared.hold(master, prepared.storage_of(parameter)))
+            if isinstance(prepared, Reference):
+                _simulate_update(prepared, parameter, master, rate * prepared.values(grad))
                 continue
             if master.dtype == torch.float16:  # The rate over the scale is below float16's range.
                 grad = grad.float()
@@ -132,7 +133,7 @@ class Training(Forward):
 
     def _loss(self, arguments: Arguments) -> Tensor:
         result = self.run(*arguments[0], **arguments[1])
-        if self.prepared.precision.is_16_bit and not self._simulated:
+        if self.prepared.precision.is_16_bit:
             # As in AMP, the loss is taken in float32, where the user's targets are too.
             result = trees.map_tensors(lambda t: t.float() if t.is_floating_point() else t, result)
         loss = (self.prepared.loss or _mean_of_first_output)(result)
@@ -141,8 +142,15 @@ class Training(Forward):
         return loss
 
 
-def _wide_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(widened(tensor.dtype), copy=True)
+def _simulate_update(prepared: Reference, parameter: Tensor, master: Tensor, step: Tensor) -> None:
+    """The new weights are really rounded, except in float64, which needs simulated noise."""
+    if master.dtype in (torch.float64, torch.complex128):
+        with prepared.arithmetic():
+            master.sub_(step)
+    else:
+        prepared.round(unwrapped(master).sub_(step), master.dtype)
+    if master is not parameter:
+        prepared.round(unwrapped(parameter).copy_(unwrapped(master)), parameter.dtype)
 
 
 def _mean_of_first_output(result: Any) -> Tensor:

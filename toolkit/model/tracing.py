@@ -1,5 +1,6 @@
 """What eager PyTorch really runs: its ops, their dtypes and the work that they do."""
 
+import contextlib
 import math
 import re
 from collections import Counter
@@ -12,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from toolkit.model import trees
+from toolkit.model.control_flow import plain_control_flow, run_higher_order
 
-__all__ = ["TorchDispatchMode", "Trace", "computes", "op_name"]
+__all__ = ["TorchDispatchMode", "Trace", "computes", "op_name", "written_arguments"]
 
 # Ops that only make, move or select values, and so never round.
 _EXACT = frozenset(
@@ -44,6 +46,12 @@ def op_name(op: Any) -> str:
     return str(op.overloadpacket.__name__).rstrip("_")
 
 
+def written_arguments(op: Any) -> int:
+    """Return 1 for an in-place op, whose first argument must not be replaced, and else 0."""
+    first = op._schema.arguments[0].alias_info if op._schema.arguments else None
+    return int(first is not None and first.is_write)
+
+
 def computes(op: Any) -> bool:
     """Whether an op does arithmetic, as opposed to making, moving or selecting values."""
     name = op_name(op)
@@ -54,8 +62,11 @@ def computes(op: Any) -> bool:
 class Trace(TorchDispatchMode):
     """Records the ops run under it, below autocast and autograd."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
+        self._exits = contextlib.ExitStack()
         self.kernels: Counter[str] = Counter()
         self.computed: list[tuple[str, torch.dtype]] = []
         """The ops that did floating-point arithmetic, in order, with their results' dtypes."""
@@ -65,12 +76,22 @@ class Trace(TorchDispatchMode):
         self._read: dict[int, int] = {}
         self._made: set[int] = set()
 
+    def __enter__(self) -> "Trace":
+        self._exits.enter_context(plain_control_flow())
+        return super().__enter__()  # type: ignore[no-any-return, no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with self._exits:
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+
     @property
     def bytes_read_from_outside(self) -> int:
         """The inputs and weights that were read, each counted once."""
         return sum(self._read.values())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return run_higher_order(op, args, kwargs or {})
         result = op(*args, **(kwargs or {}))
         operands, results = _dense((args, kwargs)), _dense(result)
         if op.is_view or not results:

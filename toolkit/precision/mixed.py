@@ -62,8 +62,6 @@ class Scheme:
     ) -> None:
         self.kept, self.device_type, self.wide = frozenset(kept), device_type, wide
         self.originals = Originals()
-        self.simulator: Any = None
-        """Stands in for `region` and `convert` in a float64 run."""
         self.use(precision)
 
     def use(self, precision: Precision | None) -> None:
@@ -77,14 +75,9 @@ class Scheme:
                 self.low = None  # Autocast narrows what it wants to by itself.
 
     def region(self, wide: bool, device_type: str) -> Any:
-        if self.simulator is not None:
-            return self.simulator.region(wide, device_type)
         if self.autocast is None:
             return contextlib.nullcontext()
         return torch.autocast(device_type, self.autocast, enabled=not wide)
-
-    def convert(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype) if self.simulator is None else self.simulator.convert(tensor, dtype)
 
 
 @dataclass(frozen=True)
@@ -173,7 +166,7 @@ class Boundary:
                 return tensor  # A result may need all of float32's range.
             if port in casts.masks:
                 tensor = tensor.clamp_min(max(torch.finfo(t).min for t in (dtype, tensor.dtype)))
-            return scheme.convert(tensor, dtype)
+            return tensor.to(dtype)
 
         apply = trees.map_tensors if port in casts.objects else trees.replace_tensors
         return apply(convert, value)

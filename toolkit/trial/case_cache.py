@@ -8,7 +8,6 @@ from toolkit.base.precisions import FP32, FP64, Precision
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.modes import Forward
 from toolkit.judge.oracle import Oracle, routine_for
-from toolkit.judge.prepared import PreparedModel
 from toolkit.timing.race import Rival
 from toolkit.trial.eager_run import EagerRun, measure_eagerly, trace_eagerly
 from toolkit.trial.health import is_machine_fault
@@ -33,14 +32,14 @@ class CaseCache:
         run = self._eager.get(precision)
         try:
             if precision not in self._eager_raises | self._eager_kills:
-                run = run or trace_eagerly(self.frozen, precision, self.device)
+                run = run or trace_eagerly(self.oracle(precision), precision)
                 if with_errors and run.errors is None:
                     run = measure_eagerly(run, self.oracle(precision), precision)
         except Exception as error:  # The eager trial's own row reports it.
             if is_machine_fault(error, self.device):
                 raise
             self._eager_raises.add(precision)
-        return self.keep_eager(precision, run or EagerRun(precision))
+        return self.keep_eager(precision, run or EagerRun())
 
     def keep_eager(self, precision: Precision, run: EagerRun) -> EagerRun:
         self._eager[precision] = run
@@ -54,7 +53,7 @@ class CaseCache:
         """Eager fp32, or None if the model cannot run that way."""
         if FP32 in self._eager_kills:
             return None
-        routine = routine_for(PreparedModel(self.frozen, FP32, self.device))
+        routine = routine_for(self.oracle(FP32).prepare(FP32, eager=True))
         try:
             routine.observe(self.frozen.input_sets[0])
         except Exception as error:

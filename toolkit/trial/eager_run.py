@@ -6,25 +6,20 @@ from typing import Self
 
 import torch
 
-from toolkit.base.precisions import FP32, FP64, Precision
-from toolkit.cases.frozen import FrozenCase
+from toolkit.base.precisions import FP64, Precision
 from toolkit.judge.accuracy import ratio
 from toolkit.judge.modes import Observation
 from toolkit.judge.oracle import Oracle, routine_for
-from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
 from toolkit.model.tracing import Trace
 from toolkit.precision.cast import dtype_of
 from toolkit.precision.tf32 import tf32_in_force
 
-_NARROW = {torch.float16, torch.bfloat16}
 _PRODUCTS = re.compile(r"mm$|mv$|convolution|attention|rnn|transformer")
 
 
 @dataclass(frozen=True)
 class EagerRun:
-    judged_as: Precision
-    """The precision whose floor applies."""
     errors: dict[tuple[str, str], float] | None = None
     """Each tensor's error, by input set label and tensor name. None until eager has run."""
     output_dtypes: tuple[torch.dtype, ...] = ()
@@ -32,8 +27,6 @@ class EagerRun:
     flops: int | None = None
     bytes: int | None = None
     emulated: str = ""
-    hint: str = ""
-    """A likely cause to report if the trial is inaccurate."""
     ends_in_matmul: bool = False
 
     def with_results(self, first: Observation, errors: dict[tuple[str, str], float]) -> Self:
@@ -44,7 +37,7 @@ class EagerRun:
 
 def measure_eagerly(run: EagerRun, oracle: Oracle, precision: Precision) -> EagerRun:
     """Add eager's errors. This is needed only if no trial of plain eager has found them."""
-    routine = routine_for(PreparedModel(oracle.frozen, precision, oracle.device))
+    routine = routine_for(oracle.prepare(precision, eager=True))
     errors = {}
     for input_set in reversed(oracle.frozen.input_sets):
         observed = routine.observe(input_set)
@@ -55,8 +48,8 @@ def measure_eagerly(run: EagerRun, oracle: Oracle, precision: Precision) -> Eage
     return run.with_results(observed, errors)
 
 
-def trace_eagerly(frozen: FrozenCase, precision: Precision, device: torch.device) -> EagerRun:
-    routine = routine_for(PreparedModel(frozen, precision, device))
+def trace_eagerly(oracle: Oracle, precision: Precision) -> EagerRun:
+    frozen, routine = oracle.frozen, routine_for(oracle.prepare(precision, eager=True))
     if frozen.mode != "forward":  # The first pass draws the upstream gradient, or finds the scale.
         routine.observe(frozen.input_sets[0])
     work = routine.work(frozen.input_sets[0], once=True)
@@ -64,20 +57,16 @@ def trace_eagerly(frozen: FrozenCase, precision: Precision, device: torch.device
         call = work.next_call()
         with Trace() as trace:
             result = call()
-    # In fp64 alone, a model's `.float()` narrows, so float32's floor applies.
     narrowed = precision == FP64 and torch.float32 in trace.dtypes
-    cast_down = precision.bits >= FP32.bits and trace.dtypes & _NARROW
     last = [name for name, _ in trace.computed[-2:]]
     return EagerRun(
-        judged_as=FP32 if narrowed else precision,
         flops=trace.flops,
         bytes=trace.bytes_read_from_outside + sum(t.nbytes for t in trees.flatten(result)[0]),
         emulated=(
-            "The model computes in float32 inside, so it is judged as fp32."
+            "The model computes in float32 inside, and the floor allows for that."
             if narrowed
-            else _emulation(trace, precision, device)
+            else _emulation(trace, precision, oracle.device)
         ),
-        hint="The model casts to 16 bits inside, which counts as error." if cast_down else "",
         ends_in_matmul=last[-1:] in (["mm"], ["addmm"]) or last == ["mm", "add"],
     )
 

@@ -12,8 +12,9 @@ from toolkit.trial.records import Failure
 from toolkit.trial.reference import ModelError
 
 _BY_STAGE = {
-    "reference": "The float64 reference run failed ({}): check that the model runs in float64.",
-    "floor": "The model fails under float64 rounding noise ({}): loosen its exact checks.",
+    "reference": "The float64 reference run failed ({}): check that the model runs in float64 "
+    "and accepts float32 inputs.",
+    "floor": "The model fails under simulated rounding ({}): loosen its exact checks.",
     "compile": "Compiling failed ({}): try another backend or other options.",
     "inspect": "Inspecting what ran failed ({}): try another backend or other options.",
 }

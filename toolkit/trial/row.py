@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from toolkit.backends.contract import Evidence
+from toolkit.base.precisions import Precision
 from toolkit.base.rows import Cause, Outcome, Record, worst_status
 from toolkit.cases.frozen import InputSet
 from toolkit.judge.accuracy import Verdict
@@ -75,8 +76,12 @@ def _cause(trial: Finished, status: str) -> Cause | None:
     wrong = [f for f in _combined(trial.judgement.checks).findings if f.status == status]
     if not wrong:  # The first results were right, and a later one was not.
         return Cause("stale")
-    kind = "output" if wrong[0].is_output else "derived"
-    return Cause("mismatch" if any(f.mismatch for f in wrong) else "values", kind)
+    first = next((finding for finding in wrong if finding.mismatch or finding.is_state), wrong[0])
+    tensor = "output" if first.is_output else "buffer" if first.is_state else "derived"
+    if first.mismatch:
+        return Cause("mismatch", tensor, detail=first.mismatch.kind)
+    reason = first.diagnosis.kind if first.diagnosis else ""
+    return Cause("values", tensor, detail="lost nan" if first.loses_nonfinite else reason)
 
 
 def _failure_columns(failed: Failure) -> Record:
@@ -181,7 +186,7 @@ def _error_vs_eager(judgement: Judgement, error: float | None) -> float | None:
     if errors is None or error is None:
         return None
     pairs = [(c.input_set, finding) for c in judgement.checks for finding in c.verdict.findings]
-    judged = [pair for pair in pairs if pair[1].status != "ill_conditioned"] or pairs
+    judged = [pair for pair in pairs if pair[1].is_judged] or pairs
     eager = max(errors[input_set.label, finding.name] for input_set, finding in judged)
     if not math.isfinite(eager) or not math.isfinite(error):
         return None
@@ -208,8 +213,7 @@ def _notes(
     judgement = trial.judgement
     eager, first, given = judgement.eager, judgement.first, judgement.checks[0].input_set
     return [
-        _explanation(judgement, verdict),
-        eager.hint if verdict.status == "inaccurate" else "",
+        _explanation(judgement, verdict, known.precision),
         _STALE if judgement.stale else "",
         _training_hint(judgement) if first.steps and status != "ok" else "",
         _LOST_WRITE if eager.mutates_inputs and not first.mutates_inputs else "",
@@ -220,8 +224,7 @@ def _notes(
     ]
 
 
-def _explanation(judgement: Judgement, verdict: Verdict) -> str:
-    precision = judgement.eager.judged_as
+def _explanation(judgement: Judgement, verdict: Verdict, precision: Precision) -> str:
     if verdict.status != _combined(judgement.checks).status:
         return f"The result changed during timing: {verdict.explanation(precision)}"
     given, *others = judgement.checks
@@ -292,7 +295,7 @@ def _steps(observed: Observation, verdict: Verdict) -> list[Record]:
     findings, tensors = {finding.name: finding for finding in verdict.findings}, observed.tensors
 
     def worst(names: Sequence[str]) -> float | None:
-        judged = (findings[name] for name in names if findings[name].status != "ill_conditioned")
+        judged = (findings[name] for name in names if findings[name].is_judged)
         return max((finding.error for finding in judged), default=None)
 
     return [

@@ -15,7 +15,6 @@ from toolkit.base.rows import Outcome
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.modes import Forward, Observation
 from toolkit.judge.oracle import Oracle, routine_for
-from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.residuals import residual_records
 from toolkit.precision.tf32 import tf32_in_force
 from toolkit.timing.device_time import device_time
@@ -104,7 +103,7 @@ def _run_trial(trial: _Trial, timed: bool, provisional: Callable[[Outcome], None
     known = _start(trial)
     try:
         known = replace(known, eager=_prepare(trial))
-        known = replace(known, weak_check=_find_floor(trial, known.eager))
+        known = replace(known, weak_check=_find_floor(trial))
         build = _compile(trial)
         if build.routine is None:
             return make_outcome(known, BuiltOnly(build, build.compiled.inspect(lambda: None)))
@@ -124,7 +123,7 @@ def _run_trial(trial: _Trial, timed: bool, provisional: Callable[[Outcome], None
 def _start(trial: _Trial) -> Preparation:
     precision, device = trial.precision, trial.case.device
     tf32 = tf32_in_force(precision, device)
-    return Preparation(precision, device.type == "cuda", tf32, EagerRun(precision))
+    return Preparation(precision, device.type == "cuda", tf32, EagerRun())
 
 
 def _prepare(trial: _Trial) -> EagerRun:
@@ -136,15 +135,15 @@ def _prepare(trial: _Trial) -> EagerRun:
     return trial.case.eager(trial.precision, with_errors=not trial.backend.is_baseline)
 
 
-def _find_floor(trial: _Trial, eager: EagerRun) -> bool:
+def _find_floor(trial: _Trial) -> bool:
     """Simulate the precision's rounding. Return whether a wrong answer would pass the floor."""
     trial.enter("floor")
-    return trial.oracle.is_weak(eager.judged_as)
+    return trial.oracle.is_weak(trial.precision)
 
 
 def _compile(trial: _Trial) -> Build:
     trial.enter("compile")
-    prepared = PreparedModel(trial.case.frozen, trial.precision, trial.case.device)
+    prepared = trial.oracle.prepare(trial.precision, eager=trial.backend.is_baseline)
     program = prepared.program()
     with torch.set_grad_enabled(program.needs_grad), prepared.arithmetic():
         start = time.perf_counter()
@@ -161,14 +160,14 @@ def _judge(trial: _Trial, routine: Forward, eager: EagerRun) -> Judgement:
     case, given = trial.case, trial.given
     trial.enter("run")
     first, cost = measure_call(case.device, functools.partial(routine.observe, given))
-    checks = [_compare(trial, first, given, eager, earlier=())]
+    checks = [_compare(trial, first, given, earlier=())]
     for input_set in case.frozen.input_sets[1:]:
-        checks.append(_run_and_compare(trial, routine, input_set, eager, checks))
+        checks.append(_run_and_compare(trial, routine, input_set, checks))
     if trial.backend.is_baseline:
         errors = {(c.input_set.label, f.name): f.error for c in checks for f in c.verdict.findings}
         eager = case.keep_eager(trial.precision, eager.with_results(first, errors))
     trial.enter("run")
-    stale = trial.oracle.is_stale(routine, eager.judged_as)
+    stale = trial.oracle.is_stale(routine, trial.precision)
     return Judgement(first, cost, tuple(checks), eager, stale, trial.oracle.within_tolerance(first))
 
 
@@ -184,7 +183,7 @@ def _inspect(
 
     A compiler can give up, or a buffer can go bad, long after the first call.
     """
-    recheck = _run_and_compare(trial, routine, trial.given, judgement.eager, judgement.checks)
+    recheck = _run_and_compare(trial, routine, trial.given, judgement.checks)
     trial.enter("inspect")
     try:
         work = routine.work(trial.given, once=True)
@@ -209,21 +208,20 @@ def _profile(trial: _Trial, routine: Forward, eager: EagerRun, timing: Timing) -
 
 
 def _run_and_compare(
-    trial: _Trial, routine: Forward, input_set: InputSet, eager: EagerRun, earlier: Sequence[Check]
+    trial: _Trial, routine: Forward, input_set: InputSet, earlier: Sequence[Check]
 ) -> Check:
     trial.enter("run")
-    return _compare(trial, routine.observe(input_set), input_set, eager, earlier)
+    return _compare(trial, routine.observe(input_set), input_set, earlier)
 
 
 def _compare(
     trial: _Trial,
     observed: Observation,
     input_set: InputSet,
-    eager: EagerRun,
     earlier: Sequence[Check],
 ) -> Check:
     trial.enter("floor")
-    verdict = trial.oracle.judge(observed, input_set, eager.judged_as)
+    verdict = trial.oracle.judge(observed, input_set, trial.precision)
     # The residuals show the first call that fails, or else the first call.
     all_ok = all(check.verdict.status == "ok" for check in earlier)
     residuals = None

@@ -24,6 +24,7 @@ from toolkit.diagnose.scanning.backend_scripts import EAGER_SCRIPT, SCRIPTS
 from toolkit.diagnose.scanning.model_source import ModelSource, data_source
 from toolkit.diagnose.scanning.signature import NEEDS_A_SWEEP, Signature
 from toolkit.judge.accuracy import DESTROYED, ILL_CONDITIONED, excess_limit
+from toolkit.judge.modes import upstream_gradient
 from toolkit.model import trees
 
 _STANDARD_MODULES = ("base64", "copy", "functools", "os", "struct", "sys")
@@ -82,8 +83,7 @@ def case_file_text(case: Case, outcome: Outcome, backend: Backend, precision: Pr
         frozen = FrozenCase.of(case, Settings(mode=mode))
         for index, output in enumerate(outputs.values()):
             if output.requires_grad:
-                generator = frozen.generator(1000 + index)  # `Backward` draws it in the same way.
-                tensors[f"upstream {index}"] = torch.randn(output.shape, generator=generator)
+                tensors[f"upstream {index}"] = upstream_gradient(frozen, index, output)
     script = SCRIPTS.get(type(backend), EAGER_SCRIPT)
     settings = _training(outcome) if mode == "train" else {}
     main = _MAIN.format(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from toolkit.backends.registry import cache_environment
 from toolkit.base.rows import FAILURES, Cause, Outcome
-from toolkit.diagnose.sources import BUILT_IN_MODELS
+from toolkit.model.sources import BUILT_IN_MODELS
 
 NEEDS_A_SWEEP = "Run with python, the file calls the backend once, so only a sweep shows this."
 
@@ -59,6 +59,8 @@ class Signature:
                 return "a result that depends on earlier calls"
             case Cause("mismatch"):
                 return "the result's shape or dtype"
+            case Cause("values", "buffer"):
+                return "a buffer"
             case Cause("values", tensor):
                 return "an output" if tensor == "output" else "a gradient or an update"
         return f"in the {self.stage} stage"

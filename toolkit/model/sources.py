@@ -10,13 +10,11 @@ from typing import NamedTuple
 
 import torch
 
-import toolkit
-
-_PACKAGE = Path(toolkit.__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{_PACKAGE}/")
 BUILT_IN_MODELS = (f"{_PACKAGE / 'ops'}/", f"{_PACKAGE / 'cases' / 'families'}/")
 _LAYERS = f"{Path(torch.__file__).parent / 'nn' / 'modules'}/"
-_RUNNERS = ("run", "_run")
+_RUNNERS = ("run", "_run", "observe")
 
 
 class Source(NamedTuple):

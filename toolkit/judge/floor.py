@@ -1,0 +1,76 @@
+"""A case's noisy runs, which show how much error rounding explains."""
+
+from dataclasses import dataclass
+
+import torch
+
+from toolkit.base.precisions import Precision
+from toolkit.cases.frozen import FrozenCase, InputSet
+from toolkit.judge.accuracy import Expected, Size, excess_limit
+from toolkit.judge.exact import Answer, Sizes, observe
+from toolkit.judge.integer_casts import CastReplay
+from toolkit.judge.modes import Forward
+from toolkit.judge.noise import rounded, significand_bits, unit_roundoff
+from toolkit.judge.prepared import Simulation
+from toolkit.judge.routines import routine_for
+from toolkit.judge.state import State
+from toolkit.judge.ties import TieBreaker
+from toolkit.precision.cast import dtype_of
+
+
+@dataclass(frozen=True)
+class Series:
+    """Some runs with noise of their own. Series 0 is the floor.
+
+    The later ones are second chances. They have `limit` times the noise, and break ties at random.
+    """
+
+    number: int
+    runs: int
+    flips: bool = False
+    """Whether a cast to integers may land on a neighbour of the reference's integer."""
+
+
+class NoisyRuns:
+    def __init__(
+        self, frozen: FrozenCase, precision: Precision, device: torch.device, state: State
+    ) -> None:
+        self.precision, self._frozen = precision, frozen
+        self._simulation = Simulation(frozen, precision, device, state)
+        self._routine = routine_for(self._simulation)
+
+    def start(self, series: Series) -> Forward:
+        """Return the routine, with its noise set for this series."""
+        gain = excess_limit(self.precision) if series.number else 1.0
+        self._simulation.mode.start(self._seed(series), gain)
+        return self._routine
+
+    def spread(self, input_set: InputSet, answer: Answer, series: Series) -> Sizes:
+        """Return the largest distance of the series' runs from the reference."""
+        routine, casts = self.start(series), answer.integer_casts
+        ties = [TieBreaker(self._seed(series))] if series.number and answer.sorts else []
+        sizes: Sizes = {}
+        for _ in range(series.runs):
+            replay = [CastReplay(casts, series.flips)] if casts else []
+            observed = observe(routine, input_set, *replay, *ties)
+            sizes = sizes or {
+                name: _least_floor(expected, observed.dtypes.get(name), self.precision)
+                for name, expected in answer.expected.items()
+            }
+            sizes = {name: sizes[name] | size for name, size in answer.distances(observed).items()}
+        return sizes
+
+    def _seed(self, series: Series) -> int:
+        return self._frozen.generator(2 + series.number).initial_seed()
+
+
+def _least_floor(expected: Expected, dtype: torch.dtype | None, precision: Precision) -> Size:
+    """Return the error of storing the exact answer: one rounding, and more on underflow."""
+    if expected.discrete or dtype is None or dtype.itemsize == 1:
+        return Size(0.0, 0.0)
+    if dtype in (torch.float64, torch.complex128):  # Training's tensors are widened copies.
+        dtype = dtype_of(precision.master)
+    least = expected.size * unit_roundoff(significand_bits(dtype), precision)
+    if dtype.itemsize < 4 and not precision.is_16_bit:  # The reference makes this cast too.
+        return least
+    return least | expected.rounding(lambda values: rounded(values, dtype))

@@ -1,0 +1,111 @@
+"""Records a run's casts to integers, and repeats them in another run.
+
+Noise would push a value that lies on an integer over the edge, and inflate the floor until a real
+fault passes. So the floor's runs repeat the reference's integers. `floor`, `ceil`, `round` and
+`trunc` count as such casts.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from toolkit.judge.calls import Call
+from toolkit.judge.sites import Locator, Site
+
+_ROUNDING_OPS = frozenset({"floor", "ceil", "round", "trunc"})
+# Relative to a value's size: what float64 and float32 may have lost on the way to it.
+_FLOAT64_SLACK, _FLOAT32_SLACK = 1e-11, 64 * 2.0**-24
+
+Key = tuple[str, torch.Size, int]
+"""An op's name, its shape, and how many such ops came before. It is the same in every precision."""
+
+
+@dataclass(frozen=True)
+class IntegerCast:
+    what: str
+    site: Site
+    result: Tensor
+    whole: Tensor
+    """The entries that were integers before the cast, as counts and positions are."""
+    on_edge: Tensor
+    """The entries that float32's rounding could send either way."""
+
+
+Casts = dict[Key, IntegerCast]
+
+
+class _Follower:
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, torch.Size]] = Counter()
+
+    def __call__(self, call: Call, values: list[Any], result: Any) -> None:
+        rounds = call.name in _ROUNDING_OPS and not call.get("decimals")
+        if not rounds and call.source is None:
+            return
+        operand = values[call.source or 0]
+        if not isinstance(operand, Tensor) or not operand.is_floating_point():
+            return
+        to_integers = not (result.is_floating_point() or result.is_complex())
+        dense = result.layout == torch.strided and not result.is_nested
+        if dense and (rounds or (to_integers and result.dtype != torch.bool)):
+            kind = (call.name if rounds else "cast", result.shape)
+            self._counts[kind] += 1
+            self._visit((*kind, self._counts[kind]), operand.to(result.device), result)
+
+    def _visit(self, key: Key, operand: Tensor, result: Tensor) -> None:
+        raise NotImplementedError
+
+
+class CastRecorder(_Follower):
+    def __init__(self, locator: Locator) -> None:
+        super().__init__()
+        self.casts: Casts = {}
+        self._locator = locator
+
+    def _visit(self, key: Key, operand: Tensor, result: Tensor) -> None:
+        size, gap = operand.abs().clamp_min(1), (operand - operand.round()).abs()
+        slack = _FLOAT32_SLACK * size
+        on_edge = ((0.5 - gap if key[0] == "round" else gap) <= slack) & (slack < 0.25)
+        dtype = str(result.dtype).removeprefix("torch.")
+        what = f"cast to integers ({dtype if key[0] == 'cast' else f'by {key[0]}'})"
+        whole = gap <= _FLOAT64_SLACK * size
+        self.casts[key] = IntegerCast(what, self._locator.here(), result.clone(), whole, on_edge)
+
+
+class CastReplay(_Follower):
+    """With `flips`, a value may still cross to a neighbouring integer, as rounding lets it.
+
+    Even then a count keeps its value, and nothing wraps around at the end of its dtype's range.
+    """
+
+    def __init__(self, casts: Casts, flips: bool = False) -> None:
+        super().__init__()
+        self._casts, self._flips = casts, flips
+
+    def _visit(self, key: Key, operand: Tensor, result: Tensor) -> None:
+        if (cast := self._casts.get(key)) is None:
+            return
+        replayed = cast.result.to(result.dtype)
+        if self._flips:
+            # An operand that is whole here too comes from an earlier cast, which may flip.
+            count = cast.whole & (operand.frac() != 0)
+            replayed = replayed.where(count | ~((result - operand).abs() <= 1), result)
+        result.copy_(replayed)
+
+
+def settle_edges(exact: Casts, real: Casts) -> Casts | None:
+    """Give the entries on an edge the integers of a real float32 run. Return None if they agree.
+
+    `log(64 / 8) / log(16) * 8` may be just under 6 in one dtype and 6 in another. A model was
+    trained with float32's answer, so that one is right.
+    """
+    settled, changed = dict(exact), False
+    for key in exact.keys() & real.keys():
+        ours, theirs = exact[key].result, real[key].result.to(exact[key].result)
+        adopted = exact[key].on_edge & ((ours.double() - theirs.double()).abs() == 1)
+        if adopted.any():
+            settled[key], changed = replace(exact[key], result=theirs.where(adopted, ours)), True
+    return settled if changed else None

@@ -1,0 +1,36 @@
+"""Runs `torch.cond`, `while_loop` and compiled functions as plain Python.
+
+Eager PyTorch compiles them with Dynamo, which hides their ops from a dispatch mode.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+
+@contextlib.contextmanager
+def plain_control_flow() -> Iterator[None]:
+    with (
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(type(torch.ops.higher_order.cond), "__call__", _cond),
+        mock.patch.object(type(torch.ops.higher_order.while_loop), "__call__", _while_loop),
+    ):
+        yield
+
+
+def run_higher_order(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run any other operator that takes functions, such as `scan`, from inside a dispatch mode."""
+    return op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+
+
+def _cond(op: Any, pred: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    return (if_true if pred else if_false)(*operands)
+
+
+def _while_loop(op: Any, goes_on: Any, body: Any, carried: Any, constant: Any, **_: Any) -> Any:
+    while goes_on(*carried, *constant):
+        carried = body(*carried, *constant)
+    return carried
