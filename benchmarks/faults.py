@@ -74,6 +74,8 @@ class Planted(Backend):
             if self.fault == "stale output":
                 results[:] = results or [result]
                 return results[0]
+            if self.fault == "result 5% too large":
+                trees.flatten(result)[0][0].mul_(1.05)
             if self.fault == "one wrong edge element":
                 edge = trees.flatten(result)[0][0]
                 corner = (-1,) * edge.dim()

@@ -61,7 +61,7 @@ def steps(out: Path, dry_run: bool) -> dict[str, list[str]]:
     others = [file for file in gpu_test_files() if file not in (small, large, timed, matrix)]
     device = ["--device", "cpu" if dry_run else "cuda"]
     sizes = ("1", "0") if dry_run else ("45", "15")
-    floors = ["benchmarks.verdicts", *device, "--calibrate", "--check"]
+    floors = ["benchmarks.verdicts", *device, "--calibrate", "--check", "--no-models"]
 
     def record(suite: str) -> list[str]:
         places = ["--folder", str(out / suite), "--store", str(out / suite / "rows.db")]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import toolkit as tk
 
 _DISTILBERT = "distilbert/distilbert-base-uncased"
-_TEXT = (
+TEXT = (
     "The ferry left the harbour an hour late, because fog had settled over the bay during the "
     "night. Most of the passengers stayed inside, drinking coffee and reading yesterday's papers, "
     "while the crew checked the ropes that held the trucks in place. By noon the sun had burned "
@@ -26,7 +26,7 @@ def distilbert(dynamic: bool = False) -> tk.Case:
 
     batch, length = (6, 20) if dynamic else (4, 32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(_DISTILBERT)
-    words = _TEXT.split()
+    words = TEXT.split()
     texts = [" ".join(words[start * length :]) for start in range(batch)]
     tokens = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt")
     inputs = {name: tokens[name] for name in ("input_ids", "attention_mask")}

@@ -22,9 +22,10 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.faults import ALL, CONV, FAULTS, FC, NET, NORM, SOFTMAX, Planted
+from benchmarks.verdict_models import MODELS
 from toolkit.backends import Backend
 from toolkit.backends.registry import find_backend
-from toolkit.base.precisions import PRECISIONS, Precision
+from toolkit.base.precisions import FP32, PRECISIONS, Precision
 from toolkit.base.settings import MODES, Settings
 from toolkit.cases.case import Case
 from toolkit.cases.catalog import build_case
@@ -37,9 +38,11 @@ from toolkit.precision.cast import dtype_of
 from toolkit.runner.machine import find_device, machine_name, probe, versions
 from toolkit.trial.stages import CaseRunner
 
-CALIBRATION_SEED, EVALUATION_SEED = 0, 100_000
+CALIBRATION_SEED, EVALUATION_SEED = 0, 200_000
 ALARMS = ("inaccurate", "nonfinite")
 _KERNEL_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+_ONNX_PRECISIONS = ("fp32", "fp16", "amp-fp16")
+_MODEL_PRECISIONS = [PRECISIONS[name] for name in ("fp32", "bf16", "amp-bf16")]
 JUDGES = ["opgauge", "assert_close", "dynamo same"]
 
 
@@ -141,14 +144,17 @@ def healthy_trials(
         if index < compiled:
             rng = random.Random(first_seed + index)
             trials.append((find_backend("inductor"), rng.choice(list(PRECISIONS.values()))))
-            if mode == "forward" and not probe(onnxruntime, device).problem:
-                trials += [(onnxruntime, PRECISIONS[p]) for p in ("fp32", "fp16")]
             if mode == "forward" and device.type == "cuda" and family != SOFTMAX:
                 trials += [(find_backend("fused"), PRECISIONS[p]) for p in _KERNEL_PRECISIONS]
             torch.compiler.reset()
+        origin = dataclasses.asdict(case._origin)
         for backend, precision in trials:
-            origin = dataclasses.asdict(case._origin)
             yield origin | {"backend": backend.name} | judge(runner, backend, precision)
+        if compiled and not probe(onnxruntime, device).problem:  # It has no gradients to judge.
+            runner = runner if mode == "forward" else runner_for(case, "forward", device)
+            for name in _ONNX_PRECISIONS:
+                found = judge(runner, onnxruntime, PRECISIONS[name])
+                yield origin | {"backend": onnxruntime.name} | found
 
 
 def fault_trials(first_seed: int, rounds: int, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -164,6 +170,22 @@ def fault_trials(first_seed: int, rounds: int, device: torch.device) -> Iterator
                     yield place | judge(runner, Planted(fault), precision)
 
 
+def model_trials(seed: int, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Run each real model healthy, and then with each fault whose code it runs."""
+    healthy = [find_backend("eager"), Planted()]
+    for name, (make, faults) in tqdm(MODELS.items(), "real models"):
+        case = make(seed)
+        runner = runner_for(case, "forward", device)
+        place = {"family": name, "params": {}, "distribution": "given", "seed": seed, "given": True}
+        compilers = [find_backend("inductor"), find_backend("onnxruntime")]
+        trials = [*itertools.product(healthy, _MODEL_PRECISIONS), *((b, FP32) for b in compilers)]
+        for backend, precision in trials:
+            yield place | {"backend": backend.name, "fault": ""} | judge(runner, backend, precision)
+        for fault, precision in itertools.product(faults, _MODEL_PRECISIONS):
+            yield place | {"fault": fault} | judge(runner, Planted(fault), precision)
+        torch.compiler.reset()
+
+
 def print_faults(trials: pd.DataFrame) -> None:
     if len(failed := trials[trials[JUDGES[0]].isna()]):
         raise SystemExit(f"A planted backend did not run: {failed.iloc[0]['message']}")
@@ -174,7 +196,8 @@ def print_faults(trials: pd.DataFrame) -> None:
     for level in ("fault", "precision"):
         groups = caught.groupby(level, sort=False)
         print(groups.sum().assign(planted=groups.size()).to_string(), end="\n\n")
-    for label, table in (("with the stress distributions", caught), ("given inputs only", given)):
+    tables = {"with the stress distributions": caught} if not trials["given"].all() else {}
+    for label, table in (tables | {"given inputs only": given}).items():
         shares = ", ".join(f"{j} {table[j].sum()} ({table[j].mean():.1%})" for j in JUDGES)
         print(f"Caught of {len(table)}, {label}: {shares}")
     print(
@@ -213,9 +236,10 @@ def print_healthy(trials: pd.DataFrame, margins: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--calibrate", action="store_true", help="use the calibration seeds")
-    parser.add_argument("--cases", type=int, default=90, help="healthy cases, 18 trials each")
-    parser.add_argument("--compiled", type=int, default=45, help="of those, how many to compile")
+    parser.add_argument("--cases", type=int, default=90, help="healthy cases, 21 trials each")
+    parser.add_argument("--compiled", type=int, default=60, help="of those, how many Inductor gets")
     parser.add_argument("--rounds", type=int, default=2, help="cases with faults, per family")
+    parser.add_argument("--no-models", action="store_true", help="leave out the real models")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--check", action="store_true", help="fail on a false alarm or an error")
     options = parser.parse_args()
@@ -232,6 +256,11 @@ def main() -> None:
         print_healthy(healthy, margins=options.calibrate)
         if options.check and (wrong := healthy["status"].isin([*ALARMS, "error"]).sum()):
             raise SystemExit(f"{wrong} healthy trials raised an alarm or an error: see above.")
+    if not options.no_models:
+        print("\nReal models")
+        trials = pd.DataFrame(model_trials(seed, device))
+        print_faults(trials[trials["fault"] != ""])
+        print_healthy(trials[trials["fault"] == ""], margins=options.calibrate)
 
 
 if __name__ == "__main__":
