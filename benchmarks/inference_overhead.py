@@ -77,15 +77,16 @@ def main() -> int:
     table = Table("backend", "parameters", "bare", "added", "95% interval", "budget", "within")
     over = False
     for backend, make_bare in (("inductor", bare_inductor), ("onnxruntime", bare_onnxruntime)):
-        for model in (layers(1), layers(200)):
+        for model, frozen in ((layers(1), False), (layers(200), False), (layers(200), True)):
             # Share the layers, since the speed of a copy depends on its addresses.
-            decorated = tk.inference(nn.Sequential(*model), backend=backend)
+            decorated = tk.inference(nn.Sequential(*model), backend=backend, frozen=frozen)
             base, low, added, high = measure(make_bare(model, x), decorated, x, seconds)
             parameters = len(list(model.parameters()))
             budget = BUDGET_US + BUDGET_US_PER_PARAMETER * parameters
             over |= added > budget
             figures = f"{base:.1f}", f"{added:.1f}", f"{low:.1f} to {high:.1f}", f"{budget:.0f}"
-            table.add_row(backend, str(parameters), *figures, "no" if added > budget else "yes")
+            name = f"{backend}, frozen" if frozen else backend
+            table.add_row(name, str(parameters), *figures, "no" if added > budget else "yes")
     used = ", ".join(
         f"{k} {v}" for k, v in versions().items() if k.startswith(("py", "to", "onnxr"))
     )

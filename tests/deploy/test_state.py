@@ -275,3 +275,19 @@ def test_compiling_over_and_over_gets_a_warning_that_names_the_cause():
     with pytest.warns(UserWarning, match=r"compiled 16 times, now because self\.scale changed"):
         for net.scale in range(16):
             fast(X)
+
+
+@pytest.mark.parametrize("backend", ["frozen", "onnxruntime"], indirect=True)
+def test_a_frozen_model_sees_a_change_only_after_refresh(backend):
+    model = nn.Linear(4, 2).eval()
+    before = model(X).detach()
+    inference(model, backend=backend, frozen=True)
+    assert_close(model(X), before)
+    with torch.no_grad():
+        model.bias += 1
+    assert_close(model(X), before)
+    assert_close(copy.deepcopy(model)(X), before + 1)
+    inference.refresh(model)
+    assert_close(model(X), before + 1)
+    with pytest.raises(tk.UsageError, match="frozen must be True or False"):
+        inference(model, frozen="no")

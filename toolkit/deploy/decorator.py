@@ -28,7 +28,8 @@ class _Inference:
 
     A module is changed in place and returned; anything else gives a wrapper. `backend` defaults
     to the best one here and `precision` to the dtypes as they are. `dynamic` gives inputs shape
-    ranges by name, as for a `Case`. Other keywords are the backend's options.
+    ranges by name, as for a `Case`. With `frozen`, calls do not check whether the model has
+    changed, so call `refresh` after a change. Other keywords are the backend's options.
     """
 
     @overload
@@ -39,6 +40,7 @@ class _Inference:
         backend: str | Backend | None = None,
         precision: str | None = None,
         dynamic: Mapping[str, ShapeRange] | None = None,
+        frozen: bool = False,
         **options: Any,
     ) -> Target: ...
 
@@ -49,6 +51,7 @@ class _Inference:
         backend: str | Backend | None = None,
         precision: str | None = None,
         dynamic: Mapping[str, ShapeRange] | None = None,
+        frozen: bool = False,
         **options: Any,
     ) -> Callable[[Target], Target]: ...
 
@@ -59,9 +62,10 @@ class _Inference:
         backend: str | Backend | None = None,
         precision: str | None = None,
         dynamic: Mapping[str, ShapeRange] | None = None,
+        frozen: bool = False,
         **options: Any,
     ) -> Any:
-        settings = InferenceSettings.of(backend, precision, dynamic, options)
+        settings = InferenceSettings.of(backend, precision, dynamic, frozen, options)
         if target is _NO_TARGET:
             return functools.partial(_apply, settings)
         return _apply(settings, target)

@@ -71,7 +71,7 @@ class Dispatcher:
             this_thread.runs_plainly, grad = True, torch.is_grad_enabled()
             internals.set_grad_enabled(False)
             try:
-                for source in self._sources.values():
+                for source in () if self.settings.frozen else self._sources.values():
                     if not source.is_current():
                         self._update(source)
                 if route := self._routes.get(key):

@@ -21,21 +21,29 @@ class InferenceSettings:
     precision: Precision | None
     """None to leave every dtype as it is."""
     dynamic: dict[str, ShapeRange]
+    frozen: bool = False
+    """The caller promises that the model does not change, so calls need not check it."""
 
     @classmethod
-    def of(cls, backend: Any, precision: Any, dynamic: Any, options: dict[str, Any]) -> Self:
+    def of(
+        cls, backend: Any, precision: Any, dynamic: Any, frozen: Any, options: dict[str, Any]
+    ) -> Self:
         if options and not isinstance(backend, str):
-            error = unknown("option", next(iter(options)), ("backend", "precision", "dynamic"))
+            known = "backend", "precision", "dynamic", "frozen"
+            error = unknown("option", next(iter(options)), known)
             raise UsageError(f"{error} A backend's own options need its name, as backend='...'.")
         ranges = {} if dynamic is None else dynamic
         if not isinstance(ranges, Mapping) or not all(
             isinstance(span, ShapeRange) for span in ranges.values()
         ):
             raise UsageError('dynamic must map input names to ranges, as {"x": ShapeRange(...)}.')
+        if not isinstance(frozen, bool):
+            raise UsageError(f"frozen must be True or False, not {frozen!r}.")
         return cls(
             None if backend is None else find_backend(backend, **options),
             None if precision is None else find_precision(precision),
             dict(ranges),
+            frozen,
         )
 
     def backend_on(self, device: torch.device) -> Backend:
