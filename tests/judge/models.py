@@ -1,4 +1,4 @@
-"""Small models that use what a tensor subclass finds hard. Each takes a batch of shape (4, 6, 8)."""
+"""Models that use what a tensor subclass finds hard. Each takes a batch of shape (4, 6, 8)."""
 
 import numpy as np
 import torch
@@ -89,7 +89,7 @@ def branches(self, h):
 def filters(self, h):
     spectrum = torch.fft.rfft(h.float())
     turned = spectrum * spectrum.conj().roll(1, -1) * torch.polar(torch.ones(5), torch.arange(5.0))
-    return torch.fft.irfft(turned), torch.view_as_real(turned), turned
+    return torch.fft.irfft(turned), torch.view_as_real(turned), turned, turned.real * turned.imag
 
 
 def multiplies_sparse(self, h):

@@ -16,7 +16,7 @@ from toolkit.diagnose import mixed_precision
 from toolkit.judge.modes import Forward
 from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.prepared import Reference
-from toolkit.judge.shadow import unwrapped
+from toolkit.judge.shadow import Shadow, unwrapped
 from toolkit.model import trees
 
 CPU = torch.device("cpu")
@@ -113,3 +113,9 @@ def test_a_range_costs_one_noisy_run_for_each_other_shape(trial, monkeypatch):
     outcome = trial(tk.Case(nn.Linear(8, 8), X, dynamic={"input": span}))
     others = len(outcome.details["shapes"]) - 1
     assert (runs.count("Reference"), runs.count("Simulation")) == (3 + others, 3 + others)
+
+
+def test_a_shadow_hides_no_attribute_of_a_tensor_by_accident():
+    own = {*vars(Shadow), *vars(Shadow(X, torch.float32))}
+    hidden = {name for name in own if hasattr(torch.Tensor, name) and not name.startswith("__")}
+    assert hidden == {"data", "data_ptr", "numpy", "tolist"}

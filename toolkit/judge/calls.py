@@ -128,7 +128,7 @@ class Call:
                 return [narrow(*pair) for pair in zip(value, given, strict=True)]
             return given
 
-        return narrow(values, self.given)  # type: ignore[no-any-return]
+        return narrow(values, self.given)
 
     def may_lack_kernel(self, error: Exception) -> bool:
         """Whether wide dtypes may have caused the error."""

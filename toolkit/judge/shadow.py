@@ -48,17 +48,17 @@ class Memory:
 
 
 class Shadow(Tensor):
-    _values: Tensor
+    _stored_values: Tensor
     memory: Memory
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, values: Tensor, dtype: torch.dtype, memory: Memory | None = None) -> "Shadow":
-        shadow: Shadow = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        shadow: Shadow = Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), values.storage_offset(), None, dtype,
             device=values.device,
         )  # fmt: skip
-        shadow._values, shadow.memory = values, memory or Memory()
+        shadow._stored_values, shadow.memory = values, memory or Memory()
         return shadow
 
     @classmethod
@@ -68,7 +68,7 @@ class Shadow(Tensor):
     @property
     def held(self) -> Tensor:
         """The values. They are narrower than the arithmetic's while they are borrowed."""
-        values, moved = self._values, self.memory.moved
+        values, moved = self._stored_values, self.memory.moved
         if moved is None:
             return values
         with outside_modes():
@@ -81,24 +81,24 @@ class Shadow(Tensor):
             flat = held.as_strided([held.untyped_storage().nbytes() // held.itemsize], [1], 0)
             self.memory.moved, self.memory.borrowed = convert(flat), False
 
-    def real(self) -> Tensor:
+    def bits(self) -> Tensor:
         """Round the values to the reported dtype for good, for code that reads or writes bits."""
         if self.held.dtype != self.dtype or self.memory.borrowed:
             self.move(lambda flat: flat.to(self.dtype, copy=True))
         return self.held
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
     def data(self, other: Tensor) -> None:
         other = other if isinstance(other, Shadow) else Shadow(other.detach(), other.dtype)
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
-        self._values, self.memory = other._values, other.memory
+        self._stored_values, self.memory = other._stored_values, other.memory
 
     def data_ptr(self) -> int:
-        return self.real().data_ptr()
+        return self.bits().data_ptr()
 
     def numpy(self, *, force: bool = False) -> Any:
         with outside_modes():
@@ -142,7 +142,7 @@ class Float64(TorchDispatchMode):
         self.least = least
         """The narrowest dtype in which values are held."""
         self.observers: list[Observer] = []
-        self._libraries = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
+        self._libraries = _libraries_in_use()
 
     @contextlib.contextmanager
     def active(self, device: torch.device) -> Iterator[None]:
@@ -196,7 +196,7 @@ class Float64(TorchDispatchMode):
         if call.name in _GATHERS and is_borrowed(table := args[0]):
             rows = call.invoke([table.held, *call.given[1:]])
             return self.wrap(self._stored(rows, table.dtype), table.dtype)
-        libraries = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+        libraries = _libraries_in_use()
         _use_libraries(*self._libraries)
         try:
             return self._compute(call)
@@ -271,7 +271,7 @@ class Float64(TorchDispatchMode):
         if not isinstance(base, Shadow):
             return call.invoke([base, *others])
         if call.op is aten.view.dtype and others[0] != base.dtype:
-            return call.invoke([base.real(), *others])
+            return call.invoke([base.bits(), *others])
         views = (
             aten.alias(base.held)
             if call.op is aten.view.dtype
@@ -296,7 +296,7 @@ class Float64(TorchDispatchMode):
             values, shadow.memory = aten.alias(source.held), source.memory
         call.invoke([values, *(map_nested(unwrapped, value) for value in others)])
         _adopt_shape(shadow, values)
-        return shadow  # type: ignore[no-any-return]
+        return shadow
 
 
 class Observed(TorchDispatchMode):
@@ -331,7 +331,7 @@ def _write_back(target: Tensor, values: Tensor) -> None:
 
 
 def _adopt_shape(shadow: Shadow, values: Tensor) -> None:
-    shadow._values = values
+    shadow._stored_values = values
     twin = Shadow(values, shadow.dtype)
     # The wrapper has no memory, so only the meta kernel can change its shape.
     with outside_modes(), torch._C._PreserveDispatchKeyGuard():
@@ -339,6 +339,10 @@ def _adopt_shape(shadow: Shadow, values: Tensor) -> None:
         aten.set_.source_Storage_storage_offset(
             shadow, twin.untyped_storage(), values.storage_offset(), values.shape, values.stride()
         )
+
+
+def _libraries_in_use() -> tuple[bool, bool]:
+    return torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
 
 
 def _use_libraries(mkldnn: bool, cudnn: bool) -> None:

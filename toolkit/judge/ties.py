@@ -101,4 +101,4 @@ def _has_free_order(call: Call) -> bool:
 def _counts(values: Tensor) -> Tensor:
     """Return how often each entry's value occurs."""
     _, places, counts = values.unique(return_inverse=True, return_counts=True)
-    return counts[places]  # type: ignore[no-any-return]
+    return counts[places]

@@ -78,11 +78,11 @@ class Trace(TorchDispatchMode):
 
     def __enter__(self) -> "Trace":
         self._exits.enter_context(plain_control_flow())
-        return super().__enter__()  # type: ignore[no-any-return, no-untyped-call]
+        return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         with self._exits:
-            super().__exit__(*error)  # type: ignore[no-untyped-call]
+            super().__exit__(*error)
 
     @property
     def bytes_read_from_outside(self) -> int:
