@@ -30,6 +30,7 @@ from toolkit.runner.messages import (
 )
 from toolkit.runner.progress import Step
 from toolkit.runner.torch_settings import global_settings
+from toolkit.timing.threads import thread_count
 from toolkit.trial.failures import format_traceback
 from toolkit.trial.health import is_sound
 from toolkit.trial.records import Failure
@@ -129,7 +130,9 @@ class _Server:
 
         function, args = request.function_and_args.open()
         self._announce("run")
-        return Payload.of(function(self._runner.frozen, self._device, report, *args))
+        frozen = self._runner.frozen
+        with thread_count(frozen.settings.threads):  # All cores would crawl on a busy machine.
+            return Payload.of(function(frozen, self._device, report, *args))
 
     def _announce(self, stage: str) -> None:
         self._channel.send(StageStarted(stage))
