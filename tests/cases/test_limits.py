@@ -118,3 +118,27 @@ def test_trials_are_counted_before_any_case_is_built(sweep):
 def test_a_cases_target_makes_it_again(case):
     (again,) = resolve(case._origin.target)
     assert again._origin == case._origin
+
+
+def test_a_models_outputs_count_and_cost_only_its_own_rows(tmp_path):
+    (file := tmp_path / "outer.py").write_text(
+        "import torch\nclass Model(torch.nn.Module):\n"
+        "    def forward(self, x): return x[:, None].expand(-1, 10**9)\n"
+        "get_inputs = lambda: [torch.ones(1000)]\n"
+    )
+    span = {"x": tk.ShapeRange((2,), (2,), (600,))}
+    ranged = tk.Case(lambda x: x.outer(x), torch.ones(2), name="ranged", dynamic=span)
+    targets = [file, ranged, tk.Case(torch.sin, torch.randn(8))]
+    options = {"store": tmp_path / "r.db", "max_case_bytes": 2**20, "timing_budget": 0.01}
+    with pytest.raises(tk.UsageError, match=r"outer: .* 4,000,000,004,000 bytes.* ranged: .*limit"):
+        tk.sweep(targets, "eager", "fp32", **options)
+    assert tk.load(options["store"])["status"].tolist() == ["error", "error", "ok"]
+    rows = tk.sweep(ranged, "eager", ["fp32", "bf16"], keep_going=True, **options)
+    assert rows["message"].str.contains("1,442,400 bytes, over the limit of 1,048,576").all()
+
+
+def test_outputs_that_do_not_fit_into_free_memory_are_an_error_row(tmp_path):
+    entries = psutil.virtual_memory().total // 8
+    case = tk.Case(lambda x: x.expand(entries), torch.ones(1))
+    row = tk.sweep(case, "eager", "fp32", store=tmp_path / "r.db", keep_going=True).iloc[0]
+    assert row["status"] == "error" and row["message"].startswith("With its outputs")

@@ -6,7 +6,7 @@ from toolkit.base.errors import UsageError, require_count
 
 MAX_TRIALS = 100_000
 MAX_CASE_BYTES = 64 * 2**30
-# Beside the case itself, a trial holds it in float64 (twice its size) and in its own precision.
+# Beside the case itself, a trial holds much of it in float64 (twice its size) and in a precision.
 _COPIES = 3
 
 
@@ -14,7 +14,7 @@ _COPIES = 3
 class Limits:
     trials: int = MAX_TRIALS
     case_bytes: int = MAX_CASE_BYTES
-    """The most bytes for a case's weights and its inputs at their largest."""
+    """The most bytes for a case's weights, and its inputs and outputs at their largest."""
 
     def __post_init__(self) -> None:
         require_count("max_trials", self.trials)
@@ -38,7 +38,7 @@ class Limits:
         import psutil  # Importing it here keeps `opgauge --help` quick.
 
         if _COPIES * count > (free := psutil.virtual_memory().available):
-            raise TooLarge(
+            raise NoRoom(
                 f"{name} needs at least {count:,} bytes, and a trial {_COPIES} times that, but "
                 f"only {free:,} are free: shrink it, or set max_case_bytes (--max-case-bytes) to "
                 "try anyway."
@@ -47,6 +47,10 @@ class Limits:
 
 class TooLarge(UsageError):
     """Raised for a case that is over the size limit."""
+
+
+class NoRoom(TooLarge):
+    """Raised for a case that is within the limit, but does not fit into the free memory."""
 
 
 DEFAULT_LIMITS = Limits()

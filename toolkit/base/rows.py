@@ -34,7 +34,7 @@ Record = dict[str, Any]
 class Cause:
     """What went wrong in a trial, for code that must tell one failure from another."""
 
-    kind: Literal["exception", "exit", "fallback", "stale", "mismatch", "values"]
+    kind: Literal["exception", "exit", "fallback", "stale", "mismatch", "values", "too large"]
     """`mismatch` is a wrong shape, dtype or number of results. `values` is wrong numbers."""
     subject: str = ""
     """The exception's type, the signal or exit status, the eager ops, or the kind of tensor.

@@ -1,9 +1,10 @@
 """A sweep's settings: each one's default, and the values that it may take."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from toolkit.base.errors import require_count, require_number, unknown
+from toolkit.base.limits import DEFAULT_LIMITS, Limits
 
 MODES = ("forward", "backward", "train")
 USUAL_TIMING_S = 2.0
@@ -40,6 +41,7 @@ class Settings:
     """None races the trials of each case."""
     rtol: float | None = None
     atol: float | None = None
+    limits: Limits = DEFAULT_LIMITS
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -48,4 +50,5 @@ class Settings:
 
 
 DEFAULT_SETTINGS = Settings()
-DEFAULTS = asdict(DEFAULT_SETTINGS)
+DEFAULTS = {name: value for name, value in vars(DEFAULT_SETTINGS).items() if name != "limits"}
+"""The settings that a sweep file or a form can give."""

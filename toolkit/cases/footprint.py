@@ -62,6 +62,12 @@ def require_fit(case: Case, limits: Limits, results: Iterable[Tensor] = ()) -> N
     limits.require_bytes(case.name, growth + sum(map(_bytes, (*arrays.values(), *results))))
 
 
+def require_fit_with_outputs(tensors: Iterable[Tensor], limits: Limits) -> None:
+    """`tensors` are a case's weights, inputs and outputs. Only running a model shows the last."""
+    distinct = {id(tensor): tensor for tensor in tensors}
+    limits.require_bytes("With its outputs, the case", sum(map(_bytes, distinct.values())))
+
+
 def _bytes(array: Any) -> int:
     if isinstance(array, Tensor) and (array.is_nested or nn.parameter.is_lazy(array)):
         return 0

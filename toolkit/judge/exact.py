@@ -8,7 +8,9 @@ import torch
 
 from toolkit.backends.contract import Unsupported
 from toolkit.base.errors import summarise
+from toolkit.base.limits import TooLarge
 from toolkit.base.precisions import Precision
+from toolkit.cases.footprint import require_fit_with_outputs
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.accuracy import Diagnosis, Expected, Size
 from toolkit.judge.causes import NarrowCasts
@@ -71,6 +73,12 @@ class ExactRuns:
         """Compute the reference. The given inputs must come first."""
         with self._blaming_inputs(input_set):
             is_given = input_set is self._frozen.input_sets[0]
+            if is_given:
+                self.state, self._routine = STATELESS, None
+            held = [*self._frozen.snapshot.tensors, *input_set.tensors]
+            self._reference().check_outputs = lambda outputs: require_fit_with_outputs(
+                [*held, *outputs], self._frozen.settings.limits
+            )
             answer = self._first_answer(input_set) if is_given else self.variant(input_set)
             if any(cast.on_edge.any() for cast in answer.integer_casts.values()):
                 real = self.real_casts(input_set, self._reference().prepared.precision)
@@ -111,7 +119,6 @@ class ExactRuns:
 
     def _first_answer(self, given: InputSet) -> Answer:
         """Also find out what state the model keeps, and that it is not random."""
-        self.state, self._routine = STATELESS, None
         reference = self._reference().prepared
         assert isinstance(reference, Reference)
         before = held_tensors(reference.model)
@@ -142,7 +149,7 @@ class ExactRuns:
     def _blaming_inputs(self, input_set: InputSet) -> Iterator[None]:
         try:
             yield
-        except Unsupported:
+        except (Unsupported, TooLarge):
             raise
         except Exception as error:
             if input_set is not self._frozen.input_sets[0]:

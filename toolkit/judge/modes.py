@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -64,6 +64,8 @@ class Forward:
         self._native = compiled.bind if compiled else None
         self._mutates = False
         self.ranking_of: Callable[[Tensor], Ranking | None] = lambda output: None
+        self.check_outputs: Callable[[Iterable[Tensor]], None] | None = None
+        """Sees the next call's outputs before they are copied."""
 
     def observe(self, input_set: InputSet, watch: Watch = contextlib.nullcontext) -> Observation:
         """Run from the initial state. `watch()` surrounds the first call and nothing else."""
@@ -81,6 +83,9 @@ class Forward:
         del arguments, tensors, before, after
         if not outputs and not watched:  # A backend that drops the result is judged, and fails.
             raise Unsupported("The model returns no tensor to judge: return its result as one.")
+        if check := self.check_outputs:
+            self.check_outputs = None
+            check(outputs.values())
         observed = self._record(outputs, derived, changed)
         return self._with_state(observed, input_set) if prepared.state.is_kept else observed
 
@@ -261,7 +266,7 @@ def upstream_gradient(frozen: FrozenCase, index: int, output: Tensor) -> Tensor:
 
 
 def take_gradients(
-    ends: list[Tensor], upstream: list[Tensor] | None, leaves: list[Tensor]
+    ends: list[Tensor], upstream: list[Tensor] | None, leaves: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Call `backward`, since `torch.autograd.grad` cannot pass a reentrant checkpoint."""
     if ends:

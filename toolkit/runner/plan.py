@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from toolkit.backends.contract import Backend
 from toolkit.base.errors import UsageError
-from toolkit.base.limits import DEFAULT_LIMITS, Limits
 from toolkit.base.precisions import Precision
 from toolkit.base.rows import Record
 from toolkit.base.settings import Settings
@@ -81,11 +80,10 @@ def plan_cases(
     settings: Settings,
     describe_file: DescribeFile,
     trials_per_case: int = 1,
-    limits: Limits = DEFAULT_LIMITS,
 ) -> list[PlannedCase]:
     """Describe and name each case, and with `stress` each variant of it."""
     cases: list[PlannedCase] = []
-    names = _Names()
+    names, limits = _Names(), settings.limits
     limits.require_trials(len(factories) * trials_per_case)
     for factory in factories:
         for make, found in _variants(factory, settings, describe_file):

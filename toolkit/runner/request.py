@@ -22,7 +22,6 @@ class SweepRequest:
     """None for the defaults of the machine that runs the trials, and so for `precisions`."""
     precisions: list[Any] | None
     settings: Settings
-    limits: Limits
 
 
 def read_request(target: Target, arguments: dict[str, Any], limits: Limits) -> SweepRequest:
@@ -32,13 +31,12 @@ def read_request(target: Target, arguments: dict[str, Any], limits: Limits) -> S
     targets, from_files = _open_sweep_files(target, given)
     chosen = from_files | given
     backends, precisions = (chosen.pop(name, None) for name in ("backends", "precisions"))
-    settings = Settings(**chosen)
+    settings = Settings(**chosen, limits=limits)
     return SweepRequest(
         _listed("case", factories(targets, settings.seed, settings.mode == "train", limits)),
         None if backends is None else _listed("backend", backends),
         None if precisions is None else _listed("precision", precisions),
         settings,
-        limits,
     )
 
 

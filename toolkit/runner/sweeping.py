@@ -84,8 +84,9 @@ def sweep(
             other targets.
 
     Raises:
-        UsageError: for a wrong call, before anything runs. A trial that fails is a row, and so
-            is each trial of a case file that crashes or hangs as it loads.
+        UsageError: for a wrong call, before anything runs; or at the end, for a case whose outputs
+            took it over `max_case_bytes`. A trial that fails is a row, and so is each trial of a
+            case file that crashes or hangs as it loads.
     """
     given: Record = {"backends": backends, "precisions": precisions, "mode": mode, "device": device}
     given |= {"timeout": timeout, "threads": threads, "stress": stress, "seed": seed}
@@ -103,6 +104,7 @@ def sweep(
         finished = run.finished(path, trials, pool.executors()) if resume else {}
         waiting = [trial for trial in trials if trial.key not in finished]
         run = _settle_id(run, path, waiting, finished, named=run_id is not None)
+        too_large: dict[str, str] = {}
         with reporter(progress, len(trials)) as report:
 
             def say(label: str) -> None:
@@ -116,9 +118,14 @@ def sweep(
                         run = replace(run, run_id=database.new_run_id())
                         database.append(path, whole := run.complete(outcome, trial, executor))
                     finished[trial.key] = run.run_id
+                    if outcome.cause and outcome.cause.kind == "too large":
+                        too_large[whole.row["case"]] = whole.row["message"]
                     if on_row:
                         on_row(whole.row)
             say("")
+    if too_large and not keep_going:
+        named = " ".join(f"{name}: {message}" for name, message in too_large.items())
+        raise UsageError(f"{named} The sweep's rows are stored, as run {run.run_id}.")
     return _rows(path, trials, finished)
 
 
@@ -136,7 +143,7 @@ def _plan(request: SweepRequest, pool: Pool, keep_going: bool) -> list[Trial]:
     names = request.precisions or first.default_precisions(settings.mode)
     precisions = [find_precision(name) for name in names]
     per_case = len(backends) * len(precisions)
-    cases = plan_cases(request.cases, settings, pool.worker.describe, per_case, request.limits)
+    cases = plan_cases(request.cases, settings, pool.worker.describe, per_case)
     if not keep_going:
         require_loadable(cases)
     return plan_trials(cases, backends, precisions)

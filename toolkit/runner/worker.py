@@ -96,6 +96,8 @@ class Worker:
         status, stage = outcome.row["status"], outcome.row.get("stage")
         if stage == "reference" and status in _DEATHS and self._will_recur(status, None):
             self._fatal = outcome
+        if outcome.cause and outcome.cause.kind == "too large":
+            self._fatal = outcome
         if stage != "eager":
             return outcome
         # The eager run that all backends share took the worker down. Only eager is to blame.

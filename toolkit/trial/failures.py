@@ -6,6 +6,7 @@ from rich.text import Text
 
 from toolkit.backends.contract import Unsupported
 from toolkit.base.errors import is_disk_full, summarise
+from toolkit.base.limits import NoRoom, TooLarge
 from toolkit.base.rows import Cause
 from toolkit.trial.health import is_out_of_memory
 from toolkit.trial.records import Failure
@@ -29,6 +30,9 @@ _MOST_FRAMES, _LONGEST_ENTRY, _LONGEST_TRACEBACK = 20, 2_000, 16_000
 
 
 def describe_failure(error: BaseException, stage: str) -> Failure:
+    if isinstance(error, TooLarge):
+        over_limit = None if isinstance(error, NoRoom) else Cause("too large")
+        return Failure("error", stage, str(error), retry=True, cause=over_limit)
     template, place = _BY_STAGE.get(stage, _FAILED_TO_RUN), ""
     if isinstance(error, ModelError):
         template, place = _BAD_INPUTS, error.place

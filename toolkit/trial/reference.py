@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from toolkit.backends.contract import Unsupported
+from toolkit.base.limits import TooLarge
 from toolkit.base.precisions import FP32
 from toolkit.cases.frozen import FrozenCase
 from toolkit.judge.oracle import Oracle, routine_for
@@ -27,7 +28,7 @@ def run_reference(oracle: Oracle) -> None:
             oracle.expected(input_set)
         return
     except (Exception, SystemExit) as error:
-        if isinstance(error, Unsupported) or is_out_of_memory(error):
+        if isinstance(error, Unsupported | TooLarge) or is_out_of_memory(error):
             raise
         if not is_sound(oracle.device):  # An index out of range breaks CUDA for any later run.
             raise ModelError(error, None) from error
