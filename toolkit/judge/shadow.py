@@ -316,10 +316,6 @@ class Observed(TorchDispatchMode):
         return result
 
 
-_modes = [Float64()]
-"""The last one computes the ops on shadow tensors that reach no dispatch mode."""
-
-
 def _write_back(target: Tensor, values: Tensor) -> None:
     """Deliver a write that went to a wider copy, or that resized an `out` argument."""
     held = unwrapped(target)
@@ -359,3 +355,7 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+_modes = [Float64()]
+"""The last one computes the ops on shadow tensors that reach no dispatch mode."""
