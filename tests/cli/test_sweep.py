@@ -91,7 +91,7 @@ def test_every_option_reaches_the_sweep(opgauge, stand_in):
         "quick conv3d:stride=1,2,2 -b eager,tiled:block=8,8 -b inductor -p fp32 -p fp16,bf16 "
         "--mode train --device cpu --store x.db --timeout 9 --threads 2 --stress --seed 3 "
         "--steps 4 --lr 0.5 --rtol 0.01 --atol 0.02 --timing-budget 0.3 --resume "
-        "--ray host:1 --max-trials 7 --max-case-bytes 8"
+        "--ray host:1 --max-trials 7 --max-case-bytes 8 --keep-going"
     )
     done = opgauge("sweep", *options.split())
     (call,) = calls
@@ -117,6 +117,7 @@ def test_every_option_reaches_the_sweep(opgauge, stand_in):
         "ray": "host:1",
         "max_trials": 7,
         "max_case_bytes": 8,
+        "keep_going": True,
     }
     assert done.out.splitlines()[-2] == "Fastest ok choice"
 

@@ -89,9 +89,11 @@ def test_the_script_fails_only_while_the_fault_is_there(fault, tmp_path, monkeyp
 
     def conv3d(x, *args):
         y = healthy(x, *args)
-        if x.dtype == torch.float32 and fault == "everywhere":
-            return y * 1.001
-        if x.dtype == torch.float32:
+        if x.dtype != torch.float32 or type(x) is not torch.Tensor:  # The reference stays healthy.
+            return y
+        if fault == "everywhere":
+            y *= 1.001
+        else:
             y[0, 0, 0, 0, 0] += 1e-4 if fault == "one entry" else torch.nan
         return y
 
