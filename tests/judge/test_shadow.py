@@ -119,3 +119,23 @@ def test_a_shadow_hides_no_attribute_of_a_tensor_by_accident():
     own = {*vars(Shadow), *vars(Shadow(X, torch.float32))}
     hidden = {name for name in own if hasattr(torch.Tensor, name) and not name.startswith("__")}
     assert hidden == {"data", "data_ptr", "numpy", "tolist"}
+
+
+def test_a_model_that_refuses_a_dtype_is_still_judged_under_a_backend_that_takes_it(trial):
+    def picky(x):
+        assert x.dtype != torch.float16, "no half here"
+        return x.sin().exp()
+
+    class Rewritten(tk.backends.Backend):
+        name, scale = "rewritten", 1.0
+
+        def compile(self, program):
+            return tk.backends.Compiled(lambda x: x.sin().exp() * self.scale)
+
+    case = tk.Case(picky, X)
+    eager = trial(case, precision="fp16").row
+    assert (eager["status"], eager["stage"]) == ("error", "run")
+    assert "no half here" in eager["message"]
+    assert trial(case, Rewritten(), "fp16").row["status"] == "ok"
+    Rewritten.scale = 1.01
+    assert trial(case, Rewritten(), "fp16").row["status"] == "inaccurate"

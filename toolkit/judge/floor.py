@@ -33,10 +33,15 @@ class Series:
 
 class NoisyRuns:
     def __init__(
-        self, frozen: FrozenCase, precision: Precision, device: torch.device, state: State
+        self,
+        frozen: FrozenCase,
+        precision: Precision,
+        device: torch.device,
+        state: State,
+        uniform: bool,
     ) -> None:
         self.precision, self._frozen = precision, frozen
-        self._simulation = Simulation(frozen, precision, device, state)
+        self._simulation = Simulation(frozen, precision, device, state, uniform)
         self._routine = routine_for(self._simulation)
 
     def start(self, series: Series) -> Forward:

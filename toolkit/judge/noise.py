@@ -76,9 +76,10 @@ def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 class Rounding(Float64):
     """The arithmetic of the floor's runs. Float32 is exact enough to simulate 16 bits."""
 
-    def __init__(self, precision: Precision, tf32: bool) -> None:
+    def __init__(self, precision: Precision, tf32: bool, uniform: bool = False) -> None:
+        """With `uniform`, whatever reports float32 rounds as the precision does."""
         super().__init__(torch.float32 if precision.is_16_bit else torch.float64)
-        self._precision, self._tf32 = precision, tf32
+        self._precision, self._tf32, self._uniform = precision, tf32, uniform
         self._compute_dtype = getattr(torch, precision.compute)
         self.underflow = False
         """Whether float16's underflow counts as rounding."""
@@ -88,7 +89,7 @@ class Rounding(Float64):
         """Begin a series of runs, with noise that is `gain` times too large."""
         self._gain, self._random = gain, random.Random(seed)
         # Kernels of the narrow types accumulate in float32.
-        self._accumulator_unit = self._unit(torch.float32)
+        self._accumulator_unit = gain * unit_roundoff(24, self._precision)
 
     @contextlib.contextmanager
     def active(self, device: torch.device) -> Iterator[None]:
@@ -96,11 +97,14 @@ class Rounding(Float64):
         with mock.patch.object(Distribution, "_validate_args", False), super().active(device):
             yield
 
+    def rounds_as(self, dtype: torch.dtype) -> torch.dtype:
+        return self._compute_dtype if self._uniform and dtype == torch.float32 else dtype
+
     def _unit(self, dtype: torch.dtype) -> float:
-        return self._gain * unit_roundoff(significand_bits(dtype), self._precision)
+        return self._gain * unit_roundoff(significand_bits(self.rounds_as(dtype)), self._precision)
 
     def _stored(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return weight.to(dtype).to(self.wide(dtype))
+        return weight.to(self.rounds_as(dtype)).to(self.wide(dtype))
 
     def _round(self, values: Tensor, dtype: torch.dtype) -> None:
         if dtype == torch.float16 == self._compute_dtype:

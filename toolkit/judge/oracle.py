@@ -62,6 +62,13 @@ class Oracle:
         self._known: dict[tuple[Any, ...], Any] = {}
         self._floor_cache = FloorCache(frozen)
         self._noisy: NoisyRuns | None = None
+        self._uniform: set[Precision] = set()
+
+    def use_uniform_floor(self, precision: Precision) -> None:
+        """Keep a 16-bit precision's dtypes from a model that fails on them, at a looser floor."""
+        if precision.is_16_bit:
+            self._uniform.add(precision)
+            self._noisy = None
 
     def prepare(self, precision: Precision, eager: bool = False) -> PreparedModel:
         """Copy the model for a run that this oracle can judge.
@@ -221,7 +228,8 @@ class Oracle:
         return trace.found
 
     def _spread(self, input_set: InputSet, precision: Precision, series: Series) -> Sizes:
-        answer, key = self._answer(input_set), (precision, series.number, series.runs, series.flips)
+        answer = self._answer(input_set)
+        key = precision, series.number, series.runs, series.flips, precision in self._uniform
 
         def simulate() -> list[Sizes]:
             return [self._noisy_runs(precision).spread(input_set, answer, series)]
@@ -234,7 +242,8 @@ class Oracle:
         """Keep the last simulation, except in training, where it holds a copy of the weights."""
         noisy, self._noisy = self._noisy, None
         if noisy is None or noisy.precision != precision:
-            noisy = NoisyRuns(self.frozen, precision, self.device, self._exact.state)
+            uniform = precision in self._uniform
+            noisy = NoisyRuns(self.frozen, precision, self.device, self._exact.state, uniform)
         self._noisy = None if self.frozen.mode == "train" else noisy
         return noisy
 

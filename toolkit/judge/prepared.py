@@ -190,12 +190,19 @@ class Simulation(Reference):
     mode: Rounding
 
     def __init__(
-        self, frozen: FrozenCase, precision: Precision, device: torch.device, state: State
+        self,
+        frozen: FrozenCase,
+        precision: Precision,
+        device: torch.device,
+        state: State,
+        uniform: bool = False,
     ) -> None:
-        self.mode = Rounding(precision, tf32_in_force(precision, device))
-        PreparedModel.__init__(self, frozen, precision, device, state)
+        """With `uniform`, the model sees float32, and every op gets the precision's noise."""
+        self.mode = Rounding(precision, tf32_in_force(precision, device), uniform)
+        PreparedModel.__init__(self, frozen, FP32 if uniform else precision, device, state)
 
     def round(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        dtype = self.mode.rounds_as(dtype)
         if values.layout != torch.strided or values.dtype == dtype:
             return values
         for (part,) in chunks(values):

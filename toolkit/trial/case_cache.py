@@ -47,6 +47,18 @@ class CaseCache:
 
     def forgo_eager(self, precision: Precision) -> None:
         self._eager_kills.add(precision)
+        self.oracle(precision).use_uniform_floor(precision)
+
+    def is_weak(self, precision: Precision) -> bool:
+        """Find the floor. A backend may still run a model that refuses these dtypes eagerly."""
+        oracle = self.oracle(precision)
+        try:
+            return oracle.is_weak(precision)
+        except Exception as error:
+            if precision not in self._eager_raises or is_machine_fault(error, self.device):
+                raise
+        oracle.use_uniform_floor(precision)
+        return oracle.is_weak(precision)
 
     @functools.cached_property
     def baseline(self) -> Forward | None:

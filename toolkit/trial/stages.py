@@ -138,7 +138,7 @@ def _prepare(trial: _Trial) -> EagerRun:
 def _find_floor(trial: _Trial) -> bool:
     """Simulate the precision's rounding. Return whether a wrong answer would pass the floor."""
     trial.enter("floor")
-    return trial.oracle.is_weak(trial.precision)
+    return trial.case.is_weak(trial.precision)
 
 
 def _compile(trial: _Trial) -> Build:
