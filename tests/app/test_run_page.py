@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import shlex
 import sys
 from dataclasses import replace
@@ -14,6 +15,7 @@ from toolkit.analysis.groups import complete
 from toolkit.jobs import capabilities
 from toolkit.jobs.capabilities import BackendCapabilities
 from toolkit.jobs.explanations import EXPLANATIONS, start_explanation
+from toolkit.jobs.job import Job
 from toolkit.jobs.survey import survey
 from toolkit.jobs.sweeps import SWEEPS
 
@@ -148,16 +150,16 @@ def test_a_refused_sweep_gives_the_reason():
     assert not labelled(page.button, "Start").disabled
 
 
+def abort(report, targets, arguments):
+    print("last words", flush=True)
+    os.abort()
+
+
 @pytest.mark.slow
-def test_a_case_file_that_kills_the_sweep_is_reported(tmp_path):
-    # It survives its first load, which the sweep leaves to a throwaway process.
-    (tmp_path / "fatal.py").write_text(
-        "import os\nif os.path.exists(__file__ + '.seen'):\n    print('last words')\n"
-        "    os.abort()\nopen(__file__ + '.seen', 'w').close()"
-    )
-    page = opened()
-    labelled(page.text_input, "Case file").set_value(str(tmp_path / "fatal.py")).run()
-    labelled(page.button, "Start").click().run()
+def test_a_sweep_that_dies_is_reported_with_its_last_output(monkeypatch):
+    start = Job.__init__
+    monkeypatch.setattr(Job, "__init__", lambda job, _, *a: start(job, f"{__name__}:abort", *a))
+    labelled(opened().button, "Start").click().run()
     assert SWEEPS.job.wait(600) == "died"
     other_tab = opened()
     assert "SIGABRT" in texts(other_tab)
