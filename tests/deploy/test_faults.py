@@ -3,6 +3,7 @@
 import errno
 import multiprocessing
 import threading
+from collections import deque
 
 import pytest
 import torch
@@ -60,6 +61,25 @@ def test_a_backend_may_give_the_callers_dtype_for_the_precisions():
 @pytest.mark.slow
 def test_onnxruntime_keeps_a_complex_result():
     assert_close(inference(lambda x: torch.fft.fft(x), backend="onnxruntime")(X), torch.fft.fft(X))
+
+
+@pytest.mark.parametrize("size", [lambda x: x.shape[0], lambda x: x.shape])
+def test_a_returned_size_follows_the_input(size):
+    def model(x):
+        return x + 1, size(x)
+
+    fast = tk.inference(model, backend="onnxruntime")
+    for x in map(torch.randn, (5, 7)):
+        assert repr(fast(x)[1]) == repr(size(x))
+
+
+@pytest.mark.parametrize(
+    "hide", [lambda y: deque([y]), lambda y: {y}, lambda y: lambda: y, lambda y: iter([y])]
+)
+def test_a_tensor_that_a_graph_cannot_return_is_refused(hide):
+    fast = tk.inference(lambda x: (x + 1, hide(x * 2)), backend="onnxruntime")
+    with pytest.raises(tk.UsageError, match="return them in a tuple"):
+        fast(torch.randn(4))
 
 
 @pytest.mark.parametrize("stage", ["alter", "on_compile"])

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.export import Dim, ExportedProgram
 
 from toolkit.backends.contract import Program, Unsupported
@@ -19,6 +20,7 @@ from toolkit.base.errors import UsageError, is_disk_full, summarise
 from toolkit.model import trees
 from toolkit.model.fingerprint import fingerprint
 from toolkit.model.shapes import Shape, ShapeRange
+from toolkit.model.state import CapturedState
 
 FlatFunction = Callable[[list[Tensor]], Sequence[Tensor]]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -170,9 +172,21 @@ def export(program: Program) -> Exported:
             f"torch.export cannot capture the model as one graph ({summarise(error)}): remove "
             "that construct, or use inductor."
         ) from error
-    if any(isinstance(value, _SYMBOLIC) for value in trees.constants(found[-1])):
-        raise Unsupported("The model returns a computed Python number: return it as a tensor.")
+    for value in trees.constants(found[-1]):
+        _require_constant(value)
     return Exported(graph, ranges, found[-1], program)
+
+
+def _require_constant(value: Any) -> None:
+    """Every call returns this very object, so it must hold nothing that tracing computed."""
+    held = [node.value for node in CapturedState(value).nodes]
+    if any(isinstance(item, _SYMBOLIC) for item in held):
+        raise Unsupported("The model returns a computed Python number: return it as a tensor.")
+    if isinstance(value, Iterator) or any(isinstance(item, FakeTensor) for item in held):
+        raise Unsupported(
+            f"The model returns values in a {type(value).__name__}, which a graph cannot fill: "
+            "return them in a tuple, list, dict or dataclass."
+        )
 
 
 def _graphs(program: ExportedProgram) -> list[torch.fx.Graph]:

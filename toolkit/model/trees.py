@@ -12,13 +12,15 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from torch import Size, Tensor
+from torch import Size, SymBool, SymFloat, SymInt, Tensor
 
 Spec = tuple[Any, ...]
 """A tree without its tensors. Hashable, and equal only for equal structure and constants."""
 
 _TENSOR: Spec = ()
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None), Size})
+# These look like plain objects, but their attributes lead through much of the process.
+_OPAQUE = (enum.Enum, ModuleType, SymBool, SymFloat, SymInt)
 
 
 class _Identity:
@@ -162,7 +164,7 @@ def _parts(tree: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
 
 def _fields(value: Any) -> dict[str, Any] | None:
     """The attributes of a plain data object, or None for what cannot be rebuilt from them."""
-    if callable(value) or isinstance(value, enum.Enum | ModuleType):
+    if callable(value) or isinstance(value, _OPAQUE):
         return None
     if hasattr(value, "__dict__"):
         plain = type(value).__new__ is object.__new__ or isinstance(value, SimpleNamespace)
