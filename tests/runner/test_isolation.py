@@ -1,5 +1,8 @@
 """A row is the same whatever else is in the sweep."""
 
+import os
+import threading
+
 import pytest
 import torch
 
@@ -22,6 +25,10 @@ SWITCHES = [
     "torch.autograd.set_detect_anomaly(True)",
     "torch.use_deterministic_algorithms(True)",
     "torch.set_flush_denormal(True)",
+    "os.environ['SET_BY_A_MODEL'] = '1'",
+    "torch.nn.functional.gelu = torch.nn.functional.relu",
+    "torch._inductor.config.freezing = True",
+    "threading.Thread(target=threading.Event().wait, daemon=True).start()",
 ]
 
 
@@ -31,7 +38,9 @@ class Reporting(Backend):
     name = "reporting"
 
     def compile(self, program):
-        note = repr((global_settings(), hasattr(torch, "patched")))
+        patches = hasattr(torch, "patched"), torch.nn.functional.gelu.__name__
+        others = os.getenv("SET_BY_A_MODEL"), torch._inductor.config.freezing
+        note = repr((global_settings(), patches, others, threading.active_count()))
         return Compiled(program.module, lambda rerun: Evidence(note=note))
 
 
@@ -57,6 +66,19 @@ def test_no_file_or_model_changes_the_process_of_another_case(sweep, tmp_path):
     assert df.loc[df["case"].str.startswith("sin"), "message"].nunique() == 1
     # Each file's own trials do run as it asks.
     assert df.loc[df["family"] == "file", "message"].nunique() == len(files)
+
+
+class Identifying(Backend):
+    name = "identifying"
+
+    def compile(self, program):
+        os.environ["SET_BY_A_COMPILER"] = os.getenv("SET_BY_A_COMPILER", "") + "1"
+        return Compiled(program.module, lambda rerun: Evidence(note=str(os.getpid())))
+
+
+def test_cases_that_change_nothing_share_a_process(sweep):
+    cases = [tk.Case(torch.nn.Linear(4, 4), torch.randn(2, 4)), "conv3d:shape=1x2x4x4x4:filters=2"]
+    assert sweep(cases, Identifying(), "fp32")["message"].nunique() == 1
 
 
 def test_files_in_two_folders_each_get_the_module_beside_them(sweep, tmp_path):

@@ -121,20 +121,26 @@ def test_a_file_cannot_reach_the_sweeps_own_process(sweep, case_file, tmp_path, 
         case_file("parses", top="import argparse; argparse.ArgumentParser().parse_args()"),
         case_file("moves", top="os.chdir('/'); os.environ['SET_BY_A_FILE'] = '1'"),
         case_file("spawns", top=f"print({daemon}, file=open('daemons', 'a'), flush=True)"),
+        case_file("forks", top="os.fork()"),
+        case_file("looks", top="os.isatty(sys.stdin.fileno())"),
     ]
     df = sweep(files, "eager", "fp32", store="here.db")
-    assert df["status"].tolist() == ["error", "ok", "ok", "ok"]
+    assert df["status"].tolist() == ["error", *["ok"] * 5]
     assert "typed input" in df.loc[0, "message"]
-    assert len(tk.load("here.db")) == 4
+    assert len(tk.load("here.db")) == len(files)
     assert "SET_BY_A_FILE" not in os.environ
     daemons = (tmp_path / "daemons").read_text().split()
     assert daemons and not any(psutil.pid_exists(int(pid)) for pid in daemons)
 
 
 def test_a_lone_file_is_loaded_once_and_what_it_prints_then_is_shown(sweep, case_file, capsys):
-    df = sweep(case_file("lone", top="print('loading')"), "eager", "fp32", stress=True)
+    file = case_file(
+        "lone", top="print('loading')", inputs="for _ in range(99): print('.' * 10**5)"
+    )
+    df = sweep(file, "eager", "fp32", stress=True)
     assert len(df) == df["distribution"].nunique() > 1
-    assert capsys.readouterr() == ("", "loading\n")
+    out, err = capsys.readouterr()
+    assert (out, err.count("loading")) == ("", 1) and len(err) < 2**21
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ KILL = "kill"
 
 _WORKER_MODULES = ("toolkit.runner.serving", "torch._dynamo")
 _TAIL_BYTES = 2**16
+_MOST_ECHOED_BYTES = 2**20
 _PACKAGE_ROOT = str(Path(__file__).parents[2])  # A plain checkout is on no other path.
 
 
@@ -104,12 +105,12 @@ class Process:
 
     def __init__(self, supervisor: Supervisor, channel: Connection) -> None:
         self._supervisor, self._channel = supervisor, channel
-        self._tail = b""
+        self._tail, self._echoed = b"", 0
         self._ended: Ended | None = None
         self.pid: int | None = None
         """Known once anything has been received."""
         self.echoes = False
-        """Whether what it prints is copied to this process's standard error."""
+        """Whether the start of what it prints is copied to this process's standard error."""
 
     @property
     def output(self) -> list[str]:
@@ -179,7 +180,8 @@ class Process:
     def _read_output(self) -> None:
         chunk = os.read(self._supervisor.output.fileno(), _TAIL_BYTES)
         self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
-        if self.echoes:
+        if self.echoes and self._echoed < _MOST_ECHOED_BYTES:
+            self._echoed += len(chunk)
             with contextlib.suppress(OSError, ValueError):  # Nobody may be reading it.
                 print(chunk.decode(errors="replace"), end="", file=sys.stderr, flush=True)
 

@@ -29,7 +29,7 @@ from toolkit.runner.messages import (
     WrongCall,
 )
 from toolkit.runner.progress import Step
-from toolkit.runner.torch_settings import global_settings
+from toolkit.runner.torch_settings import global_settings, patchable_state
 from toolkit.timing.threads import thread_count
 from toolkit.trial.failures import format_traceback
 from toolkit.trial.health import is_sound
@@ -41,7 +41,9 @@ def serve(channel: Connection) -> None:
     """Answer each request, until the supervisor kills this process."""
     with contextlib.suppress(OSError):  # Linux's out-of-memory killer then spares the sweep.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    sys.stdin = _NoKeyboard(io.BytesIO())
+    sys.stdin = _NoKeyboard(sys.stdin.buffer)
+    # A child that the user's code forks could otherwise answer too, in place of a later request.
+    os.register_at_fork(after_in_child=channel.close)
     server = _Server(channel)
     while True:
         channel.send(server.answer(channel.recv()))
@@ -64,6 +66,7 @@ class _Server:
         self._settings = global_settings()
         self._as_written: Case | None = None  # A process serves at most one case file.
         self._warm: set[str] = set()
+        self._was_patched = False
 
     def answer(self, request: LoadCase | RunTrial | CallFunction) -> Answer:
         value: Any
@@ -74,8 +77,8 @@ class _Server:
         except (Exception, SystemExit) as error:
             return Answer(_failure(request, error), needs_restart=True)
         ran_out_of_memory = isinstance(value, Outcome) and value.row["status"] == "crash"
-        # A trial that switched one of torch's settings would change the rows after it.
-        changed = global_settings() != self._settings
+        # A trial that changed the process would change the rows after it.
+        changed = self._was_patched or global_settings() != self._settings
         return Answer(value, ran_out_of_memory or changed or not is_sound(self._device))
 
     def _load(self, request: LoadCase) -> Description | None:
@@ -120,9 +123,18 @@ class _Server:
             self._runner.forgo_eager(request.precision)
         torch.compiler.reset()
         gc.collect()
-        return self._runner.run(
-            backend, request.precision, self._announce, request.timed, self._channel.send
-        )
+        states = [patchable_state()]
+
+        def announce(stage: str) -> None:
+            if stage == "compile":  # Only the model has run so far. Compilers patch torch too.
+                states.append(patchable_state())
+            self._announce(stage)
+
+        send = self._channel.send
+        outcome = self._runner.run(backend, request.precision, announce, request.timed, send)
+        before, after, *_ = *states, patchable_state()
+        self._was_patched = before != after
+        return outcome
 
     def _call(self, request: CallFunction) -> Payload:
         def report(done: int, total: int, label: str) -> None:

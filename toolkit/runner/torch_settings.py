@@ -1,10 +1,13 @@
-"""The process-wide settings that choose torch's kernels and dtypes."""
+"""The process-wide state through which one case could change the rows of another."""
 
 import os
+import threading
 from collections.abc import Hashable
 
 import torch
-from torch import backends
+import torch._dynamo.config
+import torch._inductor.config
+from torch import backends, nn
 
 
 def global_settings() -> Hashable:
@@ -23,6 +26,18 @@ def global_settings() -> Hashable:
         cuda.matmul.allow_bf16_reduced_precision_reduction,
         cuda.matmul.allow_fp16_accumulation,
         _flushes_subnormals(),
+    )
+
+
+def patchable_state() -> object:
+    """The environment, threads, global hooks, compiler options and torch's own functions."""
+    layers = (value for value in vars(nn).values() if isinstance(value, type))
+    owners = (torch, torch.Tensor, torch.fft, torch.linalg, torch.special, nn.functional, *layers)
+    hooks = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return (
+        (dict(os.environ), set(threading.enumerate()), [list(held) for held in hooks]),
+        [config.get_hash() for config in (torch._dynamo.config, torch._inductor.config)],
+        [value for owner in owners for value in vars(owner).values() if callable(value)],
     )
 
 
