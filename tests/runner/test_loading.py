@@ -134,9 +134,7 @@ def test_a_file_cannot_reach_the_sweeps_own_process(sweep, case_file, tmp_path, 
 
 
 def test_a_lone_file_is_loaded_once_and_what_it_prints_then_is_shown(sweep, case_file, capsys):
-    file = case_file(
-        "lone", top="print('loading')", inputs="for _ in range(99): print('.' * 10**5)"
-    )
+    file = case_file("lone", top="print('loading')", inputs="print('.' * 10**7)")
     df = sweep(file, "eager", "fp32", stress=True)
     assert len(df) == df["distribution"].nunique() > 1
     out, err = capsys.readouterr()

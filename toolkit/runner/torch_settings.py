@@ -31,7 +31,8 @@ def global_settings() -> Hashable:
 
 def patchable_state() -> object:
     """The environment, threads, global hooks, compiler options and torch's own functions."""
-    layers = (value for value in vars(nn).values() if isinstance(value, type))
+    # Dynamo patches `Module` itself, even for an eager `torch.cond`.
+    layers = (v for v in vars(nn).values() if isinstance(v, type) and v is not nn.Module)
     owners = (torch, torch.Tensor, torch.fft, torch.linalg, torch.special, nn.functional, *layers)
     hooks = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
     return (
