@@ -104,6 +104,12 @@ class Gate:
         return result
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
+    monkeypatch.setattr(locks, "_WAIT_FOR_LATER_CALLS_S", 0.01)
+
+
 def call_in_a_child_while_a_thread_waits(fast, gate):
     def child():
         try:
@@ -126,23 +132,34 @@ def call_in_a_child_while_a_thread_waits(fast, gate):
 
 
 @pytest.mark.parametrize("warm", [True, False])
-def test_a_child_forked_during_another_threads_call_can_call(warm, monkeypatch):
-    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
+def test_a_child_forked_during_another_threads_call_can_call(warm, impatient):
     fast = inference(torch.neg, backend=Altering(gate := Gate()))
     if warm:
         fast(X)
     assert call_in_a_child_while_a_thread_waits(fast, gate) == (-X).tolist()
 
 
-def test_a_fork_waits_for_a_compile(monkeypatch):
-    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
+def test_a_fork_waits_for_a_later_call_whose_backend_holds_a_lock_of_its_own():
+    gate, guards = Gate(), threading.Lock()
+
+    def guarded(result):
+        assert guards.acquire(timeout=1)
+        gate()
+        guards.release()
+        return result
+
+    (fast := inference(torch.neg, backend=Altering(guarded)))(X)
+    threading.Timer(0.2, gate.opened.set).start()
+    assert call_in_a_child_while_a_thread_waits(fast, gate) == (-X).tolist()
+
+
+def test_a_fork_waits_for_a_compile(impatient):
     fast = inference(torch.neg, backend=Altering(on_compile=(gate := Gate())))
     threading.Timer(0.2, gate.opened.set).start()
     assert call_in_a_child_while_a_thread_waits(fast, gate) == (-X).tolist()
 
 
-def test_a_child_forked_inside_a_compile_that_does_not_end_is_told_so(monkeypatch):
+def test_a_child_forked_inside_a_compile_that_does_not_end_is_told_so(impatient, monkeypatch):
     monkeypatch.setattr(locks, "_WAIT_FOR_COMPILER_S", 0.01)
-    monkeypatch.setattr(locks, "_WAIT_FOR_CALL_S", 0.01)
     fast = inference(torch.neg, backend=Altering(on_compile=(gate := Gate())))
     assert "forked while another thread" in call_in_a_child_while_a_thread_waits(fast, gate)

@@ -6,6 +6,7 @@ A child has only the thread that forked, so a lock that another thread held woul
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 
@@ -15,6 +16,8 @@ from toolkit.base.errors import UsageError
 # mend. It cannot wait for ever, since the other thread may be waiting for the one that forks.
 _WAIT_FOR_CALL_S = 10.0
 _WAIT_FOR_COMPILER_S = 120.0
+# It waits for later calls too, since Dynamo checks its guards under a lock that we cannot renew.
+_WAIT_FOR_LATER_CALLS_S = 1.0
 
 
 class Lock:
@@ -26,7 +29,7 @@ class Lock:
 
 
 class _Thread(threading.local):
-    held_for_fork = False
+    held_for_fork: contextlib.ExitStack
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
@@ -54,15 +57,23 @@ def inside_compiler() -> Iterator[None]:
 
 
 def _before_fork() -> None:
-    acquire = process_lock.current.acquire
-    _this_thread.held_for_fork = acquire(timeout=_WAIT_FOR_CALL_S) or (
-        bool(_compiling) and acquire(timeout=_WAIT_FOR_COMPILER_S)
-    )
+    held = _this_thread.held_for_fork = contextlib.ExitStack()
+
+    def hold(lock: Lock | None, seconds: float) -> bool:
+        if lock and lock.current.acquire(timeout=max(0, seconds)):
+            held.callback(lock.current.release)
+            return True
+        return False
+
+    if not hold(process_lock, _WAIT_FOR_CALL_S) and _compiling:
+        hold(process_lock, _WAIT_FOR_COMPILER_S)
+    deadline = time.monotonic() + _WAIT_FOR_LATER_CALLS_S
+    for reference in _locks.data.copy():  # type: ignore[attr-defined]  # Threads may add to it.
+        hold(reference(), deadline - time.monotonic())
 
 
 def _after_fork_in_parent() -> None:
-    if _this_thread.held_for_fork:
-        process_lock.current.release()
+    _this_thread.held_for_fork.close()
 
 
 def _after_fork_in_child() -> None:
