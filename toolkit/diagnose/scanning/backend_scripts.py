@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from toolkit.backends.contract import Backend
 from toolkit.backends.eager import Eager
 from toolkit.backends.inductor import Inductor
 from toolkit.backends.onnxruntime import LEVELS, OnnxRuntime
 from toolkit.backends.tensorrt import TensorRT
+from toolkit.backends.tensorrt.library import find_library
 from toolkit.base.rows import Record
 from toolkit.diagnose.scanning import standalone
 
@@ -41,7 +44,8 @@ def _onnxruntime_arguments(backend: OnnxRuntime, row: Record) -> dict[str, Any]:
 
 
 def _tensorrt_arguments(backend: TensorRT, row: Record) -> dict[str, Any]:
-    package = "tensorrt_rtx" if "rtx" in row["versions"]["backend"] else "tensorrt"
+    library, _ = find_library(torch.device(row["device"]))
+    package = library.__name__ if library else "tensorrt"
     return {"package": package, "opset": backend.opset, "workspace": backend.workspace}
 
 
