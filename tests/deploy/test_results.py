@@ -48,6 +48,17 @@ def test_results_come_back_in_the_callers_dtype():
     assert_close(table(torch.arange(3)), table.weight.half().float(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("precision", ["fp64", "fp32"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.cfloat, torch.cdouble])
+def test_complex_results_come_back_in_the_callers_dtype(precision, dtype):
+    def model(x):
+        return x * 1j, x.abs()
+
+    x = torch.randn(4, dtype=dtype)
+    fast = inference(model, backend="eager", precision=precision)
+    assert_close(fast(x), model(x), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(
     "backend", ["eager", *(pytest.param(b, marks=SLOW) for b in ("inductor", "onnxruntime"))]
 )

@@ -50,10 +50,13 @@ class CallCasts:
         if precision is None:
             return cls((None,) * len(inputs), {})
         held = [(t.dtype, stored_dtype(t.dtype, precision.storage)) for t in inputs]
-        floats = (t.dtype for t in (*inputs, *weights) if t.is_floating_point())
-        callers = next(floats, torch.get_default_dtype())
-        made = {dtype_of(precision.storage), dtype_of(precision.compute)} - {callers}
-        return cls(tuple(None if a == b else b for a, b in held), dict.fromkeys(made, callers))
+        reals = (t.dtype.to_real() for t in (*inputs, *weights))
+        callers = next((d for d in reals if d.is_floating_point), torch.get_default_dtype())
+        made = dict.fromkeys(map(dtype_of, (precision.storage, precision.compute)), callers)
+        as_complex = torch.promote_types(callers, torch.complex64)
+        made[stored_dtype(as_complex, precision.storage)] = as_complex
+        results = {dtype: wanted for dtype, wanted in made.items() if dtype != wanted}
+        return cls(tuple(None if a == b else b for a, b in held), results)
 
     def inputs_of(self, tensors: list[Tensor], dense: bool) -> list[Tensor]:
         converted: dict[int, Tensor] = {}
