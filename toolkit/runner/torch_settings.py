@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Hashable
 
+import psutil
 import torch
 import torch._dynamo.config
 import torch._inductor.config
@@ -30,13 +31,14 @@ def global_settings() -> Hashable:
 
 
 def patchable_state() -> object:
-    """The environment, threads, global hooks, compiler options and torch's own functions."""
+    """The environment, threads, children, global hooks, compiler options and torch's functions."""
     # Dynamo patches `Module` itself, even for an eager `torch.cond`.
     layers = (v for v in vars(nn).values() if isinstance(v, type) and v is not nn.Module)
     owners = (torch, torch.Tensor, torch.fft, torch.linalg, torch.special, nn.functional, *layers)
     hooks = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
     return (
-        (dict(os.environ), set(threading.enumerate()), [list(held) for held in hooks]),
+        (dict(os.environ), set(threading.enumerate()), set(psutil.Process().children())),
+        [list(held) for held in hooks],
         [config.get_hash() for config in (torch._dynamo.config, torch._inductor.config)],
         [value for owner in owners for value in vars(owner).values() if callable(value)],
     )
