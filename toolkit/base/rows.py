@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 STATUSES = {
     "ok": "it ran, and rounding explains the error",
-    "inaccurate": "more error than rounding explains",
+    "inaccurate": "more error than rounding explains, or a number where the reference has NaN",
     "nonfinite": "NaN or Inf where the reference has none",
-    "ill_conditioned": "rounding alone destroys this result; no backend is to blame",
+    "ill_conditioned": "rounding alone makes the result unusable; no backend is to blame",
     "fallback": "some or all of it ran eagerly, so it has no speed-up",
     "built": "the engine was built, but no GPU here can run it",
     "unsupported": "the backend refuses it, or the model is random and cannot be judged",
