@@ -15,6 +15,7 @@ from torch import nn
 
 import toolkit as tk
 from toolkit.backends import Backend, Compiled
+from toolkit.judge.shadow import Shadow
 
 X = torch.linspace(-1, 1, 8)
 
@@ -30,15 +31,15 @@ def poison():
 
 
 class Misbehaving(nn.Module):
-    """Fails in one dtype alone, so that the other precisions are sound."""
+    """Fails in float16 alone, so that the other precisions are sound."""
 
-    def __init__(self, how, when=torch.float16):
+    def __init__(self, how):
         super().__init__()
-        self.how, self.when = how, when
+        self.how = how
 
     def forward(self, x):
         print("chatter that must not reach the pipe")
-        if x.dtype == self.when:
+        if x.dtype == torch.float16:
             {
                 "segfault": lambda: ctypes.string_at(0),
                 "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -96,7 +97,7 @@ def test_a_reference_that_kills_the_worker_is_tried_twice_at_most(sweep, tmp_pat
     def noting(x, notes=str(tmp_path / "tries")):
         with open(notes, "a") as file:  # noqa: PTH123
             file.write(".")
-        return Misbehaving("segfault", torch.float64)(x)
+        return ctypes.string_at(0) if isinstance(x, Shadow) else x.sin()
 
     df = sweep([tk.Case(noting, X), tk.Case(torch.sin, X)], "eager", "fp32,fp16,bf16")
     assert df["status"].tolist() == ["crash"] * 3 + ["ok"] * 3
@@ -105,10 +106,10 @@ def test_a_reference_that_kills_the_worker_is_tried_twice_at_most(sweep, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("when", [torch.float64, torch.float32])
-def test_a_kill_that_does_not_recur_costs_one_row(sweep, tmp_path, when):
+@pytest.mark.parametrize("in_reference", [True, False])
+def test_a_kill_that_does_not_recur_costs_one_row(sweep, tmp_path, in_reference):
     def once(x, note=tmp_path / "killed"):
-        if x.dtype == when and not note.exists():
+        if isinstance(x, Shadow) == in_reference and not note.exists():
             note.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return x.sin()

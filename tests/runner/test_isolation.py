@@ -103,3 +103,19 @@ def test_a_family_is_the_same_case_under_any_defaults(request):
     (usual,) = tk.grid("conv3d")
     request.getfixturevalue("other_defaults")
     assert tk.grid("conv3d")[0]._origin == usual._origin
+
+
+def test_a_model_that_patches_its_process_keeps_it_for_its_own_trials(sweep):
+    def marks(x):
+        os.environ["SET_BY_A_MODEL"] = "1"
+        return x.sin()
+
+    cases = [tk.Case(model, torch.randn(4)) for model in (marks, torch.sin)]
+    first, second, other, _ = sweep(cases, Identifying(), "fp32,fp64")["message"]
+    assert first == second != other
+
+
+def test_autocast_that_a_file_turns_on_does_not_change_a_precision(trial):
+    with torch.autocast("cpu", torch.bfloat16):
+        row = trial(tk.Case(torch.nn.Linear(16, 16), torch.randn(4, 16))).row
+    assert (row["status"], row["error"] < 1e-6) == ("ok", True)

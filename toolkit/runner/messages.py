@@ -128,6 +128,8 @@ class Answer:
     value: Any
     """A `Failure` if there is no result."""
     needs_restart: bool
+    patched: bool = False
+    """The model changed its process, which can serve the rest of this case but no other."""
 
 
 def as_error(cause: Failure) -> Exception:

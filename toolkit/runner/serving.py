@@ -77,9 +77,10 @@ class _Server:
         except (Exception, SystemExit) as error:
             return Answer(_failure(request, error), needs_restart=True)
         ran_out_of_memory = isinstance(value, Outcome) and value.row["status"] == "crash"
-        # A trial that changed the process would change the rows after it.
-        changed = self._was_patched or global_settings() != self._settings
-        return Answer(value, ran_out_of_memory or changed or not is_sound(self._device))
+        # A trial that switched one of torch's settings would change the rows after it.
+        changed = global_settings() != self._settings
+        needs_restart = ran_out_of_memory or changed or not is_sound(self._device)
+        return Answer(value, needs_restart, self._was_patched)
 
     def _load(self, request: LoadCase) -> Description | None:
         self._set_up(request)
@@ -133,7 +134,7 @@ class _Server:
         send = self._channel.send
         outcome = self._runner.run(backend, request.precision, announce, request.timed, send)
         before, after, *_ = *states, patchable_state()
-        self._was_patched = before != after
+        self._was_patched |= before != after
         return outcome
 
     def _call(self, request: CallFunction) -> Payload:

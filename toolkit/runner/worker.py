@@ -51,7 +51,7 @@ class Worker:
         self._lock, self._closed = threading.Lock(), False
         self._process: Process | None = None
         self._imports: Hashable = None
-        self._compiles, self._is_loaded = 0, False
+        self._compiles, self._is_loaded, self._is_patched = 0, False, False
         self._description: Description | None = None
         self._fatal_in_eager: set[Precision] = set()
         self._crashed: set[Precision | None] = set()
@@ -67,7 +67,7 @@ class Worker:
     ) -> None:
         """Choose the case that later requests are about. A file must load as `known` describes."""
         imports = case.as_written if isinstance(case, CaseFile) else foreign_modules(case.sources)
-        if imports != self._imports or self._compiles >= _MOST_COMPILES:
+        if imports != self._imports or self._is_patched or self._compiles >= _MOST_COMPILES:
             self._stop()
         stack_file = self._supervisor.folder / "stack.txt"
         request = LoadCase(case, settings, self._device, self._cores, stack_file)
@@ -147,7 +147,7 @@ class Worker:
             if self._supervisor.popen.poll() is not None:  # Something outside killed it.
                 self._supervisor.restart()
             variables = cache_environment() | {IN_WORKER: "1"}
-            self._compiles = 0
+            self._compiles, self._is_patched = 0, False
             return self._supervisor.fork("toolkit.runner.serving:serve", import_paths(), variables)
 
     def _ask(self, request: RunTrial | CallFunction, progress: Progress | None = None) -> Any:
@@ -181,6 +181,7 @@ class Worker:
         return provisional or lost
 
     def _settle(self, answer: Answer) -> Any:
+        self._is_patched = answer.patched
         if answer.needs_restart:
             self._stop()
         return answer.value

@@ -21,6 +21,7 @@ _BY_STAGE = {
 }
 _FAILED_TO_RUN = "Running it failed ({}): try another backend or precision."
 _BAD_INPUTS = "The model fails on its inputs ({}){}: check their shapes, dtypes and values."
+_LEAVES = "The model exits or reads the keyboard ({}){}: take that out of its call."
 _OUT_OF_MEMORY = "It ran out of memory ({}): shrink the case."
 _DISK_FULL = (
     "The disk is full ({}): free some space, or move OPGAUGE_HOME and TMPDIR to another disk."
@@ -35,8 +36,8 @@ def describe_failure(error: BaseException, stage: str) -> Failure:
         return Failure("error", stage, str(error), retry=True, cause=over_limit)
     template, place = _BY_STAGE.get(stage, _FAILED_TO_RUN), ""
     if isinstance(error, ModelError):
-        template, place = _BAD_INPUTS, error.place
-        error = error.error
+        place, error = error.place, error.error
+        template = _LEAVES if isinstance(error, SystemExit | EOFError) else _BAD_INPUTS
     details, cause = format_traceback(error), root_cause(error)
     if is_disk_full(error):
         message = _DISK_FULL.format(summarise(error.__cause__ or error))

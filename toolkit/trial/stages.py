@@ -65,7 +65,9 @@ class CaseRunner:
         `announce` gets the name of each stage as it starts. `provisional` gets the outcome to
         keep if this process hangs or dies afterwards, when only optional measurements are left.
         """
-        with thread_count(self.frozen.settings.threads):
+        # A case file may have turned autocast on, but only the trial's precision decides that.
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with thread_count(self.frozen.settings.threads), no_autocast:
             trial = _Trial(self.cache, backend, precision, announce)
             outcome = _run_trial(trial, timed, provisional)
         note_rival(self.cache, backend, precision, outcome.row)
