@@ -112,3 +112,8 @@ def test_its_evidence_names_kernels_and_no_fallback(running):
     assert evidence.kernels
     assert not evidence.fallback
     assert not evidence.emulated
+
+
+def test_a_plug_in_may_return_a_compiled_module_which_has_no_truth_value(trial):
+    row = trial(tk.Case(nn.Linear(4, 4), torch.randn(2, 4)), sample_backend()).row
+    assert row["status"] == "ok", row["message"]

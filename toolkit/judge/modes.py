@@ -60,7 +60,7 @@ class Forward:
     def __init__(self, prepared: PreparedModel, compiled: Compiled | None = None) -> None:
         """Without `compiled`, the module runs eagerly."""
         self.prepared = prepared
-        self.run = compiled.run if compiled and compiled.run else prepared.module
+        self.run = prepared.module if compiled is None or compiled.run is None else compiled.run
         self._native = compiled.bind if compiled else None
         self._mutates = False
         self.ranking_of: Callable[[Tensor], Ranking | None] = lambda output: None

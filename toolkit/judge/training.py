@@ -136,7 +136,7 @@ class Training(Forward):
         if self.prepared.precision.is_16_bit:
             # As in AMP, the loss is taken in float32, where the user's targets are too.
             result = trees.map_tensors(lambda t: t.float() if t.is_floating_point() else t, result)
-        loss = (self.prepared.loss or _mean_of_first_output)(result)
+        loss = (_mean_of_first_output if self.prepared.loss is None else self.prepared.loss)(result)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise Unsupported("The loss must be a tensor of one element: end it with .mean().")
         return loss
