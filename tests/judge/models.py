@@ -118,6 +118,22 @@ def narrows_inside(self, h):
         return self.block(h).float()
 
 
+def collects_numbers(self, h):
+    plain = h.detach()
+    numbers = torch.tensor([plain.max(), plain.min()]).sum()
+    return h * numbers.to(h.dtype) + torch.from_dlpack(plain * 2)
+
+
+def pools_by_maximum(self, h):
+    groups = (torch.arange(8) % 3).expand(h.shape)
+    pooled = torch.zeros_like(h).scatter_reduce(2, groups, h, "amax")
+    return pooled + h.norm(torch.inf, -1, True) * torch.equal(h, h)
+
+
+def draws_from_a_seed(self, h):
+    return h * torch.rand(h.shape, generator=torch.Generator().manual_seed(0)).to(h.dtype)
+
+
 def _encoder():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     return nn.TransformerEncoder(layer, 2)
@@ -132,6 +148,9 @@ MODELS = {
     "out": lambda: Around(writes_to_out),
     "weight write": lambda: Around(clips_its_weight),
     "numpy": lambda: Around(leaves_torch),
+    "numbers": lambda: Around(collects_numbers),
+    "maximum": lambda: Around(pools_by_maximum),
+    "seeded": lambda: Around(draws_from_a_seed),
     "while_loop": lambda: Around(loops),
     "cond": lambda: Around(branches),
     "reentrant": lambda: _checkpointed(True),

@@ -22,7 +22,7 @@ from toolkit.model import trees
 CPU = torch.device("cpu")
 X = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 # These round to float32 by themselves, or cannot take float64 at all.
-NOT_EXACT = {"numpy", "custom op", "complex", "sparse", "encoder", "own autocast"}
+NOT_EXACT = {"numpy", "numbers", "custom op", "complex", "sparse", "encoder", "own autocast"}
 
 
 def verdict_of(case, precision, mode):
@@ -113,6 +113,12 @@ def test_a_range_costs_one_noisy_run_for_each_other_shape(trial, monkeypatch):
     outcome = trial(tk.Case(nn.Linear(8, 8), X, dynamic={"input": span}))
     others = len(outcome.details["shapes"]) - 1
     assert (runs.count("Reference"), runs.count("Simulation")) == (3 + others, 3 + others)
+
+
+def test_dtypes_that_a_model_refuses_are_not_blamed_on_the_simulation(trial):
+    case = tk.Case(lambda x: torch.linalg.lstsq(x.float(), x).solution, X)
+    row = trial(case, precision="bf16").row
+    assert (row["status"], row["stage"]) == ("error", "run")
 
 
 def test_a_shadow_hides_no_attribute_of_a_tensor_by_accident():

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,11 @@ from torch import Tensor
 
 from toolkit.model.tracing import computes, op_name
 
-_REAL_BITS = re.compile(r"quantize|_fq_helper|nextafter|_scaled_mm|_int[48]pack_mm")
+# A seeded generator draws other numbers in another dtype.
+_REAL_BITS = re.compile(
+    r"quantize|_fq_helper|nextafter|_scaled_mm|_int[48]pack_mm|^(randn?(_like)?|uniform|normal)$"
+)
+_COMPARES = re.compile(r"equal|allclose|isin|_?unique.*")
 _PRODUCTS = re.compile(r"mm$|mv$|^v?dot$|convolution|attention|rnn|transformer")
 _ABOUT_DTYPES = re.compile(r"double|float|half|type", re.IGNORECASE)
 _ABOUT_MEMORY = re.compile(r"memory|alloc", re.IGNORECASE)
@@ -49,7 +54,7 @@ def facts_of(op: Any) -> OpFacts:
         written=frozenset(written),
         is_view=op.is_view,
         reshapes=torch.Tag.inplace_view in op.tags,
-        computes=computes(op),
+        computes=computes(op) and not _COMPARES.fullmatch(name),
         pointwise=torch.Tag.pointwise in op.tags or name.startswith("_foreach"),
         is_product=bool(_PRODUCTS.search(name)),
         needs_real_bits=bool(_REAL_BITS.search(name)),
@@ -113,6 +118,12 @@ class Call:
         target = self.given[0].dtype if self.source else self.get("dtype") or source.dtype
         dense = source.layout == torch.strided and not source.is_nested
         return dense and target.is_floating_point and target != source.dtype
+
+    @property
+    def selects(self) -> bool:
+        """Whether it reduces to an extreme. The gradient finds that by equality, so it is exact."""
+        extreme = self.get("reduce") in ("amax", "amin", "max", "min")
+        return extreme or (self.name == "linalg_vector_norm" and math.isinf(self.get("ord", 2)))
 
     @property
     def uses_default(self) -> bool:

@@ -33,9 +33,7 @@ _NORMS = {
 }
 # Rounding never carries a value past 1, and the ops after these check that.
 _UP_TO_ONE = {"sigmoid", "_softmax", "_safe_softmax", "tanh", "sin", "cos"}
-_SCATTERED_SUMS = re.compile(
-    r"embedding_.*|index_(put|add).*|scatter_add|(avg_pool|upsample).*_backward"
-)
+_SCATTERED_SUMS = re.compile(r"embedding_.*|index_put.*|scatter_add|(avg_pool|upsample).*_backward")
 # The places of the two factors of each plain product.
 _FACTORS = dict.fromkeys(["mm", "bmm", "mv", "convolution"], (0, 1)) | dict.fromkeys(
     ["addmm", "baddbmm", "addmv"], (1, 2)
@@ -113,7 +111,8 @@ class Rounding(Float64):
 
     def _execute(self, call: Call, values: list[Any]) -> Any:
         accumulates = "index_put" in call.name and call.get("accumulate")
-        if not (call.facts.computes or accumulates) or not is_inexact(call.dtypes[0]):
+        rounds = (call.facts.computes or accumulates) and not call.selects
+        if not rounds or not is_inexact(call.dtypes[0]):
             return super()._execute(call, values)
         sums, dtype = not call.facts.pointwise, min(call.dtypes, key=significand_bits)
         if sums and not call.facts.needs_real_bits:
@@ -278,7 +277,10 @@ def _terms(name: str, values: list[Any], results: list[Tensor]) -> float:
 
 def _narrow_sum_growth(name: str, values: list[Any], result: Any, tensor: Tensor) -> float:
     """Return the error, in roundings, of a gradient sum that torch keeps in 16 bits, or else 0."""
-    if _SCATTERED_SUMS.fullmatch(name):
+    if name == "index_add":  # An expert of a mixture adds to each of its rows only once.
+        repeats = values[2].unique(return_counts=True)[1]
+        terms = min(int(repeats.max()) if len(repeats) else 0, _SHORT_SUM // 4)
+    elif _SCATTERED_SUMS.fullmatch(name):
         terms = _SHORT_SUM // 4  # The true count depends on the indices.
     elif not tensor.is_cpu:
         return 0.0

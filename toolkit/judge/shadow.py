@@ -108,6 +108,15 @@ class Shadow(Tensor):
         with outside_modes():
             return self.held.tolist()
 
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        with outside_modes():
+            return self.bits().__dlpack__(**options)
+
+    def __float__(self) -> float:
+        """`torch.tensor([a, b])` reads its items with dispatch to Python turned off."""
+        with outside_modes():
+            return float(self.held)
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         twin = self.detach().clone().requires_grad_(self.requires_grad)
         return torch.nn.Parameter(twin, self.requires_grad) if "_is_param" in vars(self) else twin
