@@ -13,7 +13,19 @@ X = torch.randn(64, 32, generator=torch.Generator().manual_seed(0))
 VOTES = torch.randint(0, 4, (8, 32), generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("step", [torch.Tensor.long, torch.floor, torch.ceil, torch.trunc])
+@pytest.mark.parametrize(
+    "step",
+    [
+        torch.Tensor.long,
+        torch.floor,
+        torch.ceil,
+        torch.trunc,
+        lambda v: v // 1,
+        lambda v: torch.div(v / 10, 0.1, rounding_mode="floor"),
+        lambda v: torch.bucketize(v / 10, torch.arange(-1, 33) / 10),
+        lambda v: torch.searchsorted(torch.arange(-1, 33) / 10, v / 10, right=True),
+    ],
+)
 def test_values_on_an_edge_take_float32s_side_and_leave_the_floor_tight(trial, step):
     def binned(x):
         return x + step(torch.arange(32) * 0.1 * 10 / 7 * 7) % 2
@@ -82,6 +94,48 @@ def test_values_that_are_gathered_by_ties_pass_in_the_usual_order(trial):
     assert (row["status"], row["error"]) == ("ok", 0)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, chosen: x.gather(1, chosen),
+        lambda x, chosen: x.gather(1, chosen).sum(-1),
+        lambda x, chosen: torch.zeros_like(x).scatter(1, chosen, x),
+    ],
+)
+def test_what_follows_a_valid_choice_passes_and_hides_no_fault(trial, use):
+    case = tk.Case(lambda votes, x: use(x, votes.topk(4).indices), (VOTES, X[:8]))
+    assert trial(case, Replaced(lambda v, x: use(x, last_first(v)[:, :4]))).row["status"] == "ok"
+    for wrong in (
+        Replaced(lambda v, x: use(x, last_first(-v)[:, :4])),
+        Spoiled(lambda y, _: 1.05 * y),
+    ):
+        assert trial(case, wrong).row["status"] == "inaccurate"
+
+
+@pytest.mark.parametrize("pick", [lambda v: v.topk(1).indices, lambda v: v.argmax(-1, True)])
+def test_values_that_are_gathered_by_ties_pass_in_any_order(trial, pick):
+    shuffle = torch.rand(VOTES.shape) / 2
+    case = tk.Case(lambda votes, x: x.gather(1, pick(votes)), (VOTES, X[:8]))
+    row = trial(case, Replaced(lambda votes, x: x.gather(1, pick(votes + shuffle)))).row
+    assert (row["status"], row["error"]) == ("ok", 0)
+
+
+@pytest.mark.parametrize(
+    "model", [lambda x: (x @ X.T.to(x)).sign(), lambda x: x.tanh() * (x * 1.1 > 1)]
+)
+def test_steps_that_flip_hide_no_fault_in_the_other_entries(trial, model):
+    case = tk.Case(model, X.repeat(4, 1) * torch.rand(256, 32).add(0.5))
+    assert trial(case, precision="bf16").row["status"] == "ok"
+    assert trial(case, Spoiled(lambda y, _: 1.05 * y), "bf16").row["status"] == "inaccurate"
+
+
+def test_a_choice_that_rounding_flips_is_named(trial):
+    scores = torch.tensor([1.0, 1.001]).repeat(32, 1)
+    case = tk.Case(lambda scores, x: 3 * x[scores.argmax(-1)], (scores, X))
+    row = trial(case, precision="bf16").row
+    assert (row["status"], "at argmax" in row["message"]) == ("ill_conditioned", True)
+
+
 @pytest.mark.parametrize("tokens", [1, 8, 256])
 def test_a_router_that_flips_on_a_near_tie_is_no_alarm(trial, tokens):
     gate, experts = torch.randn(32, 4), torch.randn(4, 32)
@@ -107,6 +161,12 @@ def test_nan_and_inf_in_the_reference_must_come_back(trial, value, instead):
     assert trial(case).row["status"] == "ok"
     outcome = trial(case, Spoiled(lambda y, _: y.where(y.isfinite(), instead)))
     assert (outcome.row["status"], outcome.cause.detail) == ("inaccurate", "lost nan")
+
+
+def test_many_negative_infinities_must_come_back_too(trial):
+    case = tk.Case(lambda x: x.relu().log(), X)
+    assert trial(case).row["status"] == "ok"
+    assert trial(case, Spoiled(lambda y, _: y.nan_to_num())).row["status"] == "inaccurate"
 
 
 def test_a_nan_that_rounding_the_input_removes_is_no_fault(trial):

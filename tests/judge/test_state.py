@@ -70,6 +70,29 @@ class Counting(nn.Module):
         return x.sin() * self.calls
 
 
+class Motion(nn.Module):
+    """A second call on the same input gives the same result, but one on another does not."""
+
+    previous = None
+
+    def forward(self, x):
+        moved = 0 if self.previous is None else x - self.previous
+        self.previous = x.clone()
+        return x.sin() + moved
+
+
+class Average(nn.Module):
+    """It keeps a statistic in a plain attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(8)
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+        return x.sin()
+
+
 class Table(nn.Module):
     """It computes a table on first use, and keeps its last result for a look."""
 
@@ -82,7 +105,14 @@ class Table(nn.Module):
 
 @pytest.mark.parametrize(
     ("model", "named"),
-    [(Ring, "buffer cache"), (Growing, "past"), (History, "seen[0]"), (Counting, "call 2 output")],
+    [
+        (Ring, "buffer cache"),
+        (Growing, "past"),
+        (History, "seen[0]"),
+        (Motion, "previous"),
+        (Average, "buffer mean"),
+        (Counting, "call 2 output"),
+    ],
 )
 def test_a_model_with_state_is_judged_and_a_lost_write_is_named(trial, model, named):
     case = tk.Case(model(), X)

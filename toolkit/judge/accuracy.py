@@ -30,6 +30,8 @@ GROSS = 16.0
 USABLE = 0.1
 # Masks fill with -1e4 or less. Such entries, far below all others, would swamp both norms.
 _MASKED, _MASK_GAP = -8000.0, 100
+# The median error comes from a sample of entries. Among fewer than these it varies too much.
+_MOST_SAMPLED, _FEWEST_SAMPLED = 2048, 32
 _LARGEST = torch.finfo(torch.float64).max
 
 
@@ -45,16 +47,20 @@ class Size:
     peak: float
     lost: float = 0
     """How many of the reference's NaN and Inf entries are something else in the result."""
+    bulk: float = 0.0
+    """The L2 norm that a difference would have if every entry were its median one.
+
+    A flipped step moves a few entries far, which in the other norms would hide a fault in all.
+    """
 
     def __or__(self, other: "Size") -> "Size":
-        return Size(max(self.l2, other.l2), max(self.peak, other.peak), max(self.lost, other.lost))
+        return Size(*map(max, vars(self).values(), vars(other).values()))
 
     def __mul__(self, factor: float) -> "Size":
-        return Size(self.l2 * factor, self.peak * factor, self.lost * factor)
+        return Size(*(norm * factor for norm in vars(self).values()))
 
     def multiple_of(self, other: "Size") -> float:
-        pairs = (self.l2, other.l2), (self.peak, other.peak), (self.lost, other.lost)
-        return max(ratio(*pair) for pair in pairs)
+        return max(map(ratio, vars(self).values(), vars(other).values()))
 
 
 def ratio(part: float, whole: float) -> float:
@@ -79,8 +85,10 @@ class Expected:
     Integers and booleans have no rounding, so their error is the share of entries that differ.
     """
 
-    def __init__(self, values: Tensor, ranking: Ranking | None = None) -> None:
-        self.values, self._ranking = values, ranking
+    def __init__(
+        self, values: Tensor, ranking: Ranking | None = None, is_output: bool = False
+    ) -> None:
+        self.values, self.ranking, self._is_output = values, ranking, is_output
         self.discrete = not (values.is_floating_point() or values.is_complex())
         self._masked = _masked_entries(values) if values.is_floating_point() else None
         self._usable: Tensor | None = None
@@ -119,7 +127,7 @@ class Expected:
                 finite = difference.isfinite()
                 size, nonfinite = _size(difference[finite]), nonfinite + int((~finite).sum())
             sizes.append(size)
-        return replace(_joined(sizes), lost=self._lost(actual)), nonfinite
+        return replace(_joined(sizes), lost=self._lost(actual), bulk=self._bulk(actual)), nonfinite
 
     def rounding(self, rounded: Callable[[Tensor], Tensor]) -> Size:
         """Return how far `rounded` moves the reference itself."""
@@ -142,19 +150,32 @@ class Expected:
 
     def _canonical(self, actual: Tensor) -> Tensor:
         actual = actual.to(self.values.device)
-        return self._ranking.canonical(actual, self.values) if self._ranking else actual
+        return self.ranking.canonical(actual, self.values) if self.ranking else actual
 
     def _lost(self, actual: Tensor) -> int:
         """A NaN may come back as Inf, since that depends on the order of a sum."""
         if self._usable is None:
             return 0
-        count, masks = 0, () if self._masked is None else (self._masked,)
-        for wanted, got, *masked in chunks(self.values, actual, *masks):
+        count = 0
+        for wanted, got in chunks(self.values, actual):
             lost = wanted.isnan() & got.isfinite()
             if not wanted.is_complex():
                 lost |= wanted.isinf() & (got != wanted)
-            count += int((lost & ~masked[0] if masked else lost).sum())
+            count += int(lost.sum())
         return count
+
+    def _bulk(self, actual: Tensor) -> float:
+        """Zeros are left out, since most entries of a sparse output are right in any backend."""
+        if not self._is_output or (count := actual.numel()) < _FEWEST_SAMPLED:
+            return 0.0
+        places = torch.arange(0, count, step := count // _MOST_SAMPLED | 1, device=actual.device)
+        wanted = self.values.take(places)
+        errors = (actual.take(places).to(wanted) - wanted).abs()
+        counted = (wanted != 0) & errors.isfinite()
+        errors = errors[counted if self._usable is None else counted & self._usable.take(places)]
+        if len(errors) < _FEWEST_SAMPLED:
+            return 0.0
+        return float(errors.median()) * math.sqrt(len(errors) * step)
 
     def _pairs(self, actual: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the entries to compare, chunk by chunk and in the reference's dtype."""
@@ -202,7 +223,7 @@ class Mismatch:
 class Diagnosis:
     """The op that is to blame for a finding."""
 
-    kind: Literal["precision", "integer cast", "dropped cast"]
+    kind: Literal["precision", "integer cast", "dropped cast", "ties"]
     op: str
     site: Site
     detail: str = ""
@@ -212,6 +233,11 @@ class Diagnosis:
         if self.kind == "precision":
             source = f", on the result of {self.detail}" if self.detail else ""
             return f"The error gets large at {self.op} {self.site}{source}."
+        if self.kind == "ties":
+            return (
+                f"The {self.op} {self.site} ranks equal entries. No order of them that was tried "
+                "explains the error, but another may: break the ties in the model to be sure."
+            )
         if self.kind == "dropped cast":
             return f"The backend dropped the model's {self.op} {self.site}, which should round."
         return (
@@ -365,6 +391,10 @@ def _problem(finding: Finding, precision: Precision) -> tuple[str, str]:
             f"{name} has error {finding.error:.2g}, {finding.excess:.3g} times what "
             f"{precision.name} rounding explains (limit {finding.limit:g})"
         )
+        if finding.error <= finding.limit * finding.relative_floor and (
+            finding.distance.bulk > finding.limit * finding.floor.bulk
+        ):
+            problem += " in its median entry"
         if finding.is_state:
             return problem, "the write to it was lost or is wrong, so try another backend"
         return problem, "try another backend or a wider type"

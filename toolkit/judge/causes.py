@@ -11,6 +11,7 @@ from toolkit.judge.accuracy import Diagnosis, ratio
 from toolkit.judge.calls import Call, tensors_in
 from toolkit.judge.integer_casts import Casts
 from toolkit.judge.sites import Locator
+from toolkit.judge.ties import ranked_keys
 
 _SAMPLED_ENTRIES = 2048
 
@@ -50,15 +51,26 @@ class ErrorTrace:
         self._counts: Counter[tuple[str, torch.Size]] = Counter()
         self._makers: dict[int, str] = {}
         self._locator: Locator | None = None
-        self.found: Diagnosis | None = None
+        self._arithmetic: Diagnosis | None = None
+        self._choice: Diagnosis | None = None
+        self._flipped = False
+
+    @property
+    def found(self) -> Diagnosis | None:
+        """A choice is to blame if it flipped, or if this run missed the flip and stayed close."""
+        blames_choice = self._flipped or self._worst < self._large
+        return (self._choice if blames_choice else None) or self._arithmetic
 
     def compare_from_now(self, locator: Locator) -> None:
         self._counts.clear()
         self._locator = locator
 
     def __call__(self, call: Call, values: list[Any], result: Any) -> None:
-        made = _dense_floats(result)
-        if not made or self._worst >= self._large:
+        if self._worst >= self._large:
+            return
+        if ranked_keys(call, values, result):
+            self._follow_choice(call, tensors_in(result)[-1])
+        if not (made := _dense_floats(result)):
             return
         sources = [self._makers.get(_address(tensor)) for tensor in _dense_floats(values)]
         maker = next(filter(None, sources), "")
@@ -71,9 +83,19 @@ class ErrorTrace:
                 return
             name, site = call.name.strip("_"), self._locator.here()
             if (error := _error(sample, self._samples.get(key, sample))) > self._worst:
-                self._worst, self.found = error, Diagnosis("precision", name, site, maker)
+                self._worst, self._arithmetic = error, Diagnosis("precision", name, site, maker)
             maker = f"{name} {site}"
         self._makers[_address(made[0])] = maker
+
+    def _follow_choice(self, call: Call, indices: Tensor) -> None:
+        self._counts[kind := (f"{call.name} indices", indices.shape)] += 1
+        key = (*kind, self._counts[kind])
+        if self._locator is None:
+            self._samples[key] = indices.clone()
+        elif not self._flipped:
+            self._flipped = not torch.equal(indices, self._samples.get(key, indices))
+            if self._flipped or self._choice is None:
+                self._choice = Diagnosis("precision", call.name, self._locator.here())
 
 
 def _narrows(call: Call) -> bool:

@@ -13,21 +13,24 @@ from toolkit.base.precisions import Precision
 from toolkit.cases.footprint import require_fit_with_outputs
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.accuracy import Diagnosis, Expected, Size
+from toolkit.judge.calls import tensors_in
 from toolkit.judge.causes import NarrowCasts
 from toolkit.judge.integer_casts import CastRecorder, CastReplay, Casts, settle_edges
 from toolkit.judge.modes import SECOND_CALL, Forward, Observation
 from toolkit.judge.prepared import PreparedModel, Reference, same_values
 from toolkit.judge.routines import routine_for
-from toolkit.judge.shadow import Observed, Observer
+from toolkit.judge.shadow import Observed, Observer, Shadow
 from toolkit.judge.sites import Locator
 from toolkit.judge.state import BUFFER, STATELESS, State, held_tensors
-from toolkit.judge.ties import Rankings
+from toolkit.judge.ties import Rankings, TieBreaker, nearer
 from toolkit.model.control_flow import plain_control_flow
 
 Sizes = dict[str, Size]
 
 # Atomic adds on a GPU make two float64 runs differ by far less than this.
 _REPEATABLE = 1e-9
+# Each order of ties costs a float64 run.
+_MOST_TURNS = 32
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,6 @@ class Answer:
     narrow_cast: Diagnosis | None
     ranks: bool
     """Whether it picked or ordered entries, as `argmax` and `topk` do."""
-    sorts: bool
-    """Whether it ordered entries with an op that leaves the order of ties open."""
 
     def distances(self, observed: Observation) -> Sizes:
         actual = self.matched(observed)
@@ -50,6 +51,15 @@ class Answer:
     def matched(self, observed: Observation) -> dict[str, torch.Tensor]:
         """Outputs match by position, so a backend may return a tuple for a dataclass."""
         return dict(zip(self.outputs, observed.outputs.values(), strict=False)) | observed.derived
+
+    def nearest(self, other: "Answer", observed: Observation) -> "Answer":
+        """Merge in an answer that is as right. Indices know their ties, and stay as they are."""
+        actual, expected = self.matched(observed), dict(self.expected)
+        for name in expected.keys() & other.expected.keys() & actual.keys():
+            if expected[name].ranking is None:
+                values = nearer(actual[name], expected[name].values, other.expected[name].values)
+                expected[name] = Expected(values, is_output=name in self.outputs)
+        return replace(self, expected=expected)
 
     def differing(self, again: Observation) -> str | None:
         """Name a tensor that another float64 run gave other values."""
@@ -93,11 +103,25 @@ class ExactRuns:
         integers, narrow = CastRecorder(locator), NarrowCasts(locator)
         routine.ranking_of = rankings.of
         observed = observe(routine, input_set, *changes, integers, narrow, rankings)
-        expected = {n: Expected(t, observed.rankings.get(n)) for n, t in observed.tensors.items()}
-        outputs = list(observed.outputs)
+        expected = {
+            name: Expected(tensor, observed.rankings.get(name), name in observed.outputs)
+            for name, tensor in observed.tensors.items()
+        }
         return Answer(
-            expected, outputs, integers.casts, narrow.first, rankings.ranks, rankings.sorts
+            expected, list(observed.outputs), integers.casts, narrow.first, rankings.ranks
         )
+
+    def other_orders(self, input_set: InputSet, casts: Casts) -> Iterator[tuple[Answer, Diagnosis]]:
+        """Yield the answers for other orders of ties, the usual one first, and the op to blame."""
+        locator = Locator(self._reference().prepared.model)
+        for turn in (0, -1, *range(1, _MOST_TURNS)):
+            ties = TieBreaker(locator, turn)
+            answer = self.variant(input_set, CastReplay(casts), ties)
+            if ties.first is None:
+                return
+            yield answer, Diagnosis("ties", *ties.first)
+            if turn and turn + 1 >= ties.largest:
+                return
 
     def observe(self, input_set: InputSet, *observers: Observer) -> Observation:
         return observe(self._reference(), input_set, *observers)
@@ -124,8 +148,11 @@ class ExactRuns:
         before = held_tensors(reference.model)
         answer = self.variant(given)
         written, replaced = _changes(reference, before)
-        if not written and answer.differing(self.observe(given)) is None:
-            return answer
+        carried: list[str] = []
+        if not written:
+            repeats, carried = self._run_again(given, answer, replaced)
+            if repeats and not carried:
+                return answer
         parameters = any(isinstance(before.get(path), torch.nn.Parameter) for path in written)
         self.state = State((*written, *replaced), True, parameters)
         answer = self.variant(given)
@@ -144,6 +171,20 @@ class ExactRuns:
         return replace(
             answer, expected=expected, outputs=[n for n in answer.outputs if n in judged]
         )
+
+    def _run_again(
+        self, given: InputSet, answer: Answer, replaced: list[str]
+    ) -> tuple[bool, list[str]]:
+        """Return whether a second call gives the same answer, and the tensors that it carries on.
+
+        It reads those and replaces them. They are state even if this input's answer stays the same.
+        """
+        model, read = self._reference().prepared.model, set[int]()
+        held = held_tensors(model) if replaced else {}
+        watch: list[Observer] = [lambda call, *_: read.update(map(_memory, tensors_in(call.given)))]
+        repeats = answer.differing(self.observe(given, *watch if replaced else ())) is None
+        read -= {_memory(tensor) for tensor in held_tensors(model).values()} if replaced else set()
+        return repeats, [path for path in replaced if _memory(held[path]) in read]
 
     @contextlib.contextmanager
     def _blaming_inputs(self, input_set: InputSet) -> Iterator[None]:
@@ -194,6 +235,10 @@ def _changes(reference: Reference, before: dict[str, torch.Tensor]) -> tuple[lis
         elif not same_values(reference.values(tensor), reference.values(old)):
             written.append(path)
     return written, replaced
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return id(tensor.memory if isinstance(tensor, Shadow) else tensor)
 
 
 def _second_call_differs(answer: Answer) -> bool:

@@ -1,6 +1,7 @@
 """A case's noisy runs, which show how much error rounding explains."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,15 +15,17 @@ from toolkit.judge.noise import rounded, significand_bits, unit_roundoff
 from toolkit.judge.prepared import Simulation
 from toolkit.judge.routines import routine_for
 from toolkit.judge.state import State
-from toolkit.judge.ties import TieBreaker
 from toolkit.precision.cast import dtype_of
+
+# The median error of a healthy kernel varies more than its norm does.
+_BULK_MARGIN = 2.0
 
 
 @dataclass(frozen=True)
 class Series:
     """Some runs with noise of their own. Series 0 is the floor.
 
-    The later ones are second chances. They have `limit` times the noise, and break ties at random.
+    The later ones are second chances. They have `limit` times the noise.
     """
 
     number: int
@@ -48,16 +51,17 @@ class NoisyRuns:
     def spread(self, input_set: InputSet, answer: Answer, series: Series) -> Sizes:
         """Return the largest distance of the series' runs from the reference."""
         routine, casts = self.start(series), answer.integer_casts
-        ties = [TieBreaker(self._seed(series))] if series.number and answer.sorts else []
         sizes: Sizes = {}
         for _ in range(series.runs):
             replay = [CastReplay(casts, series.flips)] if casts else []
-            observed = observe(routine, input_set, *replay, *ties)
+            observed = observe(routine, input_set, *replay)
             sizes = sizes or {
                 name: _least_floor(expected, observed.dtypes.get(name), self.precision)
                 for name, expected in answer.expected.items()
             }
-            sizes = {name: sizes[name] | size for name, size in answer.distances(observed).items()}
+            for name, size in answer.distances(observed).items():
+                bulk = _BULK_MARGIN * size.bulk if size.l2 < math.inf else math.inf
+                sizes[name] |= replace(size, bulk=bulk)
         return sizes
 
     def _seed(self, series: Series) -> int:
@@ -71,6 +75,6 @@ def _least_floor(expected: Expected, dtype: torch.dtype | None, precision: Preci
     if dtype in (torch.float64, torch.complex128):  # Training's tensors are widened copies.
         dtype = dtype_of(precision.master)
     least = expected.size * unit_roundoff(significand_bits(dtype), precision)
-    if dtype.itemsize < 4 and not precision.is_16_bit:  # The reference makes this cast too.
-        return least
-    return least | expected.rounding(lambda values: rounded(values, dtype))
+    if dtype.itemsize >= 4 or precision.is_16_bit:  # Or else the reference makes this cast too.
+        least |= expected.rounding(lambda values: rounded(values, dtype))
+    return replace(least, bulk=least.l2)

@@ -1,8 +1,8 @@
 """Records a run's casts to integers, and repeats them in another run.
 
 Noise would push a value that lies on an integer over the edge, and inflate the floor until a real
-fault passes. So the floor's runs repeat the reference's integers. `floor`, `ceil`, `round` and
-`trunc` count as such casts.
+fault passes. So the floor's runs repeat the reference's integers. `floor`, `ceil`, `round`,
+`trunc`, `//`, `bucketize` and `searchsorted` count as such casts.
 """
 
 from collections import Counter
@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from toolkit.judge.calls import Call
+from toolkit.judge.calls import Call, is_inexact
 from toolkit.judge.sites import Locator, Site
 
 _ROUNDING_OPS = frozenset({"floor", "ceil", "round", "trunc"})
+# The places of a search's values and of its boundaries.
+_SEARCHES = {"bucketize": (0, 1), "searchsorted": (1, 0)}
 # Relative to a value's size: what float64 and float32 may have lost on the way to it.
 _FLOAT64_SLACK, _FLOAT32_SLACK = 1e-11, 64 * 2.0**-24
 
@@ -42,16 +44,8 @@ class _Follower:
         self._counts: Counter[tuple[str, torch.Size]] = Counter()
 
     def __call__(self, call: Call, values: list[Any], result: Any) -> None:
-        rounds = call.name in _ROUNDING_OPS and not call.get("decimals")
-        if not rounds and call.source is None:
-            return
-        operand = values[call.source or 0]
-        if not isinstance(operand, Tensor) or not operand.is_floating_point():
-            return
-        to_integers = not (result.is_floating_point() or result.is_complex())
-        dense = result.layout == torch.strided and not result.is_nested
-        if dense and (rounds or (to_integers and result.dtype != torch.bool)):
-            kind = (call.name if rounds else "cast", result.shape)
+        if (operand := _operand(call, values, result)) is not None:
+            kind = ("cast" if call.source is not None else call.name, result.shape)
             self._counts[kind] += 1
             self._visit((*kind, self._counts[kind]), operand.to(result.device), result)
 
@@ -94,6 +88,37 @@ class CastReplay(_Follower):
             count = cast.whole & (operand.frac() != 0)
             replayed = replayed.where(count | ~((result - operand).abs() <= 1), result)
         result.copy_(replayed)
+
+
+def _operand(call: Call, values: list[Any], result: Any) -> Tensor | None:
+    """Return the real numbers that an op turns into integers, if it does that."""
+    divides = call.name == "floor_divide" or (call.name == "div" and call.get("rounding_mode"))
+    rounds = call.name in _ROUNDING_OPS and not call.get("decimals")
+    if not (divides or rounds or call.name in _SEARCHES or call.source is not None):
+        return None
+    if not call.floats or result.layout != torch.strided or result.is_nested:
+        return None
+    if divides:  # One that works in place has overwritten its operand.
+        return result if call.written == [0] else torch.true_divide(*values[:2])
+    if call.name in _SEARCHES:
+        x, boundaries = (values[place] for place in _SEARCHES[call.name])
+        plain = isinstance(x, Tensor) and call.get("sorter") is None and boundaries.numel()
+        return _position(x, boundaries, result) if plain else None
+    operand = values[call.source or 0]
+    to_integers = not is_inexact(result.dtype) and result.dtype != torch.bool
+    is_real = isinstance(operand, Tensor) and operand.is_floating_point()
+    return operand if is_real and (rounds or to_integers) else None
+
+
+def _position(x: Tensor, boundaries: Tensor, buckets: Tensor) -> Tensor:
+    """Return each value's place on a scale where the boundaries are the integers from 1."""
+    last = boundaries.shape[-1] - 1
+    low, high = (
+        boundaries[index] if boundaries.dim() == 1 else boundaries.gather(-1, index)
+        for index in ((buckets.long() - step).clamp(0, last) for step in (1, 0))
+    )
+    share = ((x - low) / (high - low)).nan_to_num(0.5, 0.5, 0.5)
+    return buckets + share.where(x != high, 1.0).where(x != low, (buckets == 0).to(share))
 
 
 def settle_edges(exact: Casts, real: Casts) -> Casts | None:

@@ -33,7 +33,6 @@ from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.routines import routine_for
 from toolkit.judge.shadow import Observer
 from toolkit.judge.sites import Locator
-from toolkit.judge.ties import TieBreaker
 
 __all__ = ["Oracle", "routine_for"]
 
@@ -83,13 +82,13 @@ class Oracle:
     def judge(self, observed: Observation, input_set: InputSet, precision: Precision) -> Verdict:
         answer = self._answer(input_set)
         findings = self._findings(observed, input_set, precision, answer)
-        if answer.sorts and Verdict(findings).status != "ok":
-            in_order = self._variant("ties", input_set, TieBreaker)
-            others = self._findings(observed, input_set, precision, in_order)
-            findings = others if Verdict(others).status == "ok" else findings
+        ties = None
+        if answer.ranks and Verdict(findings).status != "ok":
+            findings, ties = self._try_other_orders(findings, observed, input_set, precision)
         findings = self._give_second_chances(findings, input_set, precision)
         status = Verdict(findings).status
-        if diagnosis := self._diagnose(Verdict(findings), observed, input_set, precision):
+        diagnosis = self._diagnose(Verdict(findings), observed, input_set, precision)
+        if diagnosis := diagnosis or (ties if status == "inaccurate" else None):
             findings = [
                 replace(f, diagnosis=diagnosis) if f.status == status else f for f in findings
             ]
@@ -159,6 +158,28 @@ class Oracle:
             except Exception:  # The model has rules for its inputs that redrawing broke.
                 break
         return changes
+
+    def _try_other_orders(
+        self,
+        findings: list[Finding],
+        observed: Observation,
+        input_set: InputSet,
+        precision: Precision,
+    ) -> tuple[list[Finding], Diagnosis | None]:
+        """Judge each entry against the order of ties that suits it best."""
+        answer = nearest = self._answer(input_set)
+        closest, doubt = findings, None
+        if self._known.get(key := ("no ties", input_set)):
+            return findings, None
+        self._known[key] = True
+        for other, ties in self._exact.other_orders(input_set, answer.integer_casts):
+            self._known[key], nearest = False, nearest.nearest(other, observed)
+            closest = self._findings(observed, input_set, precision, nearest)
+            if Verdict(closest).status == "ok":
+                return closest, None
+            pairs = zip(closest, findings, strict=True)
+            doubt = ties if any(a.error < _EXPLAINED * b.error for a, b in pairs) else None
+        return closest, doubt
 
     def _give_second_chances(
         self, findings: list[Finding], input_set: InputSet, precision: Precision

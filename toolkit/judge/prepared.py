@@ -97,6 +97,8 @@ class PreparedModel:
         for index, weight in enumerate(self.weights):
             if not self._is_constant(index):
                 first = self._first_value(index)
+                if weight.grad_fn:  # A call wrote to this buffer, and that graph is spent.
+                    weight.detach_()
                 if weight.shape == first.shape:
                     weight.copy_(first)
                 elif self._attributes:

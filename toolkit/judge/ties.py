@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from toolkit.judge.calls import Call, tensors_in
+from toolkit.judge.sites import Locator, Site
 
 _SORTS = frozenset({"sort", "topk"})
-_PICKS = frozenset({"argmax", "argmin", "max", "min", "kthvalue", "median", "nanmedian", "mode"})
+_MIDDLES = frozenset({"kthvalue", "median", "nanmedian", "mode"})
+_PICKS = _MIDDLES | {"argmax", "argmin", "max", "min"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Rankings:
     """Follows the indices of a run through views and copies, as far as its outputs."""
 
     def __init__(self) -> None:
-        self.ranks = self.sorts = False
+        self.ranks = False
         self._by_storage = WeakIdKeyDictionary()
 
     def __call__(self, call: Call, values: list[Any], result: Any) -> None:
@@ -45,17 +47,13 @@ class Rankings:
         if call.name in ("_to_copy", "clone") and not result.is_floating_point():
             if result.itemsize > 1 and (ranking := self.of(values[0])):
                 self._remember(result, ranking.keys, ranking.rows)
-        elif call.name in _PICKS or _has_free_order(call):
-            self.sorts |= call.name in _SORTS
-            x, made = values[0], tensors_in(result)
-            if (len(made) == 2 or call.name.startswith("arg")) and x.dim() and x.numel():
-                self.ranks = True
-                axis = call.get("dim", None if call.name.startswith("arg") else -1)
-                x, axis = (x.flatten(), 0) if axis is None else (x, axis)
-                keys = x.movedim(axis, -1).reshape(-1, x.shape[axis]).clone()
-                rows = torch.arange(len(keys), device=x.device).view(x.narrow(axis, 0, 1).shape)
-                rows = rows if call.name in _SORTS else rows.view(made[-1].shape)
-                self._remember(made[-1], keys, rows)
+        elif ranked := ranked_keys(call, values, result):
+            (x, axis), indices, self.ranks = ranked, tensors_in(result)[-1], True
+            keys = x.movedim(axis, -1).reshape(-1, x.shape[axis]).clone()
+            rows = torch.arange(len(keys), device=x.device).view(x.narrow(axis, 0, 1).shape)
+            self._remember(indices, keys, rows if call.name in _SORTS else rows.view(indices.shape))
+        # A stable sort has no free choice, but rounding may still change its order.
+        self.ranks |= call.name in _SORTS
 
     def of(self, indices: Tensor) -> Ranking | None:
         if indices.dtype not in (torch.int64, torch.int32, torch.int16):
@@ -73,25 +71,61 @@ class Rankings:
 
 
 class TieBreaker:
-    """Orders equal entries by their index, as most runtimes do, or at random given a seed."""
+    """Orders equal entries by their index, as most runtimes do, and then turns each group of them.
 
-    def __init__(self, seed: int | None = None) -> None:
-        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+    Over the turns, every member of a group gets every place. A negative turn reverses the groups.
+    """
+
+    def __init__(self, locator: Locator, turn: int) -> None:
+        self._locator, self._turn = locator, turn
+        self.largest = 1
+        """The size of the largest group that was chosen from."""
+        self.first: tuple[str, Site] | None = None
+        """The first op that met a tie."""
 
     def __call__(self, call: Call, values: list[Any], result: Any) -> None:
-        if not _has_free_order(call) or not (x := values[0]).dim():
+        if (ranked := ranked_keys(call, values, result)) is None or call.name in _MIDDLES:
             return
-        axis, descending = call.get("dim", -1), call.get("descending", False)
-        descending = call.get("largest", True) if call.name == "topk" else descending
-        if self._generator is None:
-            order = x.argsort(dim=axis, descending=descending, stable=True)
-        else:
-            shuffle = torch.rand(x.shape, generator=self._generator).argsort(axis).to(x.device)
-            order = x.gather(axis, shuffle).argsort(dim=axis, descending=descending, stable=True)
-            order = shuffle.gather(axis, order)
-        found, indices = result
-        indices.copy_(order.narrow(axis, 0, indices.shape[axis]))
-        found.copy_(x.gather(axis, indices))
+        x, axis = ranked
+        descending = call.get("largest", call.name == "topk" or "max" in call.name)
+        keys, order = x.movedim(axis, -1).sort(
+            dim=-1, descending=call.get("descending", descending), stable=True
+        )
+        places = torch.arange(keys.shape[-1], device=x.device).expand(keys.shape)
+        groups = (keys != keys.roll(1, -1)).cumsum(-1).contiguous()
+        start = torch.searchsorted(groups, groups)
+        size = torch.searchsorted(groups, groups, right=True) - start
+        within = places - start + self._turn if self._turn >= 0 else start - places - 1
+        *found, indices = tensors_in(result)
+        count = indices.shape[axis] if call.name in _SORTS else 1
+        chosen = order.gather(-1, start + within % size)[..., :count].movedim(-1, axis)
+        indices.copy_(chosen.reshape(indices.shape))
+        for tensor in found:
+            tensor.copy_(x.gather(axis, chosen).reshape(tensor.shape))
+        if count and (largest := int(size[..., :count].max())) > 1:
+            self.largest = max(self.largest, largest)
+            self.first = self.first or (call.name, self._locator.here())
+
+
+def nearer(actual: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    """Return, entry by entry, the one of two right answers that is closer to `actual`."""
+    if not actual.shape == one.shape == other.shape:
+        return other if actual.shape == other.shape else one
+    actual = actual.to(one)
+    if one.is_floating_point() or one.is_complex():
+        return other.where((actual - other).abs() < (actual - one).abs(), one)
+    return other.where(actual == other, one)
+
+
+def ranked_keys(call: Call, values: list[Any], result: Any) -> tuple[Tensor, int] | None:
+    """Return the keys and the axis of an op that gives indices and may choose among ties."""
+    if call.name not in _PICKS and not _has_free_order(call):
+        return None
+    x, only_indices = values[0], call.name.startswith("arg")
+    if not (only_indices or len(tensors_in(result)) == 2) or not x.dim() or not x.numel():
+        return None
+    axis = call.get("dim", None if only_indices else -1)
+    return (x.flatten(), 0) if axis is None else (x, axis)
 
 
 def _has_free_order(call: Call) -> bool:
