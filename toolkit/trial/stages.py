@@ -138,15 +138,7 @@ def _prepare(trial: _Trial) -> EagerRun:
 def _find_floor(trial: _Trial) -> bool:
     """Simulate the precision's rounding. Return whether a wrong answer would pass the floor."""
     trial.enter("floor")
-    try:
-        return trial.oracle.is_weak(trial.precision)
-    except Exception as error:
-        simulated_error = error
-    # The simulation has the real dtypes, so it also fails where the model cannot take them.
-    trial.enter("run")
-    routine_for(trial.oracle.prepare(trial.precision, eager=True)).observe(trial.given)
-    trial.enter("floor")
-    raise simulated_error
+    return trial.oracle.is_weak(trial.precision)
 
 
 def _compile(trial: _Trial) -> Build:
