@@ -50,6 +50,26 @@ def test_one_value_that_wraps_around_is_inaccurate(trial):
     assert (outcome.row["status"], outcome.row["error"] < 0.1) == ("inaccurate", True)
 
 
+def test_integer_outputs_may_be_a_step_off_but_may_not_wrap_around(trial):
+    image = 0.9 * torch.rand(64, 64)
+    case = tk.Case(lambda x: (x * 255 + 0.5).to(torch.uint8), image)
+    assert trial(case, precision="bf16").row["status"] == "ok"
+    image[3] = 1
+    outcome = trial(tk.Case(case.model, image), precision="bf16")
+    assert (outcome.row["status"], outcome.cause.detail) == ("inaccurate", "integer cast")
+
+
+def test_whole_numbers_that_the_precision_cannot_store_are_inaccurate(trial):
+    case = tk.Case(lambda ids: ids.long(), torch.arange(300.0))
+    assert trial(case, precision="fp16").row["status"] == "ok"
+    assert trial(case, precision="bf16").row["status"] == "inaccurate"
+
+
+def test_a_quantiser_that_works_in_place_may_land_on_the_next_step(trial):
+    case = tk.Case(lambda x: x.mul(50).round_().long().to(x.dtype) / 50, X)
+    assert trial(case, precision="bf16").row["status"] == "ok"
+
+
 def test_the_module_that_holds_a_faulty_cast_is_named(trial):
     class Positions(nn.Module):
         def forward(self, mask):

@@ -138,3 +138,4 @@ def test_running_statistics_are_judged(trial, mode):
     assert "buffer 1.running_var" in {record["tensor"] for record in outcome.details["outputs"]}
     lost = trial(tk.Case(model, X), Forgetful(), mode=mode)
     assert (lost.row["status"], lost.cause.subject) == ("inaccurate", "buffer")
+    assert all(f"1.running_{name}" in lost.row["message"] for name in ("mean", "var"))

@@ -32,6 +32,7 @@ USABLE = 0.1
 _MASKED, _MASK_GAP = -8000.0, 100
 # The median error comes from a sample of entries. Among fewer than these it varies too much.
 _MOST_SAMPLED, _FEWEST_SAMPLED = 2048, 32
+_MOST_NAMED = 4
 _LARGEST = torch.finfo(torch.float64).max
 
 
@@ -52,6 +53,8 @@ class Size:
 
     A flipped step moves a few entries far, which in the other norms would hide a fault in all.
     """
+    jump: float = 0.0
+    """The largest difference of integers that are no indices. It shows one that wrapped around."""
 
     def __or__(self, other: "Size") -> "Size":
         return Size(*map(max, vars(self).values(), vars(other).values()))
@@ -111,7 +114,7 @@ class Expected:
     def distance(self, actual: Tensor | None) -> tuple[Size, int]:
         """Return the size of the difference over finite entries, and the count of NaN and Inf."""
         if actual is None or not self.fits(actual):
-            return Size(math.inf, math.inf), 0
+            return Size(math.inf, math.inf, jump=math.inf), 0
         actual = actual.to(self.values.device)
         if self._masked is not None and not all(
             (part[masked] < _MASKED).all() for part, masked in chunks(actual, self._masked)
@@ -120,7 +123,11 @@ class Expected:
         if self.discrete:
             actual = self._canonical(actual)
             differing = sum(int((a != b).sum()) for a, b in chunks(actual, self.values))
-            return Size(*[differing / max(1, actual.numel())] * 2), 0
+            share, jump = differing / max(1, actual.numel()), 0.0
+            if differing and not self.ranking:
+                pairs = chunks(actual, self.values)
+                jump = max(float((a.double() - b.double()).abs().max()) for a, b in pairs)
+            return Size(share, share, jump=jump), 0
         sizes, nonfinite = [], 0
         for wanted, got in self._pairs(actual):
             if not math.isfinite((size := _size(difference := got - wanted)).peak):
@@ -366,6 +373,9 @@ class Verdict:
         worst = max(failing, key=lambda f: (f.is_state and f.error > DESTROYED, f.excess))
         diagnosis = next((f.diagnosis for f in (worst, *failing) if f.diagnosis), None)
         problem, remedy = _problem(worst, precision)
+        buffers = dict.fromkeys(f.name for f in failing if f.is_state and f.name != worst.name)
+        if buffers:
+            problem += f" (also affected: {', '.join(list(buffers)[:_MOST_NAMED])})"
         if diagnosis is None:
             return f"{problem}: {remedy}." if remedy else f"{problem}."
         ending = f": {remedy}" if diagnosis.kind == "precision" and remedy else ""

@@ -65,7 +65,8 @@ class CastRecorder(_Follower):
         on_edge = ((0.5 - gap if key[0] == "round" else gap) <= slack) & (slack < 0.25)
         dtype = str(result.dtype).removeprefix("torch.")
         what = f"cast to integers ({dtype if key[0] == 'cast' else f'by {key[0]}'})"
-        whole = gap <= _FLOAT64_SLACK * size
+        # An op that works in place has overwritten its operand with integers.
+        whole = (gap <= _FLOAT64_SLACK * size) & (operand is not result)
         self.casts[key] = IntegerCast(what, self._locator.here(), result.clone(), whole, on_edge)
 
 
@@ -78,15 +79,17 @@ class CastReplay(_Follower):
     def __init__(self, casts: Casts, flips: bool = False) -> None:
         super().__init__()
         self._casts, self._flips = casts, flips
+        self._flipped = False
 
     def _visit(self, key: Key, operand: Tensor, result: Tensor) -> None:
         if (cast := self._casts.get(key)) is None:
             return
         replayed = cast.result.to(result.dtype)
         if self._flips:
-            # An operand that is whole here too comes from an earlier cast, which may flip.
-            count = cast.whole & (operand.frac() != 0)
+            # After a flip, an operand that is whole here too may come from the cast that flipped.
+            count = cast.whole & (operand.frac() != 0) if self._flipped else cast.whole
             replayed = replayed.where(count | ~((result - operand).abs() <= 1), result)
+            self._flipped |= not torch.equal(replayed, cast.result.to(result.dtype))
         result.copy_(replayed)
 
 
