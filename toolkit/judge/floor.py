@@ -18,7 +18,7 @@ from toolkit.judge.state import State
 from toolkit.precision.cast import dtype_of
 
 # The median error of a healthy kernel varies more than its norm does.
-_BULK_MARGIN = 2.0
+_BULK_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
