@@ -134,6 +134,19 @@ def draws_from_a_seed(self, h):
     return h * torch.rand(h.shape, generator=torch.Generator().manual_seed(0)).to(h.dtype)
 
 
+def shares_with_numpy(self, h):
+    copy, array = h.detach().float().clone(), np.zeros(h.shape, np.float32)
+    copy.numpy()[0] *= 2
+    torch.from_numpy(array).add_(copy)
+    return h + torch.tensor(array)
+
+
+def infers(self, h):
+    with torch.inference_mode():
+        found = self.block(h.view(24, 8)).double().view(h.shape).sin()
+    return h + found.to(h.dtype)
+
+
 def _encoder():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     return nn.TransformerEncoder(layer, 2)
@@ -151,6 +164,8 @@ MODELS = {
     "numbers": lambda: Around(collects_numbers),
     "maximum": lambda: Around(pools_by_maximum),
     "seeded": lambda: Around(draws_from_a_seed),
+    "shared array": lambda: Around(shares_with_numpy),
+    "inference mode": lambda: Around(infers),
     "while_loop": lambda: Around(loops),
     "cond": lambda: Around(branches),
     "reentrant": lambda: _checkpointed(True),

@@ -22,7 +22,16 @@ from toolkit.model import trees
 CPU = torch.device("cpu")
 X = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 # These round to float32 by themselves, or cannot take float64 at all.
-NOT_EXACT = {"numpy", "numbers", "custom op", "complex", "sparse", "encoder", "own autocast"}
+NOT_EXACT = {
+    "numpy",
+    "shared array",
+    "numbers",
+    "custom op",
+    "complex",
+    "sparse",
+    "encoder",
+    "own autocast",
+}
 
 
 def verdict_of(case, precision, mode):

@@ -102,13 +102,13 @@ class Shadow(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         with outside_modes():
-            return self.held.to(self.dtype, copy=self.memory.borrowed).numpy(force=force)
+            return self.bits().numpy(force=force)
 
     def tolist(self) -> Any:
         with outside_modes():
             return self.held.tolist()
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         with outside_modes():
             return self.bits().__dlpack__(**options)
 
@@ -275,7 +275,11 @@ class Float64(TorchDispatchMode):
     def _view(self, call: Call) -> Any:
         base = call.given[0]
         if call.op is aten.lift_fresh.default:  # `torch.tensor` made a constant.
-            return base if isinstance(base, Shadow) else self.wrap(base, base.dtype)
+            if isinstance(base, Shadow):
+                return base
+            # Memory that cannot be resized is a NumPy array's, which must see every write.
+            shared = is_inexact(base.dtype) and not base.untyped_storage().resizable()
+            return Shadow(base, base.dtype) if shared else self.wrap(base, base.dtype)
         others = [map_nested(unwrapped, value) for value in call.given[1:]]
         if not isinstance(base, Shadow):
             return call.invoke([base, *others])
