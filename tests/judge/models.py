@@ -1,5 +1,7 @@
 """Models that use what a tensor subclass finds hard. Each takes a batch of shape (4, 6, 8)."""
 
+import pickle
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -73,6 +75,13 @@ def leaves_torch(self, h):
     through_numpy = torch.from_numpy(np.cos(plain.numpy())).to(h.dtype)
     f"{plain.max():.2f} {plain}"
     return h * plain.max().item() + through_numpy + h.new_tensor(plain[0, 0].tolist())
+
+
+def uses_storage(self, h):
+    plain = h.detach().clone()
+    twin = plain.new_empty(0).set_(plain.untyped_storage(), 0, plain.shape)
+    width = torch.empty(3, 2, device="meta").sin().sum(0).shape[0]
+    return h + twin + pickle.loads(pickle.dumps(plain)) * width
 
 
 def loops(self, h):
@@ -166,6 +175,7 @@ MODELS = {
     "seeded": lambda: Around(draws_from_a_seed),
     "shared array": lambda: Around(shares_with_numpy),
     "inference mode": lambda: Around(infers),
+    "storage": lambda: Around(uses_storage),
     "while_loop": lambda: Around(loops),
     "cond": lambda: Around(branches),
     "reentrant": lambda: _checkpointed(True),

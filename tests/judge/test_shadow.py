@@ -23,6 +23,7 @@ CPU = torch.device("cpu")
 X = torch.randn(4, 6, 8, generator=torch.Generator().manual_seed(0))
 # These round to float32 by themselves, or cannot take float64 at all.
 NOT_EXACT = {
+    "storage",
     "numpy",
     "shared array",
     "numbers",
@@ -133,7 +134,7 @@ def test_dtypes_that_a_model_refuses_are_not_blamed_on_the_simulation(trial):
 def test_a_shadow_hides_no_attribute_of_a_tensor_by_accident():
     own = {*vars(Shadow), *vars(Shadow(X, torch.float32))}
     hidden = {name for name in own if hasattr(torch.Tensor, name) and not name.startswith("__")}
-    assert hidden == {"data", "data_ptr", "numpy", "tolist"}
+    assert hidden == {"data", "data_ptr", "numpy", "tolist", "untyped_storage"}
 
 
 def test_a_model_that_refuses_a_dtype_is_still_judged_under_a_backend_that_takes_it(trial):

@@ -251,7 +251,8 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 def _is_noisable(tensor: Tensor) -> bool:
     dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_conj()
-    return is_inexact(tensor.dtype) and tensor.itemsize >= 4 and dense and tensor.numel() > 0
+    filled = tensor.numel() > 0 and not tensor.is_meta
+    return is_inexact(tensor.dtype) and tensor.itemsize >= 4 and dense and filled
 
 
 def _is_whole(tensor: Tensor) -> bool:

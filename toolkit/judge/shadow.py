@@ -100,6 +100,13 @@ class Shadow(Tensor):
     def data_ptr(self) -> int:
         return self.bits().data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.bits().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with outside_modes():
+            return self.held.to(self.dtype).__reduce_ex__(protocol)
+
     def numpy(self, *, force: bool = False) -> Any:
         with outside_modes():
             return self.bits().numpy(force=force)
@@ -182,8 +189,9 @@ class Float64(TorchDispatchMode):
         return dtype if exact or not is_inexact(dtype) else like(self.least, dtype)
 
     def wrap(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Sparse and nested tensors cannot be wrapped, so those really get the dtype."""
-        if not is_inexact(dtype) or values.layout != torch.strided or values.is_nested:
+        """Sparse, nested and meta tensors cannot be wrapped, so those really get the dtype."""
+        dense = values.layout == torch.strided and not values.is_nested
+        if not is_inexact(dtype) or not dense or values.is_meta:
             return values.to(dtype)
         return Shadow(values.to(self.wide(dtype)), dtype)
 
@@ -307,6 +315,8 @@ class Float64(TorchDispatchMode):
         if call.name == "set" and others and isinstance(others[0], Tensor):
             source = others[0] if isinstance(others[0], Shadow) else Shadow(others[0], shadow.dtype)
             values, shadow.memory = aten.alias(source.held), source.memory
+        elif call.name == "set" and others:  # A storage holds real bits.
+            values, shadow.memory = values.new_empty(0, dtype=shadow.dtype), Memory()
         call.invoke([values, *(map_nested(unwrapped, value) for value in others)])
         _adopt_shape(shadow, values)
         return shadow
@@ -346,7 +356,11 @@ def _adopt_shape(shadow: Shadow, values: Tensor) -> None:
     with outside_modes(), torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(True)
         aten.set_.source_Storage_storage_offset(
-            shadow, twin.untyped_storage(), values.storage_offset(), values.shape, values.stride()
+            shadow,
+            Tensor.untyped_storage(twin),
+            values.storage_offset(),
+            values.shape,
+            values.stride(),
         )
 
 
