@@ -56,7 +56,7 @@ def examples(page):
         for long, short in SMALLER.items():
             block = block.replace(long, short)
         if language == "python":
-            steps.append(f"{block}check(globals().pop('df', None))")
+            steps.append(f"{block}check(globals().get('df'))")
             continue
         for line in block.splitlines():
             if line.startswith("opgauge ") and not ELSEWHERE.search(line):

@@ -131,7 +131,8 @@ class CompiledModule:
         elif self._breaks:
             note = f"The graph breaks at: {next(iter(self._breaks)).strip().splitlines()[0]}."
         elif len(self._compiles) > 2:
-            note = f"It took {len(self._compiles)} compiles, as the graph depends on the sizes."
+            cause = "the graph depends on the sizes, or on Python values that calls change"
+            note = f"It took {len(self._compiles)} compiles, as {cause}."
         else:
             note = ""
         # Dynamo's counter has a break once for each frame that it passes through.
