@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tests import supervisors
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import PRECISIONS
 from toolkit.base.settings import Settings
@@ -31,6 +32,7 @@ def private_home(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield home
+    supervisors.close_idle()
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,14 @@ def one_onnx_registry():
         build = module.ONNXRegistry.from_torchlib
         if not hasattr(build, "cache_info"):
             module.ONNXRegistry.from_torchlib = staticmethod(functools.cache(build))
+
+
+@pytest.fixture(autouse=True)
+def shared_supervisor(request, monkeypatch):
+    if request.node.get_closest_marker("own_supervisor"):
+        supervisors.close_idle()
+    else:
+        monkeypatch.setattr("toolkit.runner.processes.Supervisor", supervisors.shared_supervisor)
 
 
 @pytest.fixture(autouse=True)

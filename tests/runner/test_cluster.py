@@ -74,6 +74,7 @@ def unless_gone(listing):
 
 
 @pytest.mark.slow
+@pytest.mark.own_supervisor
 def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_path):
     (tmp_path / "cluster_parts.py").write_text("def activation(x):\n    return x.tanh()\n")
     (tmp_path / "mine.py").write_text(CASE)

@@ -44,6 +44,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(loading, "_LEAST_PATIENCE_S", 2)
 
 
+@pytest.mark.own_supervisor
 def test_each_way_of_dying_gives_rows_and_the_other_targets_run(sweep, case_file, impatient):
     files = [
         case_file("segfaults", top=SEGFAULT),

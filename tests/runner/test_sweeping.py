@@ -14,6 +14,7 @@ from toolkit.runner.request import read_request
 X = torch.linspace(-1, 1, 8)
 
 
+@pytest.mark.own_supervisor
 def test_rows_are_committed_as_they_finish_and_survive_an_interrupt(sweep, tmp_path):
     def interrupt(done, total, label):
         assert (len(tk.load(tmp_path / "runs.db")), total) == (done, 3)
