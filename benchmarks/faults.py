@@ -4,7 +4,7 @@
 kernels below. They follow the usual recipe: read the narrow type, work in float32, round once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,36 +128,40 @@ class _Kernels(TorchFunctionMode):
     def matmul(self, bias: Tensor | None, x: Tensor, weight: Tensor) -> Tensor:
         if self.fault == "transposed weight":
             weight = weight.reshape(weight.shape[::-1]).T
-        return self.product(x, weight.T, bias, lambda a, w: a @ w.T, bias_axes=0)
+        return self.product(x, weight.T, bias, lambda a, w: a @ w.T, _matmul_terms)
 
     def convolution(self, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
         if self.fault == "transposed weight":
             weight = weight.transpose(-1, -2).reshape(weight.shape)
         convolve = F.conv3d if x.dim() == 5 else F.conv2d
         return self.product(
-            x, weight, bias, lambda a, w: convolve(a, w, None, *geometry), x.dim() - 2
+            x,
+            weight,
+            bias,
+            lambda a, w: convolve(a, w, None, *geometry),
+            lambda a, w: _convolution_terms(convolve, a, w, *geometry),
         )
 
     def product(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, apply: Any, bias_axes: int
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, apply: Any, terms: Any
     ) -> Tensor:
-        """Compute `apply(x, weight)`, which sums over all axes of the weight but the first."""
+        """Compute `apply(x, weight)`, which is the sum of `terms(x, weight)`."""
         kind = x.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
         x, weight = self.read(x, dtype), self.read(weight, dtype)
-        terms = torch.arange(weight[0].numel(), device=x.device).view(weight[0].shape)
         with torch.autocast(kind, enabled=False):
             if self.fault == "16-bit accumulation":
                 accumulator = dtype if dtype.itemsize == 2 else torch.float16
                 total = torch.zeros((), dtype=x.dtype, device=x.device)
-                for term in range(terms.numel()):
-                    total = (total + apply(x, weight * (terms == term))).to(accumulator).to(x.dtype)
+                for term in terms(x, weight):
+                    total = (total + term).to(accumulator).to(x.dtype)
             elif self.fault == "last term of a sum dropped":
-                total = apply(x, weight * (terms != terms.numel() - 1))
+                order = torch.arange(weight[0].numel(), device=x.device).view(weight[0].shape)
+                total = apply(x, weight * (order != order.numel() - 1))
             else:
                 total = apply(x, weight)
         if bias is not None and self.fault != "dropped bias":
-            total = total + self.read(bias, dtype).view(*bias.shape, *[1] * bias_axes)
+            total = total + self.read(bias, dtype).view(*bias.shape, *[1] * (weight.dim() - 2))
         return total.to(dtype)
 
     def normalise(
@@ -196,3 +200,21 @@ class _Kernels(TorchFunctionMode):
             wide = wide - wide.detach().amax(axis, keepdim=True)
         powers = wide.exp()
         return (powers / powers.sum(axis, keepdim=True)).to(x.dtype)
+
+
+def _matmul_terms(x: Tensor, weight: Tensor) -> Iterator[Tensor]:
+    return (x[..., index, None] * weight[:, index] for index in range(weight.shape[1]))
+
+
+def _convolution_terms(
+    convolve: Any, x: Tensor, weight: Tensor, *geometry: Any
+) -> Iterator[Tensor]:
+    """`geometry` is the stride, padding, dilation and groups."""
+    *window, groups = geometry
+    kernel = weight.shape[2:]
+    one_hot = torch.eye(kernel.numel(), dtype=x.dtype, device=x.device).view(-1, 1, *kernel)
+    taps = convolve(x.flatten(0, 1).unsqueeze(1), one_hot, None, *window)
+    patches = taps.reshape(len(x), groups, 1, weight[0].numel(), -1)
+    filters = weight.reshape(groups, -1, weight[0].numel(), 1)
+    for tap, factor in zip(patches.unbind(3), filters.unbind(2), strict=True):
+        yield (tap * factor).view(len(x), -1, *taps.shape[2:])
