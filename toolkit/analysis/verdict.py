@@ -11,7 +11,7 @@ from toolkit.base.texts import visible
 _LEAST_FAILING_EXCESS = 3
 _OUTCOMES = {
     "nonfinite": "is wrong: it gave NaN or Inf where float64 gives numbers",
-    "ill_conditioned": "cannot be judged: rounding alone destroys this result, in any backend",
+    "ill_conditioned": "is unusable here: rounding alone destroys this result, in any backend",
     "fallback": "ran partly or wholly in eager PyTorch, so it has no speed-up of its own",
     "built": "was built, but no GPU could run it, so it has no error and no timing",
     "unsupported": "is not supported for this case",
