@@ -291,3 +291,12 @@ def test_a_frozen_model_sees_a_change_only_after_refresh(backend):
     assert_close(model(X), before + 1)
     with pytest.raises(tk.UsageError, match="frozen must be True or False"):
         inference(model, frozen="no")
+
+
+def test_the_callers_autocast_block_does_not_keep_old_casts_of_the_weights():
+    model = inference(nn.Linear(4, 4, bias=False), backend="eager", precision="amp-bf16")
+    with torch.autocast("cpu", torch.bfloat16):
+        first = model(X)
+        with torch.no_grad():
+            model.weight.mul_(2)
+        assert_close(model(X), 2 * first)

@@ -17,6 +17,7 @@ from toolkit.deploy.side_effects import Effects
 from toolkit.deploy.sizes import Ranges
 from toolkit.deploy.source import Original, Replica
 from toolkit.model import trees
+from toolkit.precision.autocast import outside_autocast
 from toolkit.precision.cast import dtype_of, stored_dtype
 from toolkit.precision.tf32 import tf32_flags
 
@@ -29,7 +30,7 @@ def arithmetic(precision: Precision, device: torch.device) -> Iterator[None]:
     """Shut out the caller's autocast, which is in the module if wanted, and set the TF32 flags."""
     with contextlib.ExitStack() as stack:
         if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+            stack.enter_context(outside_autocast(device.type))
         if device.type == "cuda":
             stack.enter_context(process_lock.current)
             stack.enter_context(tf32_flags(precision))

@@ -3,6 +3,8 @@
 O1 stores the other weights in float32 too, and O2 stores them in 16 bits.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,3 +32,22 @@ class Autocast(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(self.device_type, self.dtype):
             return self.model(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def outside_autocast(device_type: str) -> Iterator[None]:
+    """Run as if the caller were in no autocast block.
+
+    `torch.autocast(enabled=False)` is itself a block, and torch keeps its casts of the weights
+    until the outermost one ends. Calls inside it would skip the casts, and miss every update.
+    """
+    with torch.autocast(device_type, enabled=False):
+        depth = 1
+        while torch.autocast_decrement_nesting():
+            depth += 1
+        torch.clear_autocast_cache()
+        try:
+            yield
+        finally:
+            for _ in range(depth):
+                torch.autocast_increment_nesting()

@@ -16,6 +16,7 @@ from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge.modes import Forward, Observation
 from toolkit.judge.oracle import Oracle, routine_for
 from toolkit.judge.residuals import residual_records
+from toolkit.precision.autocast import outside_autocast
 from toolkit.precision.tf32 import tf32_in_force
 from toolkit.timing.device_time import device_time
 from toolkit.timing.first_call import measure_call
@@ -66,8 +67,7 @@ class CaseRunner:
         keep if this process hangs or dies afterwards, when only optional measurements are left.
         """
         # A case file may have turned autocast on, but only the trial's precision decides that.
-        no_autocast = torch.autocast(self.device.type, enabled=False)
-        with thread_count(self.frozen.settings.threads), no_autocast:
+        with thread_count(self.frozen.settings.threads), outside_autocast(self.device.type):
             trial = _Trial(self.cache, backend, precision, announce)
             outcome = _run_trial(trial, timed, provisional)
         note_rival(self.cache, backend, precision, outcome.row)
