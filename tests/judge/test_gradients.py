@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import toolkit as tk
+from benchmarks.faults import NET, SOFTMAX, Planted
+from benchmarks.verdicts import draw_case
 from toolkit.base.precisions import PRECISIONS
 from toolkit.base.settings import Settings
 from toolkit.cases.frozen import FrozenCase
@@ -187,3 +189,45 @@ def test_a_loss_that_cannot_teach_anything_says_so(trial):
     row = trial(tk.Case(model, torch.randn(4, 8)), mode="train").row
     assert row["status"] == "ill_conditioned"
     assert "pass another" in row["message"]
+
+
+@pytest.mark.parametrize("precision", ["amp-bf16", "amp-fp16"])
+def test_autocast_casts_the_updated_weights_at_each_step(trial, precision):
+    case = draw_case(SOFTMAX, 0, for_faults=True)
+    assert trial(case, "eager", precision, "train").row["status"] == "ok"
+    with torch.autocast("cpu"):  # As a case file may leave it.
+        skipping = trial(case, Planted("skipped update"), precision, "train")
+    assert skipping.row["status"] == "inaccurate"
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "precision"),
+    [
+        (lambda: nn.Conv3d(2, 3, 3), (3, 2, 13, 13, 13), "fp32"),
+        (lambda: nn.Sequential(nn.Conv3d(2, 3, 3), nn.ReLU()), (3, 2, 13, 13, 13), "tf32"),
+        (lambda: nn.LayerNorm(6), (22, 6), "bf16"),
+        (lambda: nn.LayerNorm((2, 3)), (84, 2, 3), "fp16"),
+    ],
+)
+def test_a_bias_gradient_of_equal_terms_is_no_fault(trial, layer, shape, precision):
+    model = layer()
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter, 0.1, 1)
+    case = tk.Case(model, torch.randn(shape))
+    row = trial(case, "eager", precision, "train", steps=1).row
+    assert row["status"] == "ok", row["message"]
+
+
+def test_unequal_terms_keep_a_bias_gradients_floor_tight(trial):
+    case = tk.Case(nn.Conv3d(2, 3, 3), torch.randn(3, 2, 13, 13, 13), loss=lambda y: y.exp().mean())
+    assert trial(case, mode="train", steps=1).row["floor"] < 1e-6
+
+
+def test_a_pools_other_winner_does_not_excuse_a_gradient_that_is_wrong_everywhere(trial):
+    case, fault = draw_case(NET, 1, for_faults=True), "statistics left out of the gradient"
+    assert trial(case, Planted(fault), "bf16", "backward").row["status"] == "inaccurate"
+
+
+def test_a_pools_other_winner_is_excused_together_with_the_rounding_around_it(trial):
+    row = trial(draw_case(NET, 1063, for_faults=False), "eager", "bf16", "train", steps=3).row
+    assert row["status"] == "ok", row["message"]

@@ -91,7 +91,7 @@ class Expected:
     def __init__(
         self, values: Tensor, ranking: Ranking | None = None, is_output: bool = False
     ) -> None:
-        self.values, self.ranking, self._is_output = values, ranking, is_output
+        self.values, self.ranking, self.is_output = values, ranking, is_output
         self.discrete = not (values.is_floating_point() or values.is_complex())
         self._masked = _masked_entries(values) if values.is_floating_point() else None
         self._usable: Tensor | None = None
@@ -173,7 +173,7 @@ class Expected:
 
     def _bulk(self, actual: Tensor) -> float:
         """Zeros are left out, since most entries of a sparse output are right in any backend."""
-        if not self._is_output or (count := actual.numel()) < _FEWEST_SAMPLED:
+        if (count := actual.numel()) < _FEWEST_SAMPLED:
             return 0.0
         places = torch.arange(0, count, step := count // _MOST_SAMPLED | 1, device=actual.device)
         wanted = self.values.take(places)
@@ -278,8 +278,11 @@ class Finding:
 
     @property
     def excess(self) -> float:
-        unbounded = self.nonfinite or self.distance.l2 == math.inf
-        return math.inf if unbounded else self.distance.multiple_of(self.floor)
+        if self.nonfinite or self.distance.l2 == math.inf:
+            return math.inf
+        # A gradient's median counts only against the claim that a rare event explains its error.
+        distance = self.distance if self.expected.is_output else replace(self.distance, bulk=0.0)
+        return distance.multiple_of(self.floor)
 
     @property
     def relative_floor(self) -> float:

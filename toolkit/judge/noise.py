@@ -38,6 +38,8 @@ _SCATTERED_SUMS = re.compile(r"embedding_.*|index_put.*|scatter_add|(avg_pool|up
 _FACTORS = dict.fromkeys(["mm", "bmm", "mv", "convolution"], (0, 1)) | dict.fromkeys(
     ["addmm", "baddbmm", "addmv"], (1, 2)
 )
+# The ops whose third result, the bias's gradient, torch adds up one term at a time.
+_BIAS_GRADIENTS = {"convolution_backward", "native_layer_norm_backward"}
 _ALONG_AN_AXIS = {"_softmax", "_log_softmax", "cumsum", "cumprod", "logcumsumexp"}
 # Up to this many terms, a sum's error is that of a few roundings in any order. Beyond it, the
 # error of a sum kept in a few accumulators grows as the square root of the length.
@@ -142,6 +144,8 @@ class Rounding(Float64):
             if sums and narrowest.itemsize == 2:
                 extra = _narrow_sum_growth(call.name, values, result, tensor)
                 unit = max(unit, extra * self._unit(narrowest))
+            if call.name in _BIAS_GRADIENTS and tensor is result[2]:
+                unit = max(unit, self._bias_gradient_unit(call.name, values[0], tensor, narrowest))
             self._perturb(tensor, unit, kind)
             if call.name in _UP_TO_ONE and not tensor.is_complex():
                 tensor.clamp_(-1, 1)
@@ -151,6 +155,23 @@ class Rounding(Float64):
         if self._tf32 and call.facts.is_product and dtype in (torch.float32, torch.complex64):
             return self._gain * unit_roundoff(_TF32_BITS, self._precision)
         return self._unit(dtype)
+
+    def _bias_gradient_unit(
+        self, name: str, upstream: Tensor, total: Tensor, dtype: torch.dtype
+    ) -> float:
+        """Allow for a running sum of equal terms, as a loss that is a mean gives to a last layer.
+
+        Their roundings all go one way, and add up to as much as `n * u / 3`.
+        """
+        bits = significand_bits(dtype)
+        if name == "convolution_backward":
+            upstream, bits = upstream.movedim(1, -1), max(bits, 24)
+        elif not upstream.is_cpu:
+            bits = max(bits, 24)
+        terms = upstream.reshape(-1, total.numel())
+        # The error of a longer sum would be over a tenth, which no floor may explain.
+        count = min(_equal_terms(terms, 2.0**-bits), 2 ** (bits - 2))
+        return self._gain * 0.75 * count * 2.0**-bits / excess_limit(self._precision)
 
     def _noisy_operands(self, call: Call, values: list[Any], dtype: torch.dtype) -> list[Any]:
         unit, noisy = self._op_unit(call, dtype), list(values)
@@ -298,3 +319,13 @@ def _narrow_sum_growth(name: str, values: list[Any], result: Any, tensor: Tensor
     else:
         return 0.0
     return max(1.0, math.sqrt(min(terms, _SHORT_SUM)) / 2)
+
+
+def _equal_terms(columns: Tensor, unit: float) -> int:
+    """Count the non-zero terms of the longest column that its sum's rounding cannot tell apart."""
+    if not columns.numel():
+        return 0
+    counts = columns.count_nonzero(0)
+    mean = columns.sum(0) / counts
+    spread = (columns - mean).masked_fill_(columns == 0, 0).abs_().sum(0) / counts
+    return int((counts * (spread <= counts * unit * mean.abs())).max())

@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
+from itertools import starmap
 from typing import Any, TypeVar
 
 import torch
@@ -45,6 +46,8 @@ _LARGE_TENSOR = 20_000
 # runs with `limit` times the noise try to reach its error, and a near miss gets more still. Each
 # pair is a number of runs, and the largest multiple of the limit for which they are made.
 _EXTRA_RUNS = ((1, math.inf), (3, math.inf), (4, math.inf), (8, 4.0), (16, 4.0))
+# The extra runs' noise alone moves a result less than this many times the limit.
+_RARE = 3.0
 # A reference that takes this much CPU time makes its floors worth keeping on disk.
 _WORTH_KEEPING_S = 0.05
 # A variant of the reference explains an error if it leaves at most this share of it.
@@ -328,7 +331,13 @@ def _is_change(sizes: Sizes) -> bool:
 def _excuse_if_reached(finding: Finding, reach: Size) -> Finding:
     if finding.status != "inaccurate":
         return finding
-    allowed = reach if finding.error > DESTROYED else finding.floor * finding.limit | reach
+    pairs = zip(astuple(reach), astuple(finding.floor * finding.limit), strict=True)
+    allowed = reach if finding.error > DESTROYED else Size(*starmap(_allowance, pairs))
     if finding.distance.multiple_of(allowed) > 1:
         return finding
     return replace(finding, excused=True)
+
+
+def _allowance(reach: float, ordinary: float) -> float:
+    """Runs that land far beyond their noise met a rare event. Ordinary rounding comes on top."""
+    return reach + ordinary if reach > _RARE * ordinary else max(reach, ordinary)
