@@ -38,11 +38,12 @@ from toolkit.precision.cast import dtype_of
 from toolkit.runner.machine import find_device, machine_name, probe, versions
 from toolkit.trial.stages import CaseRunner
 
-CALIBRATION_SEED, EVALUATION_SEED = 0, 200_000
+CALIBRATION_SEED, EVALUATION_SEED = 0, 300_000
 ALARMS = ("inaccurate", "nonfinite")
 _KERNEL_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 _ONNX_PRECISIONS = ("fp32", "fp16", "amp-fp16")
 _MODEL_PRECISIONS = [PRECISIONS[name] for name in ("fp32", "bf16", "amp-bf16")]
+_HARMLESS = 1.1
 JUDGES = ["opgauge", "assert_close", "dynamo same"]
 
 
@@ -162,12 +163,24 @@ def fault_trials(first_seed: int, rounds: int, device: torch.device) -> Iterator
         variants = stressed(draw_case(family, first_seed + seed, for_faults=True))
         for (index, case), mode in itertools.product(enumerate(variants), MODES):
             runner = runner_for(case, mode, device)
-            for fault, (fault_mode, families) in FAULTS.items():
-                if fault_mode != mode or family not in families:
-                    continue
-                for precision in PRECISIONS.values():
-                    place = {"fault": fault, "family": family, "seed": seed, "given": index == 0}
-                    yield place | judge(runner, Planted(fault), precision)
+            faults = [f for f, (m, families) in FAULTS.items() if m == mode and family in families]
+            place = {"family": family, "seed": seed, "given": index == 0}
+            for precision in PRECISIONS.values():
+                healthy = judge(runner, Planted(), precision) if index == 0 else None
+                for fault in faults:
+                    yield place | _with_fault(runner, fault, precision, healthy)
+
+
+def _with_fault(
+    runner: CaseRunner, fault: str, precision: Precision, healthy: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Run a fault, and compare its result with that of the same kernels without it."""
+    found = {"fault": fault} | judge(runner, Planted(fault), precision)
+    if healthy is None or JUDGES[0] not in found:
+        return found
+    harmless = all(found[key] <= _HARMLESS * healthy[key] for key in ("error", "max_error"))
+    alarms = {f"{name} without it": healthy[name] for name in JUDGES}
+    return found | alarms | {"harmless": harmless and fault != "stale output"}
 
 
 def model_trials(seed: int, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -179,10 +192,11 @@ def model_trials(seed: int, device: torch.device) -> Iterator[dict[str, Any]]:
         place = {"family": name, "params": {}, "distribution": "given", "seed": seed, "given": True}
         compilers = [find_backend("inductor"), find_backend("onnxruntime")]
         trials = [*itertools.product(healthy, _MODEL_PRECISIONS), *((b, FP32) for b in compilers)]
-        for backend, precision in trials:
-            yield place | {"backend": backend.name, "fault": ""} | judge(runner, backend, precision)
-        for fault, precision in itertools.product(faults, _MODEL_PRECISIONS):
-            yield place | {"fault": fault} | judge(runner, Planted(fault), precision)
+        found = {(backend, p): judge(runner, backend, p) for backend, p in trials}
+        for (backend, _), row in found.items():
+            yield place | {"backend": backend.name, "fault": ""} | row
+        for precision, fault in itertools.product(_MODEL_PRECISIONS, faults):
+            yield place | _with_fault(runner, fault, precision, found[Planted(), precision])
         torch.compiler.reset()
 
 
@@ -192,7 +206,7 @@ def print_faults(trials: pd.DataFrame) -> None:
     keys = ["fault", "family", "precision", "seed"]
     trials = trials.astype(dict.fromkeys(JUDGES, bool))
     caught = trials.groupby(keys, sort=False)[JUDGES].any()
-    given = trials[trials["given"]].set_index(keys)[JUDGES]
+    given = trials[trials["given"]].set_index(keys)
     for level in ("fault", "precision"):
         groups = caught.groupby(level, sort=False)
         print(groups.sum().assign(planted=groups.size()).to_string(), end="\n\n")
@@ -200,6 +214,10 @@ def print_faults(trials: pd.DataFrame) -> None:
     for label, table in (tables | {"given inputs only": given}).items():
         shares = ", ".join(f"{j} {table[j].sum()} ({table[j].mean():.1%})" for j in JUDGES)
         print(f"Caught of {len(table)}, {label}: {shares}")
+    sound = (f"{j} {(given[j] & ~given[f'{j} without it'].astype(bool)).sum()}" for j in JUDGES)
+    print("  of those, where the judge passes the healthy kernels:", ", ".join(sound))
+    harmless = given["harmless"].astype(bool) & ~given[JUDGES[0]]
+    print(f"  of opgauge's misses, {harmless.sum()} raise the error by a tenth or less")
     print(
         "Missed by opgauge:",
         *("/".join(map(str, k[:3])) for k in caught.index[~caught[JUDGES[0]]]),
