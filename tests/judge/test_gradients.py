@@ -231,3 +231,10 @@ def test_a_pools_other_winner_does_not_excuse_a_gradient_that_is_wrong_everywher
 def test_a_pools_other_winner_is_excused_together_with_the_rounding_around_it(trial):
     row = trial(draw_case(NET, 1063, for_faults=False), "eager", "bf16", "train", steps=3).row
     assert row["status"] == "ok", row["message"]
+
+
+def test_the_rounding_of_a_bf16_learning_rate_is_in_the_floor(trial):
+    case = tk.Case(nn.Linear(512, 64, bias=False), torch.rand(64, 512))
+    nn.init.uniform_(case.model.weight, 0, 1e-3)
+    row = trial(case, "eager", "bf16", "train", steps=3, lr=0.0315).row
+    assert (row["status"], row["message"]) == ("ok", "")

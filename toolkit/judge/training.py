@@ -31,6 +31,9 @@ class Training(Forward):
         self._scaled = prepared.precision.compute == "float16" and not self._simulated
         self._scale = FIRST_SCALE if self._scaled else 1.0
         self._masters: list[Tensor] = []
+        self._rate = prepared.frozen.settings.lr
+        if prepared.precision.master == "bfloat16":  # A CPU's update rounds it, so the floor must.
+            self._rate = float(torch.tensor(self._rate, dtype=torch.bfloat16))
 
     def observe(self, input_set: InputSet, watch: Watch = contextlib.nullcontext) -> Observation:
         # A step that overflows is skipped, as in real training, which would put this run out of
@@ -120,7 +123,7 @@ class Training(Forward):
 
     @torch.no_grad()
     def update(self, grads: tuple[Tensor, ...]) -> None:
-        prepared, rate = self.prepared, self.prepared.frozen.settings.lr / self._scale
+        prepared, rate = self.prepared, self._rate / self._scale
         for parameter, master, grad in zip(self._parameters, self._masters, grads, strict=True):
             if isinstance(prepared, Reference):
                 _simulate_update(prepared, parameter, master, rate * prepared.values(grad))
