@@ -238,3 +238,11 @@ def test_the_rounding_of_a_bf16_learning_rate_is_in_the_floor(trial):
     nn.init.uniform_(case.model.weight, 0, 1e-3)
     row = trial(case, "eager", "bf16", "train", steps=3, lr=0.0315).row
     assert (row["status"], row["message"]) == ("ok", "")
+
+
+def test_a_gradients_floor_is_at_least_one_rounding_beside_master_weights(trial):
+    outcome = trial("softmax_linear/h4", "eager", "o2-bf16", "train", steps=1)
+    floors = [
+        record["floor"] for record in outcome.details["outputs"] if "grad" in record["tensor"]
+    ]
+    assert min(floors) >= 2**-8 * (1 - 1e-9)

@@ -77,9 +77,12 @@ def _least_floor(expected: Expected, dtype: torch.dtype | None, precision: Preci
     """Return the error of storing the exact answer: one rounding, and more on underflow."""
     if expected.discrete or dtype is None or dtype.itemsize == 1:
         return Size(0.0, 0.0)
+    bits = significand_bits(dtype)
     if dtype in (torch.float64, torch.complex128):  # Training's tensors are widened copies.
         dtype = dtype_of(precision.master)
-    least = expected.size * unit_roundoff(significand_bits(dtype), precision)
+        # A gradient is rounded as the weights are stored, even beside wider master weights.
+        bits = significand_bits(dtype if expected.is_output else dtype_of(precision.storage))
+    least = expected.size * unit_roundoff(bits, precision)
     if dtype.itemsize >= 4 or precision.is_16_bit:  # Or else the reference makes this cast too.
         least |= expected.rounding(lambda values: rounded(values, dtype))
     return replace(least, bulk=least.l2)
