@@ -131,6 +131,7 @@ def scan(run=lambda module, tensors: module(*tensors)):
     return seen
 
 
+@pytest.mark.slow
 def test_fused_equals_unfused_on_varied_shapes():
     seen = scan()
     assert len(seen) == EXAMPLES

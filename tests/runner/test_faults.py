@@ -68,6 +68,7 @@ def test_each_failure_is_one_row_and_the_sweep_goes_on(sweep, tmp_path):
     pd.testing.assert_frame_equal(df, tk.load(tmp_path / "runs.db"))
 
 
+@pytest.mark.slow
 def test_a_hang_in_eager_times_out_eager_alone(sweep):
     df = sweep(tk.Case(Misbehaving("hangs"), X), [Independent(), "eager"], "fp16", timeout=8)
     assert df["status"].tolist() == ["ok", "timeout"]

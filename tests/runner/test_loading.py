@@ -80,6 +80,7 @@ def test_resume_never_takes_such_a_row_for_done(sweep, case_file, tmp_path):
     assert sweep(target, "onnxruntime", "fp32", **how)["status"].tolist() == ["unsupported"]
 
 
+@pytest.mark.slow
 def test_a_load_that_keeps_working_may_outlast_the_timeout_but_not_forever(
     case_file, impatient, monkeypatch
 ):

@@ -79,6 +79,7 @@ print(*df["status"])
 
 
 @pytest.mark.parametrize("command", [["script.py"], ["-c", "import script"]])
+@pytest.mark.slow
 def test_a_script_without_a_guard_runs_once(tmp_path, command):
     (tmp_path / "script.py").write_text(UNGUARDED)
     done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
@@ -87,6 +88,7 @@ def test_a_script_without_a_guard_runs_once(tmp_path, command):
     assert "left" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_fresh_worker_can_compile_after_its_first_reference(sweep):
     df = sweep("conv3d/small", "eager,inductor", "fp32")
     assert df["status"].tolist() == ["ok", "ok"], df["message"].tolist()
