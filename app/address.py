@@ -19,7 +19,7 @@ PAGES = {
     "run": ("run_page.py", "Run", "play_arrow"),
 }
 FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
-FILTERS_WHERE_VARIED = ("distribution", "threads")
+FILTERS_WHERE_VARIED = ("distribution", "threads", "host")
 SHOWN_PAGE = "shown_page"
 ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
 _SHARED = ("source", *ALL_FILTERS, "budget", "metric")

@@ -12,7 +12,7 @@ from toolkit import plots
 from toolkit.analysis import old_keys
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.comparison_wording import summary
-from toolkit.analysis.groups import SWEEP_TOOLS
+from toolkit.base.rows import SWEEP_TOOLS
 
 _TRIALS_ON_A_PAGE = 30
 

@@ -12,7 +12,13 @@ from source import Source
 
 from toolkit.analysis import score_wording, wording
 from toolkit.analysis.commands import deploy_line
-from toolkit.analysis.comparison_wording import accuracy_text, score_text, speed_text, status_text
+from toolkit.analysis.comparison_wording import (
+    accuracy_text,
+    score_text,
+    speed_text,
+    status_text,
+    title_text,
+)
 from toolkit.analysis.groups import TITLE, complete
 from toolkit.analysis.recommendations import Recommendation, recommend
 from toolkit.analysis.selection import KEY, Selection
@@ -48,7 +54,7 @@ def fastest(
             if row
             else {"choice": "none"}
         )
-        | {"caveats": pick.caveats_text, "deploy": deploy_line(row) if row else ""}
+        | {"caveats": pick.caveats_text, "deploy": deploy_line(row, "; ") if row else ""}
         for pick in found
         for row in [pick.row]
     ]
@@ -81,7 +87,11 @@ def shapes(details: pd.DataFrame) -> None:
 def changes(comparison: pd.DataFrame) -> None:
     pairs, scores = records(comparison), (comparison["score_change"] != "").any()
     cells = [
-        {"case": pair["title"], "choice": wording.choice_label(pair), "status": status_text(pair)}
+        {
+            "case": title_text(pair),
+            "choice": wording.choice_label(pair),
+            "status": status_text(pair),
+        }
         | {"accuracy": accuracy_text(pair)}
         | ({"score change": score_text(pair)} if scores else {})
         | {"speed": speed_text(pair), "note": pair["note"]}

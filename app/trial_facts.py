@@ -25,7 +25,7 @@ _COMPILING = (
     *("compiles", "recompiles", "graph_breaks", "fallbacks", "cache_hit", "first_call_ms"),
     *("device_ms", "bound", "roofline_share", "exporter", "opset", "tf32", "artifact"),
 )
-_PLACE = ("machine", "device", "threads", "mode", "distribution", "seed", "baseline")
+_PLACE = ("machine", "host", "device", "threads", "mode", "distribution", "seed", "baseline")
 _ORIGIN = ("created_at", "tool", "run_id", "trial_key")
 _SAME_CHOICE = ("case_key", "backend", "options", "precision")
 
@@ -67,7 +67,7 @@ def commands(row: Row) -> None:
     line = deploy_line(row)
     repeat, *deploy = st.columns(2 if line else 1)
     repeat.markdown("##### Repeat it")
-    if command := repeat_command(row):
+    if command := repeat_command(row, source.store_path()):
         repeat.code(visible(command), language="bash", wrap_lines=True)
         if row["family"] == "file":
             repeat.caption(

@@ -110,8 +110,8 @@ def _export(copy: Path, folder: Path, suite: str, complete: bool) -> None:
     machine = re.sub(r"\W+", "-", re.split(r" on | \(", df["machine"].iloc[0])[0]).lower()
     whole, part = (folder / f"{suite}-{machine}{kind}.parquet" for kind in ("", ".partial"))
     with contextlib.closing(sqlite3.connect(copy)) as connection, connection:
-        # These hold paths on this machine.
-        connection.execute("UPDATE trials SET artifact = NULL, traceback = NULL")
+        # These hold this machine's paths and name.
+        connection.execute("UPDATE trials SET artifact = NULL, traceback = NULL, host = NULL")
     export_file(copy, path := whole if complete else part)
     if complete:
         part.unlink(missing_ok=True)

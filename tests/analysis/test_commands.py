@@ -4,6 +4,7 @@ import shlex
 import subprocess
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from toolkit.analysis.commands import deploy_line, repeat_command
 from toolkit.analysis.groups import complete
 from toolkit.analysis.wording import records
 from toolkit.backends.registry import find_backend
+from toolkit.base.home import default_store
 from toolkit.cli import main
 
 MODEL = """
@@ -91,6 +93,18 @@ def test_a_python_object_has_no_command_even_if_a_family_made_it(tmp_path):
     assert [repeat_command(trial) for trial in records(complete(rows))] == ["", ""]
 
 
+def test_the_command_repeats_the_data_and_metric_into_the_store_that_is_named(tmp_path):
+    (file := tmp_path / "m.py").write_text(MODEL)
+    np.save(data := tmp_path / "my data.npy", np.ones((4, 4), "float32"))
+    store = tmp_path / "my runs.db"
+    rows = tk.sweep(file, "eager", "fp32", data=data, metric="cosine", store=store, **NOWHERE)
+    (trial,) = records(complete(rows))
+    assert main(shlex.split(repeat_command(trial, store))[1:]) == 0
+    assert list(tk.load(store)["trial_key"]) == [trial["trial_key"]] * 2
+    for unnamed in (None, default_store(), tmp_path / "export.parquet"):
+        assert "--store" not in repeat_command(trial, unnamed)
+
+
 def test_a_target_cannot_pose_as_an_option():
     assert shlex.split(repeat_command(one(target="--store=x")))[-2:] == ["--", "--store=x"]
 
@@ -102,7 +116,7 @@ def test_the_deploy_line_runs_the_model_in_that_precision_over_its_range():
     wanted = torch.nn.functional.linear(
         x.bfloat16(), layer.weight.bfloat16(), layer.bias.bfloat16()
     )
-    names = {"tk": tk, "model": layer}
+    names = {"model": layer}
     exec(line, names)
     assert torch.equal(names["model"](x).float(), wanted.float())
     assert "max=(8, 4)" in line
@@ -116,7 +130,7 @@ def test_the_deploy_line_passes_the_backends_options(options):
         return find_backend(backend, **more)
 
     names = {"tk": SimpleNamespace(inference=inference), "model": None}
-    exec(deploy_line(one(backend="tensorrt", options=options)), names)
+    exec(deploy_line(one(backend="tensorrt", options=options)).split("\n")[-1], names)
     assert names["model"].options == options
 
 
@@ -133,14 +147,14 @@ def test_a_repaired_row_deploys_the_repaired_model_and_not_the_one_that_overflow
     quickly = {"store": tmp_path / "s.db", "timing_budget": 0.01, "progress": False}
     fixed = tk.repair(tk.Case(model, (x,)), "fp16", **quickly)
     assert list(fixed.rows["status"]) == ["nonfinite", "ok"]
-    names = {"tk": tk, "model": model, "fixed": fixed}
+    names = {"case": tk.Case(model, (x,))}
     exec(deploy_line(records(complete(fixed.rows))[-1]), names)
     assert torch.allclose(names["model"](x).float(), x, rtol=1e-2)
 
 
 def test_names_stay_strings_in_the_deploy_line():
     backend = 'x"); import os; ("\\'
-    (statement,) = ast.parse(deploy_line(one(backend=backend, options={"a": 1}))).body
+    _, statement = ast.parse(deploy_line(one(backend=backend, options={"a": 1}))).body
     assert statement.value.keywords[0].value.value == f"{backend}:a=1"
 
 

@@ -59,9 +59,9 @@ def test_a_new_way_to_count_operations_does_not_part_a_pair():
 
 def test_keys_decide_wherever_they_can_be_compared():
     named = {"family": "file", "target": "net.py"}
-    assert outcomes([old(**named)], [new(**named)]) == UNPAIRED
-    assert outcomes([new("a", minute=0)], [new("b")]) == UNPAIRED
-    assert outcomes([old("a")], [old("b")]) == UNPAIRED
+    for before, after in [(old(**named), new(**named)), (new("a"), new("b")), (old("a"), old("b"))]:
+        changes = tk.compare(frame(before), frame(after))
+        assert changes[["edited", "by_description"]].values.tolist() == [[True, False]]
     assert outcomes([old("same")], [new("same")]) == [("same", False)]
 
 

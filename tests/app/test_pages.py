@@ -178,7 +178,7 @@ def test_the_trial_page_shows_the_named_row_whatever_the_filters(store):
     assert "eager fp32 is correct" in texts(page)
     repeat, deploy, explain, kernels = (code.value for code in page.code)
     assert repeat == "opgauge sweep conv3d/same -b eager -p fp32 --device cpu"
-    assert deploy.startswith("model = tk.inference(") and kernels == "aten.conv3d"
+    assert "\nmodel = tk.inference(" in deploy and kernels == "aten.conv3d"
     assert explain.startswith("opgauge explain conv3d/same -p fp32 -b eager")
     assert "eager fp32 is wrong" in texts(opened("trial"))
 

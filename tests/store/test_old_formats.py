@@ -47,7 +47,7 @@ def test_an_old_store_reads_the_same_before_and_after_its_upgrade(old_store):
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_an_old_export_imports_with_its_repaired_rows_marked(old_store, tmp_path, suffix):
     rows = tk.load(old_store).drop(
-        columns=["repaired", "format_version", "traceback", *SCORE_COLUMNS]
+        columns=["repaired", "format_version", "traceback", "host", "data_key", *SCORE_COLUMNS]
     )
     WRITERS[suffix](rows, file := tmp_path / f"old.{suffix}")
     assert import_files(tmp_path / "new.db", [file])[0].notes == []
@@ -77,6 +77,23 @@ def test_the_store_of_format_3_has_its_new_columns_filled(tmp_path):
     assert split["score_drop_low"] < split["score_drop"] < split["score_drop_high"]
     assert split["calibration"] and split["quantisation"] and split["baseline"] == "eager fp32"
     assert len(tk.load(tmp_path / "format-3.db", "parts")) >= 3
+    assert set(rows["host"]) == {"alpha"} and split["data_key"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_store_of_an_earlier_format_has_no_host(tmp_path, version):
+    rows = tk.load(shutil.copy(Path(__file__).with_name(f"format-{version}.db"), tmp_path))
+    assert set(rows["host"]) == {""}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_two_hosts_rows_of_one_run_and_moment_are_both_imported_once(tmp_path, suffix):
+    files = [tmp_path / f"{number}.{suffix}" for number in range(3)]
+    for host, file in zip(("alpha", "beta", ""), files, strict=True):
+        WRITERS[suffix](tk.load(write_store(file.with_suffix(".db"), row(host=host))), file)
+    import_files(tmp_path / "all.db", files * 2)
+    found = tk.load(tmp_path / "all.db")[["host", "run_id"]].values.tolist()
+    assert found == [["alpha", "run0"], ["beta", "run0~2"]]
 
 
 @pytest.mark.parametrize("how", ["prepare", "append", "import"])

@@ -8,7 +8,7 @@ import pandas as pd
 from toolkit.analysis import comparison_speed as speeds
 from toolkit.analysis.comparison_pairs import Pair, Results, pairs
 from toolkit.analysis.comparison_score import judge_score
-from toolkit.analysis.groups import complete, current, titles
+from toolkit.analysis.groups import complete, numbered, titles
 from toolkit.analysis.ranking import DROP_COLUMNS
 from toolkit.analysis.wording import Row, is_quantised, precision_of
 from toolkit.base.errors import require_count
@@ -17,6 +17,8 @@ from toolkit.store.schema import TRIALS, Column
 
 # Another order of summation alone moves a rounding error by up to about this factor.
 ERROR_FACTOR = 2.0
+# An edit may add some layers, and so some rounding. It does not add this much by the way.
+EDIT_ERROR_FACTOR = 10.0
 # A more useful outcome ranks higher. Refusals rank 1, and the other failures 0.
 _STATUS_RANKS = {"ok": 3, "built": 2, "ill_conditioned": 2, "fallback": 2}
 _REFUSALS = ("unsupported", "unavailable")
@@ -32,6 +34,11 @@ SCORE_COLUMNS = {
     "score_change": Column("text", "better, worse, same or undecided; empty without scores"),
     "metric": TRIALS["metric"],
     **{n: column for name in ("score", *DROP_COLUMNS) for n, column in _sides(name).items()},
+}
+EDIT_COLUMNS = {
+    "edited": Column("bool", "the case changed between the sides"),
+    **_sides("trial_key"),
+    **_sides("host"),
 }
 COMPARISON = {
     **{name: TRIALS[name] for name in _IDENTITY},
@@ -57,11 +64,13 @@ COMPARISON = {
     **_sides("versions"),
     "by_description": Column("bool", "the rows were paired by description, not by their keys"),
     **SCORE_COLUMNS,
+    **EDIT_COLUMNS,
 }
 _BY_DESCRIPTION = (
     "Paired by name, shapes and settings, since an earlier opgauge stored one side under another "
     "kind of key: check that both sides ran the same model."
 )
+_ERROR_AFTER_EDIT = "The edit may account for the change in error."
 
 
 def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
@@ -73,6 +82,9 @@ def compare(old: Results, new: Results, *, repeats: int = 1) -> pd.DataFrame:
     Each side is a DataFrame, or the path of a store or an export. Trials join on `trial_key`. Of
     repeated trials the newest counts; `repeats=5` pools the speed-ups of the newest five, which
     decides smaller changes on a noisy machine.
+
+    An edited case has new keys. It joins its earlier self by its file's path or its `Case`'s name,
+    and the pair is marked `edited`. Speed is then judged only if the work is the same.
 
     The keys of `Case` objects changed in store format 3. An older row of one joins a newer row by
     its name, shapes and settings instead, and the pair is marked `by_description`.
@@ -100,7 +112,8 @@ def _facts(pair: Pair) -> Record:
     record = {name: newest[name] for name in (*_IDENTITY, *_PLACE)}
     for side, runs in (("old", pair.old), ("new", pair.new)):
         if runs:
-            names = ("status", "error", "machine", "run_id", "versions", "score", *DROP_COLUMNS)
+            names = ("status", "error", "machine", "host", "run_id", "trial_key", "versions")
+            names = (*names, "score", *DROP_COLUMNS)
             record["metric"] = runs[-1]["metric"] or record.get("metric")
             record |= {f"{name}_{side}": runs[-1][name] for name in names}
             record |= {f"{n}_{side}": speeds.typical(runs, n) for n in ("speedup", "latency_ms")}
@@ -117,8 +130,10 @@ def _verdicts(pair: Pair, scatter: float) -> Record:
         note = new["message"] if unloaded else ""
         return {"status_change": "added", "regression": unloaded, "note": note}
     old = pair.old[-1]
-    status, accuracy = _status_change(old["status"], new["status"]), _accuracy(old, new)
-    score, score_note = judge_score(old, new)
+    status = _status_change(old["status"], new["status"])
+    accuracy = _edited_accuracy(pair) if pair.edited else _accuracy(old, new)
+    same_data = not pair.edited or old["data_key"] == new["data_key"] != ""
+    score, score_note = judge_score(old, new, same_data)
     if score in ("better", "worse") and _incomparable(old, new):
         score = "undecided"
     speed, baseline = speeds.judge_speed(pair, scatter), speeds.baseline_change(pair)
@@ -127,6 +142,7 @@ def _verdicts(pair: Pair, scatter: float) -> Record:
     # Becoming right may cost time, so speed counts only between two right answers.
     costlier = both_ok and (speed.verdict == "slower" or (new["emulated"] and not old["emulated"]))
     notes = [new["message"] if status in ("worse", "changed") else "", _emulation(old, new)]
+    notes += [_ERROR_AFTER_EDIT * (pair.edited and accuracy == "undecided" and both_ok)]
     notes += [score_note, speed.note, _BY_DESCRIPTION * pair.by_description]
     versions = pair.changed_versions.items()
     return {
@@ -143,6 +159,7 @@ def _verdicts(pair: Pair, scatter: float) -> Record:
         "versions": "; ".join(f"{name} {before} -> {after}" for name, (before, after) in versions),
         "note": " ".join(filter(None, notes)),
         "by_description": pair.by_description,
+        "edited": pair.edited,
     }
 
 
@@ -168,6 +185,21 @@ def _accuracy(old: Row, new: Row) -> str:
     if high["error"] <= max(ERROR_FACTOR * low["error"], _floor(high)):
         return "same"
     return "worse" if high is new else "better"
+
+
+def _edited_accuracy(pair: Pair) -> str:
+    """Each version has its own reference and floor, so its error may differ for a good reason."""
+    old, new = pair.old[-1], pair.new[-1]
+    low, high = sorted((old, new), key=lambda row: row["error"])
+    if (plain := _accuracy(old, new)) in ("", "undecided") or high["status"] != "ok":
+        return plain
+    usual = max(low["error"], _floor(low))
+    if high["error"] <= ERROR_FACTOR * usual:
+        return "same"
+    beyond_floor = plain != "same" and high["excess"] > ERROR_FACTOR * low["excess"]
+    if beyond_floor or (pair.same_shapes and high["error"] > EDIT_ERROR_FACTOR * usual):
+        return "worse" if high is new else "better"
+    return "undecided"
 
 
 def _incomparable(old: Row, new: Row) -> bool:
@@ -201,7 +233,7 @@ def _emulation(old: Row, new: Row) -> str:
 
 def _titles(found: list[Pair]) -> list[str]:
     rows = complete(pd.DataFrame([(pair.new or pair.old)[-1] for pair in found]))
-    rows = current(rows.assign(trial_key=rows.index.astype(str)))
+    rows = numbered(rows)
     names = titles(rows)
     return [names[group] for group in rows["group"]]
 

@@ -10,13 +10,18 @@ from toolkit.analysis.wording import Row
 SMALLEST_CHANGE = 1e-4
 
 
-def judge_score(old: Row, new: Row) -> tuple[str, str]:
+def judge_score(old: Row, new: Row, same_data: bool = True) -> tuple[str, str]:
     """Return better, worse, same or undecided, with a note. Both are empty without scores."""
     if not (is_scored(old) and is_scored(new)):
         one_sided = is_scored(old) != is_scored(new) and old["status"] == new["status"] == "ok"
         return ("undecided", "Only one side has a score.") if one_sided else ("", "")
     if any(str(old[name]) != str(new[name]) for name in ("metric", "examples")):
         return "undecided", "The sides were scored by different metrics or on different examples."
+    if not same_data:
+        # Other examples give another score, but what a precision costs can still be compared.
+        if new["score_drop_low"] > old["score_drop_high"] + SMALLEST_CHANGE:
+            return "worse", "The data changed, so only the drops are compared."
+        return "undecided", "The data changed, so the scores are not compared."
     # The scores themselves also show a fall that eager fp32 shares, which the drops would hide.
     fall = old["score"] - new["score"]
     if math.isnan(fall):

@@ -51,7 +51,7 @@ class Speed:
 
 
 def baseline_change(pair: Pair) -> float:
-    return _change(pair, "baseline_ms")
+    return _change(pair, "baseline_ms") if pair.same_work else math.nan
 
 
 def unsteadiness(pairs: Iterable[Pair]) -> float:
@@ -84,6 +84,8 @@ def judge_speed(pair: Pair, scatter: float) -> Speed:
         return Speed()
     if not pair.same_machine:
         return Speed("undecided", change, note="The machines differ, so speed is not judged.")
+    if not pair.same_work:
+        return Speed("undecided", note="The edit changed the work, so speed is not judged.")
     if is_baseline(pair.new[-1]):
         if abs(baseline_change(pair)) <= BASELINE_MOVE and scatter <= BASELINE_MOVE:
             return Speed("same")
@@ -136,7 +138,7 @@ def _baseline_explains(pair: Pair, change: float) -> bool:
     if not abs(baseline_change(pair)) > BASELINE_MOVE:
         return False
     own = -_change(pair, "latency_ms")
-    if _BASELINE_LIBRARIES & pair.changed_versions.keys():
+    if pair.edited or _BASELINE_LIBRARIES & pair.changed_versions.keys():
         return own * math.copysign(1, change) < SMALLEST_CHANGE
     # With the same libraries the machine is the likelier cause, and pairing cancels that.
     return abs(own) < SMALLEST_CHANGE and not _runs_the_baselines_kernels(pair)

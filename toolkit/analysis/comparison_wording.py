@@ -11,6 +11,8 @@ from toolkit.analysis.ranking import DROP_COLUMNS
 from toolkit.analysis.wording import Row, counted, tally
 from toolkit.base.texts import visible
 
+_MOST_NAMED = 5
+_UNPAIRED = ("added", "missing")
 _VERDICTS = {
     "Status": "status_change",
     "Accuracy": "accuracy",
@@ -30,8 +32,15 @@ def summary(changes: pd.DataFrame) -> list[str]:
     ]
     if shared.empty:
         lines = ["Nothing was compared: no trial ran on both sides."]
+    if edited := list(dict.fromkeys(changes.loc[changes["edited"], "title"])):
+        more = [f"{len(edited) - _MOST_NAMED} more"] * (len(edited) > _MOST_NAMED)
+        names = "; ".join(edited[:_MOST_NAMED] + more)
+        lines.append(f"Edited, and compared with the earlier version: {names}.")
     if len(left_out):
         lines.append(f"Not compared: {tally(left_out.fillna('ran on neither side'))}.")
+    added, missing = (changes.loc[changes["status_change"] == s, "case"] for s in _UNPAIRED)
+    if (added.isin(missing) & ~added.isin(shared["case"])).any():
+        lines.append("Cases that share a name but differ in path or settings were not paired.")
     for name, column in _VERDICTS.items():
         if verdicts := tally(filter(None, shared[column])):
             lines.append(f"{name}: {verdicts}.")
@@ -45,11 +54,17 @@ def summary(changes: pd.DataFrame) -> list[str]:
         lines.append(f"Versions: {'; '.join(versions) or 'the same'}.")
     places = shared[["machine_old", "machine_new"]].drop_duplicates().itertuples(index=False)
     lines += [f"Machine: {old} -> {new}." for old, new in places if old != new]
+    hosts = shared[["host_old", "host_new"]].drop_duplicates().itertuples(index=False)
+    lines += [f"Host: {old} -> {new}." for old, new in hosts if old and new and old != new]
     return [visible(line) for line in (*lines, *_doubts(shared))]
 
 
+def title_text(row: Row) -> str:
+    return str(row["title"]) + " (edited)" * bool(row.get("edited"))
+
+
 def status_text(row: Row) -> str:
-    if row["status_change"] in ("added", "missing"):
+    if row["status_change"] in _UNPAIRED:
         return str(row["status_change"])
     old, new = row["status_old"], row["status_new"]
     return str(new) if old == new else f"{old} -> {new}"
@@ -114,9 +129,10 @@ def _doubts(shared: pd.DataFrame) -> list[str]:
         )
     if len(moved := shared.loc[shared["baseline_moved"], "baseline_ratio"] - 1):
         span = " to ".join(dict.fromkeys(f"{end:+.0%}" for end in (moved.min(), moved.max())))
+        cause = "the edit, the machine" if shared["edited"][moved.index].any() else "the machine"
         lines.append(
             f"The baseline moved in {counted(len(moved), 'trial')}: its own time changed "
-            f"by {span}. That is the machine or torch, and a speed-up hides what slows both sides."
+            f"by {span}. That is {cause} or torch, and a speed-up hides what slows both sides."
         )
     wide = (shared["speed"] == "undecided") & (shared["speed_ratio_high"] > 1)
     if count := int((wide & (shared["speed_ratio_low"] < 1)).sum()):

@@ -1,24 +1,26 @@
 """Groups the rows that may be compared with each other, and gives each group a title."""
 
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 
 import pandas as pd
 
+from toolkit.analysis import versions
+from toolkit.analysis.wording import when
 from toolkit.base.errors import UsageError
+from toolkit.base.rows import SWEEP_TOOLS
 from toolkit.base.texts import visible
 from toolkit.store.schema import TRIALS
 
 # A speed-up means something only beside others that were measured under the same conditions.
-PLACE = ["machine", "device", "threads"]
+PLACE = ["machine", "host", "device", "threads"]
 CONDITIONS = ["distribution", "mode", *PLACE]
 TITLE = "case_title"
 """A column that a part of a larger table may carry, so that its cases keep their titles."""
 AGE = ["trial", "created_at", "status", "tool", "latency_ms"]
 """The columns that `newest` reads."""
-SWEEP_TOOLS = ("sweep", "")
-"""The `tool` of a sweep's row, which format 1 left empty."""
 _CASE_WITHOUT_KEY = ["case", "family", "params", "seed"]
 _CHOICE = ["backend", "options", "precision"]
 
@@ -52,13 +54,20 @@ def typed(df: pd.DataFrame) -> pd.DataFrame:
 def current(rows: pd.DataFrame) -> pd.DataFrame:
     """Keep the newest `complete` row of each trial, and number their groups from 0.
 
-    The newest counts whatever its status: an old success does not outlive a new failure.
+    The newest counts whatever its status: an old success does not outlive a new failure. Nor
+    does an edited case's earlier version outlive its new one.
     """
-    return newest(numbered(rows))
+    rows = numbered(rows)
+    # Titled rows were picked from a larger table, which knew more about their versions.
+    return newest(rows if TITLE in rows else rows[~versions.outdated(rows)])
 
 
 def numbered(rows: pd.DataFrame) -> pd.DataFrame:
-    """Add the columns `group`, which comparable rows share, and `trial`, which repeats share."""
+    """Add the columns `group`, which comparable rows share, and `trial`, which repeats share.
+
+    It also fills in empty hosts, and adds the columns of `versions.dated`.
+    """
+    rows = rows.assign(host=_hosts(rows))
     keyless = rows["case_key"] == ""
     names = [rows[name].where(keyless) for name in _CASE_WITHOUT_KEY if name in rows]
     group = _numbers(
@@ -68,7 +77,8 @@ def numbered(rows: pd.DataFrame) -> pd.DataFrame:
     # Rows that say neither which trial they are nor when they ran are not known to be repeats.
     dated = rows["created_at"].notna() & (rows["backend"] != "") & (rows["precision"] != "")
     unique = pd.Series(range(len(rows), 2 * len(rows)), rows.index)
-    return rows.assign(group=group, trial=trial.where(dated | (rows["trial_key"] != ""), unique))
+    trial = trial.where(dated | (rows["trial_key"] != ""), unique)
+    return versions.dated(rows.assign(group=group, trial=trial))
 
 
 def newest(rows: pd.DataFrame) -> pd.DataFrame:
@@ -96,16 +106,52 @@ def titles(rows: pd.DataFrame) -> dict[int, str]:
     for column, prefix in (("device", ""), ("threads", "threads="), ("machine", "")):
         if cases[column].nunique() > 1:
             parts.append(prefix + cases[column].astype(str))
+    hosts = cases["host"].where(cases["host"] != "")
+    parts.append(("host " + hosts).where(hosts.groupby(cases["machine"]).transform("nunique") > 1))
+    parts.append(cases["first_seen"][cases["edited"]].map(_version).reindex(cases.index))
     namesakes: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for group, *words in zip(cases.index, names, *parts, strict=True):
         namesakes[tuple(word if isinstance(word, str) else "" for word in words)].append(group)
     found = {}
     for (name, *words), groups in namesakes.items():
-        for number, group in enumerate(groups, start=1):
-            variant = f"variant {number}" if len(groups) > 1 else ""
-            detail = ", ".join(filter(None, [*words, variant]))
+        marks = _told_apart(cases.loc[groups]) if len(groups) > 1 else {groups[0]: ""}
+        for group, mark in marks.items():
+            detail = ", ".join(filter(None, [*words, mark]))
             found[group] = visible((name or "unnamed") + (f" ({detail})" if detail else ""))
     return dict(sorted(found.items()))
+
+
+def _version(first_seen: pd.Timestamp) -> str:
+    return f"version of {when(first_seen)}"
+
+
+def _told_apart(cases: pd.DataFrame) -> dict[int, str]:
+    """Mark namesakes by their paths or their times, whatever the order in which they are listed."""
+    cases = cases.sort_values(["first_seen", "case_key"], kind="stable")
+    steps = [target.split(os.sep) for target in cases["target"]]  # noqa: PTH206  It may have options too.
+    shared = next((n for n, own in enumerate(zip(*steps, strict=False)) if len(set(own)) > 1), 0)
+    paths = [os.sep.join(own[shared:]) for own in steps]  # noqa: PTH118
+    marks = [f"variant {number + 1}" for number in range(len(cases))]
+    for better in (list(map(_version, cases["first_seen"])), paths):
+        if all(better) and len(set(better)) == len(cases):
+            marks = better
+    return dict(zip(cases.index, marks, strict=True))
+
+
+def _hosts(rows: pd.DataFrame) -> "pd.Series[str]":
+    """An empty host joins the first one that ran its case, or else its machine's only one."""
+    named = rows["host"] != ""
+    if named.all() or not named.any():
+        return rows["host"]
+    by_age = rows[["host", "machine", "case_key", "case", "created_at"]]
+    by_age = by_age.sort_values("created_at", kind="stable")
+    known, machines = by_age["host"].where(named), by_age["machine"]
+    hosts = known
+    for name in ("case_key", "case"):
+        hosts = hosts.fillna(known.groupby([machines, by_age[name]]).transform("first"))
+    alike = known.groupby(machines)
+    hosts = hosts.fillna(alike.transform("first").where(alike.transform("nunique") == 1))
+    return hosts.fillna("").reindex(rows.index)
 
 
 @functools.cache

@@ -12,9 +12,10 @@ import pandas as pd
 
 from toolkit.analysis.commands import target
 from toolkit.analysis.groups import complete
+from toolkit.analysis.versions import CHOICE, lineage
 from toolkit.analysis.wording import Row, json_value, records
 
-COLUMNS = ("target", "format_version")
+COLUMNS = ("format_version",)
 """The columns that matching reads, besides `selection.COLUMNS`."""
 _PLAIN = ("case", "family", "distribution", "seed", "backend", "precision", "mode", "threads")
 # The floor follows from the weights and the inputs. Another processor moves only its last digits.
@@ -46,16 +47,27 @@ def current_keys(rows: Iterable[Row]) -> dict[str, str]:
 
 
 def runs_sharing_a_trial(rows: pd.DataFrame, run: pd.DataFrame) -> set[str]:
-    """Return the ids of the runs in `rows` that may have a trial in common with `run`."""
+    """Return the ids of the runs in `rows` that may have a trial in common with `run`.
+
+    An edit to its case leaves a trial the same one.
+    """
     shared = set(rows.loc[rows["trial_key"].isin(run["trial_key"]), "run_id"].unique())
-    own = [row for row in records(complete(run)) if not target(row)]
-    wanted = {(_description(row), not _is_old(row)) for row in own}
-    namesakes = rows[rows["case"].isin({row["case"] for row in own}) & ~rows["run_id"].isin(shared)]
-    return shared | {
-        row["run_id"]
-        for row in records(complete(namesakes))
-        if not target(row) and (_description(row), _is_old(row)) in wanted
-    }
+    related = rows["case"].isin(run["case"]) | rows["target"].isin(set(run["target"]) - {""})
+    if (others := rows[related & ~rows["run_id"].isin(shared)]).empty:
+        return shared
+    wanted = set(map(_rough_identity, records(complete(run)))) - {None}
+    alike = (row for row in records(complete(others)) if _rough_identity(row) in wanted)
+    return shared | {row["run_id"] for row in alike}
+
+
+def _rough_identity(row: Row) -> Hashable:
+    if line := lineage(row, numbering=False, shapes=False):
+        return line, *(str(row[name]) for name in CHOICE)
+    return None if target(row) else _description(row)
+
+
+def has_old_key(row: Row) -> bool:
+    return _is_old(row) and not target(row)
 
 
 def _is_old(row: Row) -> bool:
@@ -64,6 +76,7 @@ def _is_old(row: Row) -> bool:
 
 def _description(row: Row) -> Hashable:
     nested = [json_value(row[name], dict) for name in ("params", "options")]
+    nested[0].pop("repair", None)  # Earlier formats did not record it.
     plain = (None if pd.isna(row[name]) else row[name] for name in _PLAIN)
     return (*plain, json.dumps(nested, sort_keys=True))
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -41,16 +41,19 @@ class Series:
 def swept(rows: pd.DataFrame) -> dict[str, list[Series]]:
     """Return each parameter that `current` rows vary, with the cases that differ only in it."""
     cases = records(rows.sort_values("created_at").drop_duplicates("group", keep="last"))
+    ages = {case["group"]: age for age, case in enumerate(cases)}
     kinds: dict[tuple[str, ...], list[tuple[int, dict[str, Value]]]] = defaultdict(list)
     for case in sorted(cases, key=lambda case: case["group"]):
         name, settings = _settings(case)
         fixed = [str(case[column]) for column in CONDITIONS if column not in _COLUMNS]
         kinds[name, *fixed, *settings].append((case["group"], settings))
     found: dict[str, list[Series]] = defaultdict(list)
-    places = {kind[2:4] for kind in kinds}
-    for (name, mode, machine, device, *_), members in kinds.items():
+    places = {(machine, device) for _, _, machine, _, device, *_ in kinds}
+    hosts = Counter(machine for machine, host in {kind[2:4] for kind in kinds} if host)
+    for (name, mode, machine, host, device, *_), members in kinds.items():
         context = [mode] * (mode != "forward") + [machine, device] * (len(places) > 1)
-        for parameter, series in _series(name, context, members):
+        context += [f"host {host}"] * bool(host and hosts[machine] > 1)
+        for parameter, series in _series(name, context, members, ages):
             found[parameter].append(series)
     return dict(found)
 
@@ -98,7 +101,7 @@ def _settings(case: Row) -> tuple[str, dict[str, Value]]:
         sizes = set(_NUMBER.findall(str(params.get("inputs"))))
         name = re.sub(r" #\d+$", "", case["case"])
         name = _NUMBER.sub(lambda match: "*" if match[0] in sizes else match[0], name)
-        params.pop("dynamic", None)
+        params = {key: value for key, value in params.items() if key not in ("dynamic", "repair")}
     else:
         name, params = case["family"], {k: v for k, v in params.items() if k not in _DERIVED}
     return name, {key: value_of(value) for key, value in sorted((params | columns).items())}
@@ -111,15 +114,19 @@ def _grid_function(name: str, params: dict[str, Any]) -> str:
 
 
 def _series(
-    name: str, context: list[str], members: list[tuple[int, dict[str, Value]]]
+    name: str,
+    context: list[str],
+    members: list[tuple[int, dict[str, Value]]],
+    ages: dict[int, int],
 ) -> Iterator[tuple[str, Series]]:
     varied = [key for key in members[0][1] if len({own[key].label for _, own in members}) > 1]
     for parameter in [key for key in varied if key != _DIGEST]:
         others = [key for key in varied if key != parameter]
-        # If cases differ in nothing that is recorded, as an edited model does, the last counts.
+        # If cases differ in nothing that is recorded, the newest counts.
         lines: dict[tuple[str, ...], dict[Value, int]] = defaultdict(dict)
         for group, own in members:
-            lines[tuple(own[key].label for key in others)][own[parameter]] = group
+            line, value = lines[tuple(own[key].label for key in others)], own[parameter]
+            line[value] = max(group, line.get(value, group), key=ages.__getitem__)
         lines = {rest: line for rest, line in lines.items() if len(line) > 1}
         distinguishing = [n for n in range(len(others)) if len({rest[n] for rest in lines}) > 1]
         for rest, line in lines.items():

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 import pandas as pd
 import pyarrow as pa
 
-from toolkit.analysis.groups import AGE, PLACE, SWEEP_TOOLS, TITLE, newest, numbered, titles, typed
-from toolkit.analysis.wording import counted, records
-from toolkit.base.rows import FAILURES
+from toolkit.analysis.groups import AGE, PLACE, TITLE, newest, numbered, titles, typed
+from toolkit.analysis.versions import outdated
+from toolkit.analysis.wording import counted, records, when
+from toolkit.base.rows import FAILURES, SWEEP_TOOLS
 from toolkit.base.texts import visible
 
 KEY = ["run_id", "trial_key"]
 COLUMNS = (
     *(*KEY, "case_key", "created_at", "tool", *PLACE),
-    *("case", "family", "params", "distribution", "seed"),
+    *("case", "family", "params", "distribution", "seed", "target"),
     *("backend", "options", "precision", "mode"),
     *("status", "message", "error", "excess", "latency_ms"),
     *("speedup", "speedup_low", "speedup_high", "inconclusive", "launch_bound"),
@@ -78,7 +79,8 @@ class Results:
         wanted = {column: list(values) for column, values in filters.items() if values}
         if (last := self._last) is None or last[0] != wanted:
             keep = self.matching(wanted)
-            rows = self.rows.loc[newest(self.rows.loc[keep, AGE]).index]
+            shown = keep & ~outdated(self.rows, keep)
+            rows = self.rows.loc[newest(self.rows.loc[shown, AGE]).index]
             last = self._last = wanted, Selection(rows, int(keep.sum()) - len(rows))
         return last[1]
 
@@ -86,7 +88,7 @@ class Results:
 @dataclass(frozen=True, eq=False)
 class Selection:
     rows: pd.DataFrame
-    """The newest row of each trial."""
+    """The newest row of each trial, of each case's newest version."""
     superseded: int = 0
 
     @functools.cached_property
@@ -133,8 +135,3 @@ def _joined(values: pd.Series) -> pd.Series:
     if values.dtype != "str" or not isinstance(values.dtype, pd.StringDtype):
         return values
     return pa.table({"text": values}).combine_chunks()["text"].to_pandas().astype(values.dtype)
-
-
-def when(moment: pd.Timestamp) -> str:
-    """Format the moment in local time."""
-    return "undated" if pd.isna(moment) else f"{moment.to_pydatetime().astimezone():%b %d %H:%M:%S}"

@@ -81,12 +81,21 @@ def choice_label(row: Row) -> str:
 
 
 def conditions(rows: pd.DataFrame) -> list[str]:
-    """Return a line for each machine, device and thread count that the rows were measured on."""
-    places = rows[["machine", "device", "threads"]].drop_duplicates().itertuples(index=False)
+    """Return a line for each machine, host, device and thread count of the rows."""
+    places = rows[["machine", "host", "device", "threads"]].drop_duplicates()
     return [
-        visible(f"{machine}, {device}" + ("" if pd.isna(n) else f", {counted(n, 'thread')}"))
-        for machine, device, n in places
+        visible(
+            f"{machine}, {device}"
+            + ("" if pd.isna(threads) else f", {counted(threads, 'thread')}")
+            + (host and f", host {host}")
+        )
+        for machine, host, device, threads in places.itertuples(index=False)
     ]
+
+
+def when(moment: pd.Timestamp) -> str:
+    """Format the moment in local time."""
+    return "undated" if pd.isna(moment) else f"{moment.to_pydatetime().astimezone():%b %d %H:%M:%S}"
 
 
 def counted(count: int, noun: str) -> str:

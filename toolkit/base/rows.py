@@ -21,6 +21,9 @@ STATUSES = {
 FAILURES = ("inaccurate", "nonfinite", "fallback", "error", "crash", "timeout")
 """The statuses that fail `opgauge sweep --check`."""
 
+SWEEP_TOOLS = ("sweep", "")
+"""The `tool` of a sweep's row, which format 1 left empty."""
+
 
 def worst_status(*statuses: str) -> str:
     return max(statuses, key=list(STATUSES).index)

@@ -43,7 +43,7 @@ def load_case(
     data: PathLike | None = None,
     metric: str | None = None,
 ) -> Case:
-    """Load a case file, an `.onnx` or `.pt2` file, `hf:NAME` or `models/NAME`, in this process.
+    """Load a case file, an `.onnx` or `.pt2` file, `hf:NAME` or a row's `target`, in this process.
 
         load_case("hf:microsoft/resnet-50:batch=4", data="photos/", metric="accuracy")
 
@@ -51,11 +51,23 @@ def load_case(
     as `--data` and `--metric` of `opgauge sweep`.
     """
     limits = Limits(case_bytes=max_case_bytes)
-    if isinstance(path, str) and (make := models.model_factories(seed, limits).get(path)):
+    if isinstance(path, str) and _names_one_case(path):
+        (make,) = _named_factories(path, seed, False, limits)
         return using(make, data, metric, None)()
     model = read_named_model(path) or read_named_model(Path(path))
     assert model
     return ModelTarget.of(model.using(data, metric), seed, False, limits)()
+
+
+def _names_one_case(text: str) -> bool:
+    """Whether the text is a built-in case, or a case under another distribution."""
+    plain, _, distribution = text.rpartition("@")
+    if os.path.isfile(text):  # noqa: PTH113  Path's own raises for a long name.
+        return False
+    if plain and distribution in (*DISTRIBUTIONS, SMALL_ACTIVATIONS):
+        return plain not in (*FAMILIES, *SUITES)
+    built_in = (*(f"{family}{mark}" for family in FAMILIES for mark in "/:"), f"{models.SUITE}/")
+    return text.startswith(built_in) and not read_named_model(text)
 
 
 def using(

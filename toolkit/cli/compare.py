@@ -40,7 +40,7 @@ def compare(
     before = _previous(after, store) if old == "previous" else _results(old, store)
     changes = comparison.compare(before, after, repeats=repeats)
     show_comparison(changes, layout)
-    if (changes["run_id_old"] == changes["run_id_new"]).all():
+    if ((changes["run_id_old"] == changes["run_id_new"]) & ~changes["edited"]).all():
         tell("Both sides hold the same runs, so each row was compared with itself.")
     if (check or strict) and (found := check_failures(changes, strict)):
         tell(f"The check failed: {'; '.join(found)}.")
@@ -64,14 +64,20 @@ def _results(name: str, store: str | None) -> "pd.DataFrame":
 
 
 def _previous(new: "pd.DataFrame", store: str | None) -> "pd.DataFrame":
+    from toolkit.analysis.groups import complete, numbered
     from toolkit.analysis.old_keys import runs_sharing_a_trial
+    from toolkit.analysis.versions import outdated
     from toolkit.store import load
 
     rows = load(store)
     earlier = rows[~rows["run_id"].isin(new["run_id"])]
     earlier = earlier[earlier["created_at"] <= new["created_at"].max()]
+    earlier = earlier[earlier["run_id"].isin(runs_sharing_a_trial(earlier, new))]
+    # A sweep that was resumed after an edit has both versions in one run.
+    if earlier.empty and new["run_id"].nunique() == 1:
+        earlier = new[outdated(numbered(complete(new))).to_numpy()]
     return _last_run(
-        earlier[earlier["run_id"].isin(runs_sharing_a_trial(earlier, new))],
+        earlier,
         "No earlier run of the store shares a trial with the new one: repeat the sweep, or name "
         "OLD and NEW.",
     )
@@ -79,7 +85,7 @@ def _previous(new: "pd.DataFrame", store: str | None) -> "pd.DataFrame":
 
 def _last_run(rows: "pd.DataFrame", message: str) -> "pd.DataFrame":
     """Return the rows of the newest sweep, or of another tool's run if there is no sweep."""
-    from toolkit.analysis.groups import SWEEP_TOOLS
+    from toolkit.base.rows import SWEEP_TOOLS
 
     if rows.empty:
         raise UsageError(message)

@@ -50,7 +50,7 @@ def _table(changes: pd.DataFrame) -> str:
     footnotes = {note: f"[{number}]" for number, note in enumerate(notes, start=1)}
     cases: dict[str, list[Row]] = {}
     for row in rows:
-        cases.setdefault(row["title"], []).append(row)
+        cases.setdefault(wording.title_text(row), []).append(row)
     columns = Columns([_HEADER, *(_cells(row, footnotes) for row in rows)], widest=_WIDEST_COLUMN)
     for number, (title, trials) in enumerate(cases.items()):
         page.line(title, "bold")

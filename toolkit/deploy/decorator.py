@@ -14,6 +14,7 @@ from toolkit.base.errors import UsageError
 from toolkit.deploy.settings import InferenceSettings
 from toolkit.deploy.wrapper import Wrapper, wrappers_of
 from toolkit.model.exported import is_exported, plain_module
+from toolkit.model.onnx_graph import OnnxGraph
 from toolkit.model.shapes import ShapeRange
 
 Target = TypeVar("Target", bound=Callable[..., Any])
@@ -112,6 +113,10 @@ def _apply(settings: InferenceSettings, target: Any) -> Any:
         )
     if isinstance(target, torch.jit.ScriptModule | torch.ScriptMethod | torch.ScriptFunction):
         raise UsageError("TorchScript is compiled already: decorate what it was made from.")
+    if isinstance(target, OnnxGraph):
+        from toolkit.deploy.onnx_file import compiled_graph  # It imports onnx's converters.
+
+        return compiled_graph(target, settings)
     if not isinstance(target, nn.Module):
         return _wrap(settings, target)
     if isinstance(target, nn.ModuleList | nn.ModuleDict) and "forward" not in vars(type(target)):

@@ -186,6 +186,9 @@ class _Search:
         origin = Origin(distribution=case._origin.distribution, seed=case._origin.seed)
         repaired = replace(case, model=model, name=f"{case.name} (repaired)", _origin=origin)
         outcome = session.trial(repaired, self._backend, precision)
+        # From this, the row's deploy line makes the model again.
+        recipe = {"of": _target(case), "precision": precision.name, **vars(found.selection)}
+        outcome.row["params"] = outcome.row["params"] | {"repair": recipe}
         return _Attempt(replace(found, passes=self._passes), repaired, outcome)
 
 
@@ -284,9 +287,14 @@ def _describe_speed(before: Record, after: Record, cost: float) -> str:
     )
 
 
+def _target(case: Case) -> str:
+    """Return the target that loads this very case, or an empty string."""
+    return case._origin.target if content_hash(case) == case._origin.content else ""
+
+
 def _code(case: Case, precision: str, found: SearchResult) -> str:
     origin, selection = case._origin, found.selection
-    named = origin.target and content_hash(case) == origin.content
+    named = _target(case)
     low = f", keep_low={list(selection.keep_low)!r}" if selection.keep_low else ""
     seed = f", seed={origin.seed}" if named and origin.seed else ""
     return (

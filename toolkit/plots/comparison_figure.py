@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from toolkit.analysis import comparison_wording as wording
-from toolkit.analysis.comparison import COMPARISON, SCORE_COLUMNS, compared
+from toolkit.analysis.comparison import COMPARISON, EDIT_COLUMNS, SCORE_COLUMNS, compared
 from toolkit.analysis.ranking import DROP_COLUMNS, is_baseline
 from toolkit.analysis.score_wording import metric_name
 from toolkit.analysis.wording import Row, choice_label, counted, error_text
@@ -16,7 +16,13 @@ from toolkit.plots.scales import Scale, drop_scale, error_scale, speedup_scale
 MOST_LINES = 60
 _LINE_PX = 24
 # A comparison that an earlier release saved lacks the other columns.
-_NEEDED = COMPARISON.keys() - {"versions_old", "versions_new", "by_description", *SCORE_COLUMNS}
+_NEEDED = COMPARISON.keys() - {
+    "versions_old",
+    "versions_new",
+    "by_description",
+    *SCORE_COLUMNS,
+    *EDIT_COLUMNS,
+}
 _LOOKS = {
     "worse or slower": {"symbol": "diamond", "size": 11, "color": FAILED},
     "better or faster": {"symbol": "square", "size": 9, "color": GOOD},
@@ -52,7 +58,9 @@ def comparison(df: pd.DataFrame) -> go.Figure:
     errors = error_scale((row[name] for row in rows for name in ("error_old", "error_new")), "inf")
     ends = [row[f"speed_ratio{end}"] for row in rows for end in ("", "_low", "_high")]
     speeds = speedup_scale(ends + [1 / r["baseline_ratio"] for r in rows if r["baseline_moved"]])
-    lines, margin = panels.listed([f"{row['title']}, {choice_label(row)}" for row in rows])
+    lines, margin = panels.listed(
+        [f"{wording.title_text(row)}, {choice_label(row)}" for row in rows]
+    )
     lines["ticktext"] = list(map(_label, lines["ticktext"], rows))
     layout = {
         "yaxis": panels.FRAME | lines | {"automargin": True},
@@ -150,7 +158,7 @@ def _label(text: str, row: Row) -> str:
 def _hover(row: Row) -> str:
     errors = [error_text(row[name]) for name in ("error_old", "error_new")]
     lines = [
-        row["title"],
+        wording.title_text(row),
         wording.status_text(row),
         row["accuracy"] and f"accuracy {row['accuracy']}: error {' to '.join(errors)}",
         row["score_change"] and f"{metric_name(row)} {wording.score_text(row)}",

@@ -20,10 +20,10 @@ Finished = tuple[Outcome, Trial, Executor]
 
 
 class _Batch:
-    """One case's waiting trials. They stay on one kind of machine, to be comparable."""
+    """One case's waiting trials. They stay on one host and kind of GPU, to share a frontier."""
 
     def __init__(self, trials: Iterator[Trial]) -> None:
-        self.trials, self.machine = deque(trials), ""
+        self.trials, self.place = deque(trials), ("", "")
 
 
 class Dispatcher:
@@ -62,17 +62,18 @@ class Dispatcher:
         """Pick the executor's next batch.
 
         Prefer the case that it has loaded, since its reference is cached. With no new case left,
-        help an executor on the same kind of machine.
+        help an executor on the same host and kind of GPU.
         """
+        place = executor.host.name, executor.host.machine
         if (own := self._batches.pop(executor, None)) and own.trials:
             batch: _Batch | None = own
         elif self._waiting:
             batch = self._waiting.popleft()
         else:
-            alike = (b for b in self._batches.values() if b.machine == executor.host.machine)
+            alike = (b for b in self._batches.values() if b.place == place)
             batch = max((b for b in alike if b.trials), key=lambda b: len(b.trials), default=None)
         if batch:
-            self._batches[executor], batch.machine = batch, executor.host.machine
+            self._batches[executor], batch.place = batch, place
         return batch
 
     def _start(self, trial: Trial, executor: Executor) -> "Future[Outcome]":

@@ -26,10 +26,13 @@ class Host:
     machine: str
     device: str
     versions: dict[str, str]
+    name: str = ""
 
     @classmethod
     def here(cls, device: torch.device) -> "Host":
-        return cls(machine.machine_name(device), str(device), machine.versions())
+        return cls(
+            machine.machine_name(device), str(device), machine.versions(), machine.host_name()
+        )
 
 
 class ExecutorLost(UsageError):

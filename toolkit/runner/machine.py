@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import os
 import platform
 import re
+import socket
 from importlib import metadata
 from pathlib import Path
 
@@ -15,8 +17,11 @@ from toolkit.backends.availability import device_problem, probe
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import BASELINE, SWEEP_DEFAULTS, find_backend
 from toolkit.base.errors import UsageError, unknown
+from toolkit.model.fingerprint import short_hash
 
 _LIBRARIES = ("numpy", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "triton")
+_CONTAINER_ID = re.compile(r"[0-9a-f]{12}|[0-9a-f]{64}")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
@@ -67,6 +72,17 @@ def machine_name(device: torch.device) -> str:
     name = f"{_processor()} ({psutil.cpu_count()} logical cores, {capability})"
     if device.type == "cuda" and not device_problem(device):
         return f"{torch.cuda.get_device_name(device)} on {name}"
+    return name
+
+
+def host_name() -> str:
+    """Tell this computer from others that have the same processor."""
+    if (given := os.environ.get("OPGAUGE_HOST")) is not None:
+        return given.strip()
+    if _CONTAINER_ID.fullmatch(name := socket.gethostname()):
+        # Docker names each container anew, but those of one computer share its running kernel.
+        with contextlib.suppress(OSError):
+            return f"container-{short_hash(_BOOT_ID.read_text())[:6]}"
     return name
 
 

@@ -169,6 +169,7 @@ def _columns(description: Description, settings: Settings, names: "_Names", load
     return columns | {
         "case": names.unique_name(description.name, origin.distribution, key),
         "case_key": key,
+        "data_key": description.data,
         "target": origin.target if is_as_made else "",
         "repaired": description.is_repaired,
     }

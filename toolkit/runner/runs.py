@@ -52,6 +52,7 @@ class Run:
             "tool": self.tool,
             "settings": self._recorded_settings(),
             "machine": executor.host.machine,
+            "host": executor.host.name,
             "device": executor.host.device,
             "versions": _versions(trial, executor),
             "created_at": datetime.now(UTC),
@@ -85,7 +86,7 @@ class Run:
         key = short_hash(
             [trial.key, case.content, case.code.digest],
             [executor.probe(trial.backend), self._digest(trial.backend), own_digest()],
-            [host.machine, host.device.partition(":")[0], _versions(trial, executor)],
+            [host.machine, host.name, host.device.partition(":")[0], _versions(trial, executor)],
             self._recorded_settings() | {"timeout": None},
         )
         return key, short_hash(key, float(self.settings.timeout))

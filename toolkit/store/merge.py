@@ -17,6 +17,7 @@ from toolkit.store.schema import DETAILS, TRIALS
 from toolkit.store.tables import TRIALS_PER_BATCH
 
 _NO_TRIAL = -1
+_PLACE = ("machine", "host", "device")
 _RANDOM_ID = re.compile(r"[0-9a-f]{12}")
 
 
@@ -64,7 +65,8 @@ def _locate(connection: sqlite3.Connection, row: Record) -> tuple[int | None, st
     A trial's key is the same on every machine, and people give runs the same names. So another
     measurement under the run `nightly` goes to `nightly~2`, where the next import finds it again.
     """
-    query = "SELECT id, machine, device, created_at FROM trials WHERE run_id = ? AND trial_key = ?"
+    place = ", ".join(_PLACE)
+    query = f"SELECT id, created_at, {place} FROM trials WHERE run_id = ? AND trial_key = ?"
     given, free = row["run_id"], []
     base = re.sub(r"~\d+$", "", given)
     numbered = (f"{base}~{number}" for number in itertools.count(2))
@@ -79,8 +81,8 @@ def _locate(connection: sqlite3.Connection, row: Record) -> tuple[int | None, st
     return None, given if given in free else free[-1]
 
 
-def _is_same_measurement(row: Record, machine: str | None, device: str | None, time: Any) -> bool:
-    for ours, theirs in ((machine, row["machine"]), (device, row["device"])):
+def _is_same_measurement(row: Record, time: Any, *place: str | None) -> bool:
+    for ours, theirs in zip(place, (row[name] for name in _PLACE), strict=True):
         if ours and theirs and _plain(ours) != _plain(theirs):
             return False
     if not time or not row["created_at"]:

@@ -21,7 +21,7 @@ from toolkit.store.sheets import cell_error, read_sheet
 _OPTIONAL = {
     *("artifact", "tool", "target", "settings", "resume_key"),
     *("repaired", "format_version", "traceback", "baseline", "quantisation", "calibration"),
-    *("segments", "offloaded_share"),
+    *("segments", "offloaded_share", "host", "data_key"),
 }
 # Old files lack all of these. A file that has only some has lost the others.
 _SCORES = {"metric", "examples", "score", "score_drop", "score_drop_low", "score_drop_high"}

@@ -100,6 +100,8 @@ TRIALS = _columns(
     ("calibration", "text", "the inputs that set the activations' ranges, and the method"),
     ("segments", "int", "with `partial=true`, how many parts of the model were compiled"),
     ("offloaded_share", "float", "their share of the model's floating-point operations"),
+    ("host", "text", "the computer's name, or `OPGAUGE_HOST`; if empty, it matches any"),
+    ("data_key", "text", "content hash of the case's data, calibration batches and metric"),
 )
 
 DETAILS = {
