@@ -3,6 +3,7 @@
 import pytest
 
 import toolkit as tk
+from toolkit.plots.report import html_report
 from tests.analysis.rows import frame, row
 from toolkit.analysis.comparison_wording import summary
 from toolkit.analysis.groups import complete, current
@@ -18,7 +19,7 @@ def test_two_hosts_share_no_frontier_and_no_label():
     assert list(tk.frontier(df)["host"]) == ["alpha", "beta"]
     assert tk.best(df).attrs["summary"] == "conv (host alpha): a fp32\nconv (host beta): b fp32"
     assert len(set(conditions(current(complete(df))))) == 2
-    assert tk.plots.html_report(df).count("<section") == 2
+    assert html_report(df).count("<section") == 2
 
 
 def test_an_empty_host_joins_one_host_and_never_ties_two_together():

@@ -66,7 +66,7 @@ def test_keys_decide_wherever_they_can_be_compared():
 
 
 def test_of_two_models_with_one_description_the_floor_picks_or_none_pairs():
-    before = [old("a", status="crash"), old("b", floor=3e-7, minute=1)]
+    before = [old("a", status="crash"), old("b", floor=3e-7)]
     assert outcomes(before, [new()]) == [("better", True), ("missing", False)]
     assert outcomes(before, [new(floor=2e-7)]) == [*UNPAIRED, ("missing", False)]
 

@@ -6,6 +6,7 @@ import math
 import pytest
 
 import toolkit as tk
+from toolkit.plots.report import html_report
 from tests.analysis.rows import frame, refused, row, scored, write_store
 from toolkit.analysis.groups import complete, current, titles
 from toolkit.analysis.parameters import swept
@@ -178,7 +179,7 @@ def test_a_version_has_one_name_on_the_dashboard_in_the_report_and_in_figures():
         for filters, name in (({"run_id": ["run0"]}, names[0]), ({}, names[1])):
             selection = results.select(filters)
             assert list(selection.of(selection.groups)["case_title"]) == [name]
-        for text in (tk.plots.html_report(df), tk.plots.tradeoff(df).to_json()):
+        for text in (html_report(df), tk.plots.tradeoff(df).to_json()):
             assert names[1] in text and names[0] not in text
 
 

@@ -54,7 +54,7 @@ def cluster(monkeypatch):
         try:
             cluster.add_node(include_dashboard=False, **local)
             # Without vector instructions, the second node is another machine in a row's eyes.
-            with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="default"):
+            with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="default", OPGAUGE_HOST="second"):
                 cluster.second = cluster.add_node(**local)
             yield cluster
         finally:

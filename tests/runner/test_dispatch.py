@@ -17,8 +17,8 @@ from toolkit.runner.plan import plan_cases, plan_trials
 
 
 class Executor:
-    def __init__(self, machine, lost_at=None):
-        self.host, self.lost_at, self.started, self.busy = Host(machine, "cpu", {}), lost_at, 0, 0
+    def __init__(self, machine, lost_at=None, name=""):
+        self.host, self.lost_at, self.started, self.busy = Host(machine, "cpu", {}, name), lost_at, 0, 0
 
     def probe(self, backend):
         return Probe()
@@ -59,6 +59,11 @@ def test_a_case_stays_on_one_kind_of_machine():
     ended = run(5, Executor("a"), Executor("b"))
     assert len({(trial.case, executor.host.machine) for _, trial, executor in ended}) == 5
     assert {executor.host.machine for _, _, executor in ended} == {"a", "b"}
+
+
+def test_a_case_stays_on_one_host():
+    ended = run(1, Executor("a", name="alpha"), Executor("a", name="beta"))
+    assert len({executor.host.name for _, _, executor in ended}) == 1
 
 
 def test_twin_executors_share_a_lone_case():

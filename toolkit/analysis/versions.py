@@ -52,8 +52,8 @@ def dated(rows: pd.DataFrame) -> pd.DataFrame:
     edited: set[str] = set()
     for line, version in (("lineage", "case_key"), ("path", "text")):
         known = seen[seen[line] != ""]
-        several = known.groupby([line, "tool"])[version].transform("nunique") > 1
-        edited |= set(known.loc[several, "case_key"])
+        counts = known.groupby([line, "tool"])[[version, "time"]].transform("nunique")
+        edited |= set(known.loc[(counts > 1).all(axis=1), "case_key"])
     return rows.assign(first_seen=first_seen, edited=rows["case_key"].isin(edited))
 
 
