@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,14 @@ NEEDING_TARGETS = ("accuracy", "dice")
 _MOST_BATCHES = 200_000
 
 
+@dataclass(frozen=True)
+class Examples:
+    """Some rows of the batch at one place."""
+
+    place: int
+    rows: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Batches:
     """Iterating gives the batches again, in the order of the one pass that was made."""
@@ -37,6 +45,8 @@ class Batches:
     digest: str
     signature: Any = field(repr=False)
     """Of the `Layout` that read them."""
+    part: tuple[Examples, ...] = field(default=(), repr=False)
+    """If there are any, only these are scored. A model is still compiled for every batch."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -50,6 +60,14 @@ class Batches:
 
     def read(self, places: Iterable[int] | None = None) -> Iterator[Batch]:
         return (self.spool[place] for place in (range(len(self)) if places is None else places))
+
+    def examples(self) -> tuple[Examples, ...]:
+        """Those that are scored."""
+        return self.part or tuple(Examples(n, tuple(range(s))) for n, s in enumerate(self.sizes))
+
+    def scoring(self, part: Sequence[Examples]) -> "Batches":
+        digest = short_hash(self.digest, [(some.place, some.rows) for some in part])
+        return replace(self, part=tuple(part), digest=digest)
 
 
 def freeze_batches(source: Any, layout: Layout, name: str) -> Batches:
@@ -73,7 +91,8 @@ def freeze_batches(source: Any, layout: Layout, name: str) -> Batches:
         digest = short_hash(digest, fingerprint((batch.tensors, batch.target)))
     if not sizes:
         raise UsageError(f"Every batch of {name} is empty: pass at least one example.")
-    return Batches(spool, shapes, sizes, True in targets, digest, layout.signature)
+    frozen = Batches(spool, shapes, sizes, True in targets, digest, layout.signature)
+    return frozen.scoring(source.part) if isinstance(source, Batches) and source.part else frozen
 
 
 def shapes_of(tensors: Iterable[Tensor]) -> Shapes:

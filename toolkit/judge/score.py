@@ -11,6 +11,7 @@ from torch import Tensor
 from toolkit.base.errors import summarise
 from toolkit.base.spool import Spool
 from toolkit.cases.batch_layout import Batch
+from toolkit.cases.data import Examples
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge import metrics
 from toolkit.judge.metrics import CannotScore, Scores
@@ -92,24 +93,24 @@ class Scorer:
         resolution = min(before.resolution, after.resolution)
         low, high = drop_interval(before.values, after.values, before.weights, resolution)
         broken = sum(a > b for a, b in zip(after.nonfinite, before.nonfinite, strict=True))
-        drop = before.mean - after.mean
+        # The difference of the two means would put one example in 100 a hair above 0.01.
+        drop = float(np.average(before.values - after.values, weights=before.weights))
         return Score(self.metric, before.examples, after.mean, drop, low, high, broken)
 
     def _go_through(
         self, routine: Forward, on_batch: Callable[[], None], is_baseline: bool = False
     ) -> _Pass:
         found, weights, nonfinite, examples = [], [], [], 0
-        for index, batch in enumerate(self._data.read()):
+        for index, some in enumerate(self._data.examples()):
             on_batch()
-            result = trees.map_tensors(_for_metrics, _call(routine, batch, index, is_baseline))
+            (batch,) = self._data.read([some.place])
+            result = trees.map_tensors(_for_metrics, _call(routine, batch, some.place, is_baseline))
             if is_baseline and not callable(self._metric):
                 self._learn(trees.named_tensors(result, "output"), batch, is_first=not index)
-            found.append(scores := self._scores(result, batch, index))
-            is_mean = len(scores.values) == 1
-            weights.append(np.full(len(scores.values), batch.size if is_mean else 1.0))
-            if scores.skipped is not None:
-                weights[-1][scores.skipped.numpy()] = 0
-            examples += round(batch.size * float(np.mean(weights[-1] > 0)))
+            found.append(scores := self._scores(result, batch, some, index))
+            weights.append(_weights(scores, batch.size, some))
+            size = len(some.rows) if len(scores.values) == 1 else batch.size
+            examples += round(size * float(np.mean(weights[-1] > 0)))
             nonfinite.append(sum(int((~t.isfinite()).sum()) for t in trees.flatten(result)[0]))
         values = np.concatenate([scores.values.numpy() for scores in found])
         resolution = min(scores.resolution for scores in found)
@@ -150,28 +151,32 @@ class Scorer:
             return answer
         return answer.masked_fill((mask == 0).view(*mask.shape, *[1] * (answer.dim() - 2)), ignored)
 
-    def _scores(self, result: Any, batch: Batch, index: int) -> Scores:
+    def _scores(self, result: Any, batch: Batch, some: Examples, index: int) -> Scores:
         if callable(self._metric):
-            return self._call_function(self._metric, result, batch, index)
+            scores = self._call_function(self._metric, result, batch.target, batch.size, some.place)
+            if len(scores.values) > 1 or len(some.rows) == batch.size:
+                return scores
+            own, target = (_only(part, batch.size, some) for part in (result, batch.target))
+            return self._call_function(self._metric, own, target, len(some.rows), some.place)
         outputs = trees.named_tensors(result, "output")
         output = outputs.get(self._name, list(outputs.values())[self._place])
         if self._metric in ("accuracy", "dice"):
-            scores: Scores = getattr(metrics, self._metric)(output, batch.target, self._last_op)
-            return scores
+            found: Scores = getattr(metrics, self._metric)(output, batch.target, self._last_op)
+            return found
         answer = self._answers[index]
         own = output if self._metric == "cosine" else metrics.classes(output, self._last_op)
         if own.shape != answer.shape:
             raise CannotScore(
-                f"On batch {index + 1} of data, the output's shape differs from eager fp32's: "
-                "pass a metric function that allows for that."
+                f"On batch {some.place + 1} of data, the output's shape differs from the "
+                "baseline's: pass a metric function that allows for that."
             )
         return (metrics.cosine if self._metric == "cosine" else metrics.matches)(own, answer)
 
     def _call_function(
-        self, function: Callable[[Any, Any], Any], result: Any, batch: Batch, index: int
+        self, function: Callable[[Any, Any], Any], result: Any, target: Any, size: int, index: int
     ) -> Scores:
         try:
-            returned = function(result, batch.target)
+            returned = function(result, target)
         except Exception as error:
             raise CannotScore(
                 f"The metric {self.metric} failed on batch {index + 1} of data "
@@ -182,13 +187,31 @@ class Scorer:
         except (TypeError, ValueError, RuntimeError):
             found = f"a {type(returned).__name__}"
         else:
-            if values.dim() == 0 or values.shape == (batch.size,):
-                return Scores(values.reshape(-1), _resolution(values, batch.size))
+            if values.dim() == 0 or values.shape == (size,):
+                return Scores(values.reshape(-1), _resolution(values, size))
             found = f"shape {tuple(values.shape)}"
         raise CannotScore(
-            f"The metric {self.metric} returned {found} for a batch of {batch.size}: return one "
+            f"The metric {self.metric} returned {found} for a batch of {size}: return one "
             "score for each example, or their mean."
         )
+
+
+def _weights(scores: Scores, size: int, some: Examples) -> Floats:
+    """How many of the scored examples each value stands for."""
+    if (count := len(scores.values)) == 1:
+        weights = np.array([float(len(some.rows))])
+    else:
+        weights = np.isin(np.arange(count) * size // count, some.rows).astype(float)
+    if scores.skipped is not None:
+        weights[scores.skipped.numpy()] = 0
+    return weights
+
+
+def _only(value: Any, size: int, some: Examples) -> Any:
+    """Cut a result or a target down to some examples, for a function that gives their mean."""
+    if isinstance(value, list) and len(value) == size and not trees.flatten(value)[0]:
+        return [value[row] for row in some.rows]
+    return trees.map_tensors(lambda t: t[list(some.rows)] if t.shape[:1] == (size,) else t, value)
 
 
 def _resolution(values: Tensor, size: int) -> float:

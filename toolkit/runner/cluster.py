@@ -23,6 +23,7 @@ from toolkit.runner.executors import Executor, ExecutorLost, Host, trial_request
 from toolkit.runner.messages import CallFunction, CasePayload, Payload, WorkerFailed
 from toolkit.runner.node import Files, Node, ShippedCase
 from toolkit.runner.plan import PlannedCase, Trial
+from toolkit.runner.progress import Progress
 from toolkit.runner.worker import Worker
 from toolkit.trial.row import failure
 
@@ -60,15 +61,31 @@ class RayExecutor:
 
     def start(self, trial: Trial) -> "Future[Outcome]":
         try:
-            case = None if trial.case is self._selected else _ship(trial.case, self._loader)
+            case = self._select(trial.case)
         except WorkerFailed as failed:
             return self._thread.submit(failure, failed.status, "setup", failed.message)
-        self._selected = trial.case
         return self._thread.submit(self._run, trial_request(trial), case)
+
+    def call(self, case: PlannedCase, request: CallFunction, progress: Progress) -> "Future[Any]":
+        """A node reports no progress."""
+        return self._thread.submit(self._call, request, self._select(case))
 
     def close(self) -> None:
         self._ray.kill(self.actor)
         self._thread.shutdown()
+
+    def _select(self, case: PlannedCase) -> ShippedCase | None:
+        """What to send the node, which is nothing if it has the case already."""
+        shipped = None if case is self._selected else _ship(case, self._loader)
+        self._selected = case
+        return shipped
+
+    def _call(self, *args: Any) -> Any:
+        try:
+            return self._ask("call", *args)
+        except self._ray.exceptions.RayTaskError as error:
+            self._selected = None
+            raise WorkerFailed("error", summarise(error.cause)) from error
 
     def _run(self, *args: Any) -> Outcome:
         try:

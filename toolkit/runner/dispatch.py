@@ -41,7 +41,8 @@ class Dispatcher:
         self._losses: Counter[Trial] = Counter()
         self._last = pool.executors()[0]
 
-    def outcomes(self) -> Generator[Finished, None, None]:
+    def outcomes(self, tick: Callable[[], None] = lambda: None) -> Generator[Finished, None, None]:
+        """`tick` is called every second that passes without an outcome. It may raise, to stop."""
         try:
             while self._running or self._waiting or any(b.trials for b in self._batches.values()):
                 if not (executors := self._pool.executors()) and not self._running:
@@ -52,7 +53,9 @@ class Dispatcher:
                     if executor not in busy and (batch := self._batch_for(executor)):
                         trial = batch.trials.popleft()
                         self._running[self._start(trial, executor)] = trial, executor
-                for future in wait(self._running, 1, FIRST_COMPLETED).done:
+                if not (done := wait(self._running, 1, FIRST_COMPLETED).done):
+                    tick()
+                for future in done:
                     yield from self._finish(future)
         finally:
             if self._lock:

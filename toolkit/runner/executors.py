@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -14,9 +14,12 @@ from toolkit.base.errors import UsageError
 from toolkit.base.rows import Outcome
 from toolkit.cases.files import CaseFile
 from toolkit.runner import machine
-from toolkit.runner.messages import CasePayload, Payload, RunTrial
+from toolkit.runner.messages import CallFunction, CasePayload, Payload, RunTrial
 from toolkit.runner.plan import PlannedCase, Trial
+from toolkit.runner.progress import Progress
 from toolkit.runner.worker import Worker
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,9 @@ class Executor(Protocol):
 
     def start(self, trial: Trial) -> "Future[Outcome]":
         """The future fails with `ExecutorLost` if the executor is lost."""
+
+    def call(self, case: PlannedCase, request: CallFunction, progress: Progress) -> "Future[Any]":
+        """Run a function beside the case's trials. The future fails as `Worker.call` does too."""
 
 
 class Pool(Protocol):
@@ -99,6 +105,10 @@ class LocalExecutor:
         request = trial_request(trial, timed)
         return in_background(lambda: self.worker.run(request))
 
+    def call(self, case: PlannedCase, request: CallFunction, progress: Progress) -> "Future[Any]":
+        self.select(case)
+        return in_background(lambda: self.worker.call(request, progress))
+
 
 class LocalPool:
     """One executor for each device."""
@@ -125,9 +135,9 @@ def trial_request(trial: Trial, timed: bool = True) -> RunTrial:
     return RunTrial(Payload.of(trial.backend), trial.precision, trial.backend.runs_eagerly, timed)
 
 
-def in_background(function: Callable[[], Outcome]) -> "Future[Outcome]":
+def in_background(function: Callable[[], T]) -> "Future[T]":
     """A thread pool would refuse work once the main thread has ended, and hold up the exit."""
-    future: Future[Outcome] = Future()
+    future: Future[T] = Future()
 
     def work() -> None:
         try:

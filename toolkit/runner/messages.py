@@ -27,6 +27,9 @@ class WorkerFailed(Exception):
         super().__init__(message)
         self.status, self.message = status, message
 
+    def __reduce__(self) -> Any:
+        return type(self), (self.status, self.message)
+
 
 @dataclass(frozen=True)
 class Payload:
@@ -121,6 +124,10 @@ class CallFunction:
     """It is answered with a `Payload` of `function(frozen, device, report, *args)`."""
 
     function_and_args: Payload
+
+
+class CallOnCache(CallFunction):
+    """The call is `function(cache, report, *args)`, with the `CaseCache` of the case's trials."""
 
 
 @dataclass(frozen=True)

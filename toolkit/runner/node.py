@@ -9,6 +9,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -18,7 +19,8 @@ from toolkit.base.rows import Outcome
 from toolkit.base.settings import Settings
 from toolkit.cases.sources import is_case_module, own_digest
 from toolkit.runner.executors import Host, LocalExecutor
-from toolkit.runner.messages import CasePayload, Payload, RunTrial
+from toolkit.runner.messages import CallFunction, CasePayload, Payload, RunTrial
+from toolkit.runner.worker import Worker
 
 Files = dict[str, tuple[str, bytes]]
 """The path and the text of each of the user's modules, on the machine that started the sweep."""
@@ -60,18 +62,24 @@ class Node:
 
     def run(self, request: RunTrial, case: ShippedCase | None) -> Outcome:
         """Without a `case`, it is a trial of the previous one."""
+        return self._worker(case).run(request)
+
+    def call(self, request: CallFunction, case: ShippedCase | None) -> Any:
+        return self._worker(case).call(request)
+
+    def close(self) -> None:
+        self._executor.worker.close()
+        for claim in self._claims:
+            claim.release()
+
+    def _worker(self, case: ShippedCase | None) -> Worker:
         worker = self._executor.worker
         if case:
             shutil.rmtree(self._case_code, ignore_errors=True)
             _install(case.files, self._case_code)
             worker.payload_path.write_bytes(case.pickled)
             worker.select(CasePayload(worker.payload_path, case.sources), self._settings)
-        return worker.run(request)
-
-    def close(self) -> None:
-        self._executor.worker.close()
-        for claim in self._claims:
-            claim.release()
+        return worker
 
     def _claim_cores(self, count: int) -> tuple[int, ...] | None:
         """Lock that many physical cores, or give None. Ray only counts CPUs, hyperthreads too."""

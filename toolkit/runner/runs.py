@@ -17,6 +17,7 @@ from toolkit.store import load
 from toolkit.trial.row import failure
 
 _RECORDED_SETTINGS = ("timeout", "timing_budget", "rtol", "atol")
+_RESUMING = ("sweep", "tune")
 
 
 def refusal(trial: Trial, executor: Executor) -> Outcome | None:
@@ -46,7 +47,7 @@ class Run:
         status = outcome.row["status"]
         # A trial that could not even be loaded says nothing about itself, so it is tried again.
         never_ran = outcome.row.get("stage") == "setup" and status in ("error", "crash", "timeout")
-        reusable = self.tool == "sweep" and not never_ran and not outcome.retry
+        reusable = self.tool in _RESUMING and not never_ran and not outcome.retry
         columns = {
             "run_id": self.run_id,
             "tool": self.tool,

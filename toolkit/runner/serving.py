@@ -22,6 +22,7 @@ from toolkit.cases.frozen import FrozenCase
 from toolkit.runner.messages import (
     Answer,
     CallFunction,
+    CallOnCache,
     LoadCase,
     Payload,
     RunTrial,
@@ -145,8 +146,9 @@ class _Server:
         function, args = request.function_and_args.open()
         self._announce("run")
         frozen = self._runner.frozen
+        case = [self._runner.cache] if isinstance(request, CallOnCache) else [frozen, self._device]
         with thread_count(frozen.settings.threads):  # All cores would crawl on a busy machine.
-            return Payload.of(function(frozen, self._device, report, *args))
+            return Payload.of(function(*case, report, *args))
 
     def _announce(self, stage: str) -> None:
         self._channel.send(StageStarted(stage))

@@ -103,9 +103,8 @@ def sweep(
     given |= {"data": data, "metric": metric, "reference": reference}
     request = read_request(target, given, Limits(max_trials, max_case_bytes))
     path = database.store_path(store)
-    if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w.-]+", run_id)):
-        raise UsageError(f"run_id must be letters, digits, dots and dashes, not {run_id!r}.")
-    with contextlib.closing(_pool(request.settings, ray)) as pool:
+    require_run_id(run_id)
+    with contextlib.closing(open_pool(request.settings, ray)) as pool:
         trials = _plan(request, pool, keep_going)
         lock = None if ray else TimingLock()
         database.prepare(path)
@@ -139,7 +138,12 @@ def sweep(
     return _rows(path, trials, finished)
 
 
-def _pool(settings: Settings, ray: str | None) -> Pool:
+def require_run_id(run_id: str | None) -> None:
+    if run_id is not None and not (isinstance(run_id, str) and re.fullmatch(r"[\w.-]+", run_id)):
+        raise UsageError(f"run_id must be letters, digits, dots and dashes, not {run_id!r}.")
+
+
+def open_pool(settings: Settings, ray: str | None) -> Pool:
     if ray is None:
         return LocalPool(machine.find_devices(settings.device))
     from toolkit.runner.cluster import RayPool

@@ -82,7 +82,7 @@ TRIALS = _columns(
     ("run_id", "text", "shared by the rows of one sweep"),
     ("case_key", "text", "content hash of the case"),
     ("trial_key", "text", "content hash of the case, backend, precision, mode and threads"),
-    ("tool", "text", "what made the row: sweep, scan, explain or repair"),
+    ("tool", "text", "what made the row: sweep, tune, scan, explain or repair"),
     ("target", "text", "what names the case on the command line; empty for a `Case` object"),
     ("settings", "json", "the sweep's `timeout`, `timing_budget`, `rtol` and `atol`"),
     ("resume_key", "text", "hash of all that must be unchanged for `resume` to reuse the row"),

@@ -15,6 +15,7 @@ import torch
 from scipy import special
 
 from toolkit.base.rows import Record
+from toolkit.timing.allocator import PAGE_FAULT_S, keeping_freed_memory, page_faults
 
 # A block is shorter than a scheduler's time slice, so both halves of most pairs see the same load.
 BLOCK_S = 0.002
@@ -161,7 +162,7 @@ def time_until(
     """`warm` says that both have run before, so that a long call is not spent on warming up."""
     timing = Timing([], [])
     works = [(candidate, timing.candidate), *([(baseline, timing.baseline)] if baseline else [])]
-    with _without_garbage_collection():
+    with _without_garbage_collection(), keeping_freed_memory():
         begun = time.perf_counter()
         order = random.Random(begun)  # A fixed order could fall in step with periodic noise.
         order.shuffle(works)
@@ -188,7 +189,9 @@ class _Blocks:
         self._work = work
         self._device = device if device.type == "cuda" else None
         with work.block():
+            faults = page_faults()
             calls = self._calls_for(min(WARM_UP_S, budget_s))
+            warm &= PAGE_FAULT_S * (page_faults() - faults) < RESOLUTION * sum(calls)
         threaded = torch.get_num_threads() > 1 and device.type == "cpu"
         self._lead_in = THREADED_LEAD_IN_S if threaded else LEAD_IN_S
         self._long = min(calls) > LONG_CALL_S
