@@ -211,6 +211,11 @@ class Backend(ABC):
         return Traits(self.live_weights)
 
     @property
+    def can_bundle(self) -> bool:
+        """Whether what it compiles can be saved, to run without the model's source."""
+        return False
+
+    @property
     def runs_eagerly(self) -> bool:
         """Whether it compiles nothing and runs torch's own kernels, so no compiler is to blame."""
         return False

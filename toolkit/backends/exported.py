@@ -58,6 +58,7 @@ class Exported:
     program: Program
     _cache_keys: list[str] = field(default_factory=list)
     """The digests given out. `covers` has yet to learn what their cached conversions assume."""
+    _assumed: list[Any] = field(default_factory=list)
 
     def structured(self, function: FlatFunction) -> Callable[..., Any]:
         """Make a function of flat tensors take and return what the module does."""
@@ -111,7 +112,7 @@ class Exported:
         if not symbolic:
             return all(expected == size for expected, size in pairs)
         environment = symbolic[0][0].shape_env
-        facts = self._size_assumptions(environment)
+        facts = self.size_assumptions()
         values = {node.expr: size for node, size in symbolic if node.expr.is_Symbol}
 
         def at(size: Any) -> Any:
@@ -129,8 +130,16 @@ class Exported:
         # Tracing takes every dynamic size to be 2 or more, and records no branch that 1 would take.
         return set(values.values()) == {1} and self._traces_alike(shapes, at)
 
-    def _size_assumptions(self, environment: Any) -> list[Any]:
-        """Return what tracing and the conversion to ONNX assumed about sizes."""
+    def assume(self, facts: list[Any]) -> None:
+        """Take in the `size_assumptions` that a compiler made, perhaps in another process."""
+        self._assumed.extend(facts)
+
+    def size_assumptions(self) -> list[Any]:
+        """Return what tracing, the conversion to ONNX and compilers assumed about sizes."""
+        sizes = chain(*(node.meta["val"].shape for node in self.input_nodes()))
+        if not (symbolic := [size for size in sizes if isinstance(size, torch.SymInt)]):
+            return []
+        environment = symbolic[0].node.shape_env
         if self._cache_keys:
             # Adaptive pooling, say, is rewritten for one size. The conversion notes that in the
             # environment, but a file from the disk cache was converted in another process.
@@ -139,7 +148,7 @@ class Exported:
                 torch.onnx.export(self.graph, dynamo=True, optimize=False, verbose=False)
             self._cache_keys.clear()
         asserted = chain(*environment.deferred_runtime_asserts.values())
-        return [fact.expr for fact in chain(environment.guards, asserted)]
+        return [fact.expr for fact in chain(environment.guards, asserted)] + self._assumed
 
     def _traces_alike(self, shapes: Sequence[Shape], at: Callable[[Any], Any]) -> bool:
         """Whether tracing at exactly these shapes gives the same ops on tensors of equal shapes."""

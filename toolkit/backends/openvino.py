@@ -58,6 +58,10 @@ class OpenVINO(PartitioningBackend):
         if self.between not in _BETWEEN:
             raise unknown("type between layers", self.between, _BETWEEN)
 
+    @property
+    def can_bundle(self) -> bool:
+        return not self.partial
+
     def traits(self, device: torch.device) -> Traits:
         return Traits(fresh_results=True)
 

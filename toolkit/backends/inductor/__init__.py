@@ -16,6 +16,7 @@ from toolkit.backends.contract import (
     compile_something_small,
 )
 from toolkit.backends.cuda_graphs import graph_problem
+from toolkit.backends.inductor.ahead import compile_ahead
 from toolkit.backends.inductor.function import CUDA_GRAPHS, CompiledModule
 from toolkit.backends.toolchain import cpp_problem, triton_problem
 from toolkit.base.errors import UsageError, unknown
@@ -37,22 +38,32 @@ class Inductor(Backend):
     """Use Inductor's own CUDA graphs in any mode, and copy the results out of them."""
     freezing: bool = False
     """Compile the weights in as constants, to fold and pack them. It has no gradients."""
+    aot: bool = False
+    """Compile the whole graph ahead of time, frozen, to a library that can be saved."""
 
     def __post_init__(self) -> None:
         if self.mode not in _MODES:
             raise unknown("inductor mode", self.mode, _MODES)
         if self.cuda_graphs and self.mode.endswith("no-cudagraphs"):
             raise UsageError(f"cuda_graphs=true contradicts {self.mode}: use mode=max-autotune.")
+        if self.aot and (self.cuda_graphs or self.mode == "reduce-overhead"):
+            raise UsageError("aot=true records no CUDA graphs: leave out one of the two.")
+
+    @property
+    def can_bundle(self) -> bool:
+        return self.aot
 
     @property
     def live_weights(self) -> bool:
         from torch._inductor import config
 
-        return not (self.freezing or config.freezing)
+        return not (self.freezing or self.aot or config.freezing)
 
     def traits(self, device: torch.device) -> Traits:
         from torch._inductor import config, list_mode_options
 
+        if self.aot:
+            return Traits(fresh_results=True)
         graphs = list_mode_options(self.mode).get(CUDA_GRAPHS, config.triton.cudagraphs)
         live = self.live_weights
         return Traits(live, follows_python=live, fresh_results=device.type != "cuda" or not graphs)
@@ -77,11 +88,13 @@ class Inductor(Backend):
     def compile(self, program: Program) -> Compiled:
         if self.cuda_graphs and (problem := graph_problem(program.device)):
             raise Unsupported(problem)
-        if self.freezing and program.needs_grad:
+        if (self.freezing or self.aot) and program.needs_grad:
             raise Unsupported(
                 "Frozen weights are constants, which have no gradients: use the forward mode, or "
-                "leave out freezing."
+                f"leave out {'aot' if self.aot else 'freezing'}."
             )
+        if self.aot:
+            return compile_ahead(program, self.mode)
         function = CompiledModule(
             program, self.mode, self.fullgraph, self.cuda_graphs, self.freezing
         )

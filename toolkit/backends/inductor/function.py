@@ -78,7 +78,7 @@ class CompiledModule:
             _entry_function(program.module), options=options or None, fullgraph=fullgraph
         )
         self._compiled = frozen(compiled) if FREEZING in options else compiled
-        with _collecting_code(self._code), _convolutions_at_any_size():
+        with _collecting_code(self._code), convolutions_at_any_size():
             if any(program.ranges):
                 self._call_until_compiled(program, _marked_inputs)
             traced = len(self._code)
@@ -228,7 +228,7 @@ def _collecting_code(code: list[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _convolutions_at_any_size() -> Iterator[None]:
+def convolutions_at_any_size() -> Iterator[None]:
     """Keep a CPU convolution from splitting a dynamic range at a batch of 16.
 
     Tracing asks which kernel would run, only to learn the result's layout, and that question

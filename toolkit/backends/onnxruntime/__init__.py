@@ -67,6 +67,10 @@ class OnnxRuntime(PartitioningBackend):
         if self.optimize not in LEVELS:
             raise unknown("optimize level", self.optimize, LEVELS)
 
+    @property
+    def can_bundle(self) -> bool:
+        return not self.partial
+
     def traits(self, device: torch.device) -> Traits:
         return Traits(fresh_results=True)
 

@@ -75,6 +75,10 @@ class TensorRT(PartitioningBackend):
         if Path(self.engine_dir).expanduser().is_file():
             raise UsageError(f"engine_dir must be a folder, and {self.engine_dir} is a file.")
 
+    @property
+    def can_bundle(self) -> bool:
+        return not self.partial
+
     def traits(self, device: torch.device) -> Traits:
         return Traits(fresh_results=True, reserves_for_range=True)
 
