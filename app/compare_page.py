@@ -11,10 +11,11 @@ import streamlit as st
 from toolkit import plots
 from toolkit.analysis import old_keys
 from toolkit.analysis.comparison import compared
-from toolkit.analysis.comparison_wording import summary
+from toolkit.analysis.comparison_wording import regression_text, summary
+from toolkit.analysis.wording import records
 from toolkit.base.rows import SWEEP_TOOLS
 
-_TRIALS_ON_A_PAGE = 30
+_TRIALS_ON_A_PAGE, _NAMED_REGRESSIONS = 30, 3
 
 view = sidebar.view(*old_keys.COLUMNS)
 results = view.results
@@ -48,7 +49,10 @@ with left:
     nearest = next((run for run in others if run in alike), None)
     old_run = address.select_one(st.selectbox, "Old run", "old", others, nearest, **style)
 if old_run not in alike:
-    st.info("These runs share no trial. Pick two sweeps of the same cases, or repeat one.")
+    st.info(
+        "These runs share no trial. Pick two sweeps of the same cases, or repeat one. An edited "
+        "case is recognised by its file's path, or by its name."
+    )
     address.link("run", "Start a sweep")
     st.stop()
 
@@ -56,7 +60,10 @@ changes = view.source.changes(old_run, new_run, view.filters)
 headline, *lines = summary(changes)
 # The headline holds only counts, so Markdown finds nothing in it.
 (st.error if changes["regression"].any() else st.info)(headline)
-st.text("\n".join(lines))
+for regression in records(changes[changes["regression"]].head(_NAMED_REGRESSIONS)):
+    st.text(regression_text(regression))
+with st.container(key="summary"):
+    st.text("\n".join(lines))
 
 ordered = changes.assign(unpaired=~compared(changes))
 ordered = ordered.sort_values(["regression", "unpaired"], ascending=[False, True], kind="stable")

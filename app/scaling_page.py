@@ -90,7 +90,9 @@ elif shown == "shapes":
     own = selection.of(groups)
     charts.show(plots.scaling(with_trial_faults(view.source.details("shapes", own), own)), "shapes")
     st.caption("One compiled model, judged and timed at points across its range of shapes.")
-    download = functools.partial(view.source.details, "shapes", rows[[*KEY, "mode", "machine"]])
+    download = functools.partial(
+        view.source.details, "shapes", rows[[*KEY, "mode", "machine", "host"]]
+    )
 elif shown == "roofline":
     measured = (rows["status"] == "ok") & (rows["flops"] > 0) & (rows["peak_gflops"] > 0)
     if not (groups := paged(sorted(set(rows.loc[measured, "group"])), _LISTED_CASES)):
@@ -112,5 +114,7 @@ else:
         )
     charts.show(plots.drift(view.source.details("steps", selection.of(groups))), "drift")
     st.caption("Each training step against the same step in float64.")
-    download = functools.partial(view.source.details, "steps", rows[[*KEY, "machine"]])
+    download = functools.partial(view.source.details, "steps", rows[[*KEY, "machine", "host"]])
+if cases["edited"].any() and not view.filters["run_id"]:
+    st.caption("An edited case is drawn in its newest version. Pick a run to see an earlier one.")
 result_tables.downloads(shown, download)

@@ -55,7 +55,8 @@ def assert_deploys(store, rows, case, exact=None):
     assert set(rows["status"]) == {"ok"}
     exact = copy.deepcopy(exact or case.model).double()
     inputs = [*case.args, *case.kwargs.values()]
-    wanted = exact(*(tensor.double() for tensor in inputs))
+    with torch.no_grad():
+        wanted = exact(*(tensor.double() for tensor in inputs))
     for row in records(complete(rows[list(COLUMNS)])):
         exec(
             deploy_line(row, "; "),
@@ -103,3 +104,18 @@ def test_an_exported_program_and_an_onnx_file(tmp_path, quickly):
     torch.onnx.export(model, (x,), graph := tmp_path / "m.onnx", verbose=False)
     rows = tk.sweep(graph, "onnxruntime", ["fp32", "fp16", "int8"], **quickly)
     assert_deploys(quickly["store"], rows, tk.load_case(graph), model)
+
+
+def test_a_hugging_face_model(tmp_path, quickly):
+    import transformers
+
+    sizes = {"hidden_sizes": [4], "depths": [1], "embedding_size": 4}
+    transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes)).save_pretrained(
+        tmp_path
+    )
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 16}).save_pretrained(tmp_path)
+    (row,) = records(complete(tk.sweep(f"hf:{tmp_path}:batch=2", "eager", "int8", **quickly)))
+    exec(deploy_line(row), found := {})
+    case = tk.load_case(row["target"])
+    wanted, got = (model(**case.kwargs)["logits"] for model in (case.model, found["model"]))
+    assert ((got - wanted).norm() / wanted.norm()).item() == pytest.approx(row["error"], rel=0.05)

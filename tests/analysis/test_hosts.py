@@ -3,11 +3,11 @@
 import pytest
 
 import toolkit as tk
-from toolkit.plots.report import html_report
 from tests.analysis.rows import frame, row
 from toolkit.analysis.comparison_wording import summary
 from toolkit.analysis.groups import complete, current
 from toolkit.analysis.wording import conditions
+from toolkit.plots.report import html_report
 
 
 def on(host, minute=0, speedup=2.0, backend="a", **changes):

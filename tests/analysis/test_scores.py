@@ -126,10 +126,10 @@ def test_a_drop_has_the_digits_of_its_interval_which_is_rounded_outwards(low, dr
     ("precision", "calibrates"),
     [("int8", True), ("fp8:calibrator=mse", True), ("int8-dynamic", False), ("int2", False)],
 )
-def test_a_calibrated_precision_is_deployed_with_batches(precision, calibrates):
+def test_a_calibrated_precision_is_deployed_with_its_cases_batches(precision, calibrates):
     values = whole(row("openvino", precision, target="m.py", tool="sweep"))
-    start = f'model = tk.inference(model, backend="openvino", precision="{precision}"'
-    assert deploy_line(values) == start + ", calibration=batches" * calibrates + ")"
+    start = f'model = tk.inference(case.model, backend="openvino", precision="{precision}"'
+    assert deploy_line(values).endswith(start + ", calibration=case" * calibrates + ")")
     assert f"-p {precision}" in repeat_command(values)
 
 

@@ -6,13 +6,13 @@ import math
 import pytest
 
 import toolkit as tk
-from toolkit.plots.report import html_report
 from tests.analysis.rows import frame, refused, row, scored, write_store
 from toolkit.analysis.groups import complete, current, titles
 from toolkit.analysis.parameters import swept
 from toolkit.analysis.selection import Results
 from toolkit.analysis.wording import when
 from toolkit.cli import main
+from toolkit.plots.report import html_report
 
 NAN = {"status": "nonfinite", "error": math.inf}
 WORK = {"tool": "sweep", "format_version": 3, "flops": 1e6, "bytes": 1e4, "baseline_ms": 1.0}

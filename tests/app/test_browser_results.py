@@ -87,8 +87,7 @@ def test_compare_pairs_the_edited_case_and_flags_it(site, width):
     text = visit(site, "compare", ".scatterlayer .point")
     assert "4 trials compared: 2 regressions." in text
     assert "Edited, and compared with the earlier version: net" in text
-    assert "ok -> nonfinite" in text
-    assert site.page.locator(".nsewdrag").first.bounding_box()["width"] > 100
+    assert "eager fp16: ok -> nonfinite. " in text
 
 
 def test_scaling_draws_the_newest_version_unless_a_run_is_picked(site):

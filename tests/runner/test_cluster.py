@@ -100,7 +100,8 @@ def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_pa
     df = sweep(targets, "eager", "fp32,fp16,bf16", on_row=kill_the_second_node, **how)
     assert df["status"].tolist() == ["ok"] * 39, df["message"].unique()
     assert sorted(tk.load(tmp_path / "runs.db")["trial_key"]) == sorted(set(df["trial_key"]))
-    assert df["machine"].nunique() == 2
+    assert df["machine"].nunique() == len(df[["machine", "host"]].drop_duplicates()) == 2
+    assert df["host"].nunique() == 2 and "second" in set(df["host"])
     assert len([cores for cores in seen["cores"] if len(cores) == 1]) == 2
     assert seen["addresses"]
     for text in seen["addresses"]:

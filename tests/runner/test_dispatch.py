@@ -18,7 +18,12 @@ from toolkit.runner.plan import plan_cases, plan_trials
 
 class Executor:
     def __init__(self, machine, lost_at=None, name=""):
-        self.host, self.lost_at, self.started, self.busy = Host(machine, "cpu", {}, name), lost_at, 0, 0
+        self.host, self.lost_at, self.started, self.busy = (
+            Host(machine, "cpu", {}, name),
+            lost_at,
+            0,
+            0,
+        )
 
     def probe(self, backend):
         return Probe()

@@ -250,8 +250,11 @@ def test_a_file_that_is_no_sound_store_of_this_format_is_refused_and_untouched(
 
 
 def test_a_damaged_store_is_not_imported_even_where_its_rows_still_read(store, tmp_path):
-    os.truncate(store, store.stat().st_size - 4096)
-    with store.open("ab") as file:
+    with contextlib.closing(sqlite3.connect(store)) as opened:
+        query = "SELECT rootpage FROM sqlite_master WHERE name = 'blame_by_trial'"
+        (page,) = opened.execute(query).fetchone()
+    with store.open("r+b") as file:
+        file.seek((page - 1) * 4096)
         file.write(bytes(4096))
     assert len(tk.load(store)) == 1
     with pytest.raises(tk.UsageError, match="is damaged"):

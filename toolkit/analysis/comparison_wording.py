@@ -8,7 +8,7 @@ from toolkit.analysis import score_wording
 from toolkit.analysis.comparison import compared
 from toolkit.analysis.comparison_pairs import changed_versions
 from toolkit.analysis.ranking import DROP_COLUMNS
-from toolkit.analysis.wording import Row, counted, tally
+from toolkit.analysis.wording import Row, choice_label, counted, tally
 from toolkit.base.texts import visible
 
 _MOST_NAMED = 5
@@ -57,6 +57,19 @@ def summary(changes: pd.DataFrame) -> list[str]:
     hosts = shared[["host_old", "host_new"]].drop_duplicates().itertuples(index=False)
     lines += [f"Host: {old} -> {new}." for old, new in hosts if old and new and old != new]
     return [visible(line) for line in (*lines, *_doubts(shared))]
+
+
+def regression_text(row: Row) -> str:
+    """Say in a line which trial regressed, and how."""
+    changes = [
+        status_text(row) * (row["status_change"] != "same"),
+        f"accuracy {accuracy_text(row)}" * (row["accuracy"] == "worse"),
+        f"score {score_text(row)}" * (row["score_change"] == "worse"),
+        f"speed {speed_text(row)}" * (row["speed"] == "slower"),
+    ]
+    # A worse status explains the others.
+    what = changes[0] or ", ".join(filter(None, changes)) or "now emulated"
+    return visible(f"{title_text(row)}, {choice_label(row)}: {what}. {row['note']}".strip())
 
 
 def title_text(row: Row) -> str:

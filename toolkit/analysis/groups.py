@@ -108,7 +108,7 @@ def titles(rows: pd.DataFrame) -> dict[int, str]:
             parts.append(prefix + cases[column].astype(str))
     hosts = cases["host"].where(cases["host"] != "")
     parts.append(("host " + hosts).where(hosts.groupby(cases["machine"]).transform("nunique") > 1))
-    parts.append(cases["first_seen"][cases["edited"]].map(_version).reindex(cases.index))
+    parts.append(cases["first_seen"][cases["edited"]].map(version_name).reindex(cases.index))
     namesakes: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for group, *words in zip(cases.index, names, *parts, strict=True):
         namesakes[tuple(word if isinstance(word, str) else "" for word in words)].append(group)
@@ -121,7 +121,7 @@ def titles(rows: pd.DataFrame) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
-def _version(first_seen: pd.Timestamp) -> str:
+def version_name(first_seen: pd.Timestamp) -> str:
     return f"version of {when(first_seen)}"
 
 
@@ -132,7 +132,7 @@ def _told_apart(cases: pd.DataFrame) -> dict[int, str]:
     shared = next((n for n, own in enumerate(zip(*steps, strict=False)) if len(set(own)) > 1), 0)
     paths = [os.sep.join(own[shared:]) for own in steps]  # noqa: PTH118
     marks = [f"variant {number + 1}" for number in range(len(cases))]
-    for better in (list(map(_version, cases["first_seen"])), paths):
+    for better in (list(map(version_name, cases["first_seen"])), paths):
         if all(better) and len(set(better)) == len(cases):
             marks = better
     return dict(zip(cases.index, marks, strict=True))

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from toolkit.analysis.groups import CONDITIONS
+from toolkit.analysis.groups import CONDITIONS, version_name
 from toolkit.analysis.selection import KEY
 from toolkit.analysis.wording import Row, json_value, records
 from toolkit.base.specs import format_value
@@ -41,7 +41,7 @@ class Series:
 def swept(rows: pd.DataFrame) -> dict[str, list[Series]]:
     """Return each parameter that `current` rows vary, with the cases that differ only in it."""
     cases = records(rows.sort_values("created_at").drop_duplicates("group", keep="last"))
-    ages = {case["group"]: age for age, case in enumerate(cases)}
+    by_group = {case["group"]: case for case in cases}
     kinds: dict[tuple[str, ...], list[tuple[int, dict[str, Value]]]] = defaultdict(list)
     for case in sorted(cases, key=lambda case: case["group"]):
         name, settings = _settings(case)
@@ -53,7 +53,7 @@ def swept(rows: pd.DataFrame) -> dict[str, list[Series]]:
     for (name, mode, machine, host, device, *_), members in kinds.items():
         context = [mode] * (mode != "forward") + [machine, device] * (len(places) > 1)
         context += [f"host {host}"] * bool(host and hosts[machine] > 1)
-        for parameter, series in _series(name, context, members, ages):
+        for parameter, series in _series(name, context, members, by_group):
             found[parameter].append(series)
     return dict(found)
 
@@ -117,7 +117,7 @@ def _series(
     name: str,
     context: list[str],
     members: list[tuple[int, dict[str, Value]]],
-    ages: dict[int, int],
+    by_group: dict[int, Row],
 ) -> Iterator[tuple[str, Series]]:
     varied = [key for key in members[0][1] if len({own[key].label for _, own in members}) > 1]
     for parameter in [key for key in varied if key != _DIGEST]:
@@ -126,10 +126,18 @@ def _series(
         lines: dict[tuple[str, ...], dict[Value, int]] = defaultdict(dict)
         for group, own in members:
             line, value = lines[tuple(own[key].label for key in others)], own[parameter]
-            line[value] = max(group, line.get(value, group), key=ages.__getitem__)
+            if (
+                value not in line
+                or not by_group[group]["created_at"] < by_group[line[value]]["created_at"]
+            ):
+                line[value] = group
         lines = {rest: line for rest, line in lines.items() if len(line) > 1}
         distinguishing = [n for n in range(len(others)) if len({rest[n] for rest in lines}) > 1]
         for rest, line in lines.items():
-            detail = ", ".join([*context, *(f"{others[n]}={rest[n]}" for n in distinguishing)])
+            details = [*context, *(f"{others[n]}={rest[n]}" for n in distinguishing)]
+            drawn = [by_group[group] for group in line.values()]
+            if drawn[0]["edited"] and len({case["case_key"] for case in drawn}) == 1:
+                details.append(version_name(drawn[0]["first_seen"]))
+            detail = ", ".join(details)
             title = visible((name or "unnamed") + (detail and f" ({detail})"))
             yield parameter, Series(title, {group: value for value, group in line.items()})

@@ -1,5 +1,7 @@
 """Draws what changed between two sets of results, with a line for each trial."""
 
+import math
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -14,7 +16,7 @@ from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, SLOWER, Trace, plain
 from toolkit.plots.scales import Scale, drop_scale, error_scale, speedup_scale
 
 MOST_LINES = 60
-_LINE_PX = 24
+_LINE_PX, _TICKS_ACROSS = 24, 16
 # A comparison that an earlier release saved lacks the other columns.
 _NEEDED = COMPARISON.keys() - {
     "versions_old",
@@ -174,7 +176,14 @@ def _hover(row: Row) -> str:
 
 def _axis(scale: Scale, name: str, left: float, right: float) -> Trace:
     place = {"title": panels.axis_name(name), "domain": [left, right], "anchor": "y"}
-    return panels.FRAME | scale.axis() | place
+    axis = panels.FRAME | scale.axis() | place
+    # Beside the names, a panel has room for few labels. The ends may be 0 and `inf`, and stay.
+    step = math.ceil(len(axis["tickvals"]) / (_TICKS_ACROSS * (right - left)))
+    if step > 1:
+        last = len(axis["ticktext"]) - 1
+        kept = {last, *range(0, last - step + 1, step)}
+        axis["ticktext"] = [text * (n in kept) for n, text in enumerate(axis["ticktext"])]
+    return axis
 
 
 def _legend(rows: list[Row]) -> list[Trace]:
