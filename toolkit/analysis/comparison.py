@@ -112,8 +112,8 @@ def _facts(pair: Pair) -> Record:
     record = {name: newest[name] for name in (*_IDENTITY, *_PLACE)}
     for side, runs in (("old", pair.old), ("new", pair.new)):
         if runs:
-            names = ("status", "error", "machine", "host", "run_id", "trial_key", "versions")
-            names = (*names, "score", *DROP_COLUMNS)
+            names = ["status", "error", "machine", "host", "run_id", "trial_key", "versions"]
+            names += ["score", *DROP_COLUMNS]
             record["metric"] = runs[-1]["metric"] or record.get("metric")
             record |= {f"{name}_{side}": runs[-1][name] for name in names}
             record |= {f"{n}_{side}": speeds.typical(runs, n) for n in ("speedup", "latency_ms")}

@@ -121,8 +121,8 @@ class _Matching:
         }
         # A `Case` that is on both sides is no earlier version of its namesake.
         old = {n: r for n, r in old.items() if r["target"] or r["case_key"] not in swept_again}
-        for rule in ({}, {"numbering": False}, {"shapes": False}):
-            identity = functools.partial(_edited_identity, **rule)
+        for numbering, shapes in ((True, True), (False, True), (True, False)):
+            identity = functools.partial(_edited_identity, numbering=numbering, shapes=shapes)
             self._pair(_unambiguous(new, identity), _unambiguous(old, identity))
             new = self._unpaired()
             taken = {index for indices in self._partners.values() for index in indices}
@@ -158,10 +158,10 @@ class _Matching:
                     self._partners[index] = list(candidates) if shared else [candidates.pop()]
 
 
-def _edited_identity(row: Row, **rule: bool) -> Hashable:
+def _edited_identity(row: Row, numbering: bool, shapes: bool) -> Hashable:
     choice = (str(row[name]) for name in CHOICE)
     # Keys of two kinds differ without any edit, so only `current_keys` may pair them.
-    return (line, has_old_key(row), *choice) if (line := lineage(row, **rule)) else None
+    return (line, has_old_key(row), *choice) if (line := lineage(row, numbering, shapes)) else None
 
 
 def _unambiguous(rows: dict[int, Row], identity: Identity) -> dict[int, Hashable]:

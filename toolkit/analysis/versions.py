@@ -11,11 +11,12 @@ from toolkit.base.rows import SWEEP_TOOLS
 
 CHOICE = ("backend", "options", "precision", "mode", "threads")
 """With its case, these columns make a trial."""
-_COLUMNS = [
-    *("case_key", "case", "family", "target", "params", "distribution", "seed", "repaired"),
-    *("machine", "host", "device", "tool", "run_id", "created_at"),
-]
 _PLACE = ["machine", "host", "device"]
+_TIES = ["lineage", "path", "digest"]
+_SEEN = ["case_key", "case", "target", "tool", "run_id", "created_at", *_PLACE, *_TIES]
+_DESCRIPTION = ["case_key", "case", "family", "target", "params", "distribution", "seed"]
+_DESCRIPTION += ["repaired", "tool"]
+_NONE = -1
 _NUMBERING = re.compile(r" #\d+$")
 
 
@@ -42,29 +43,31 @@ def lineage(row: Row, numbering: bool = True, shapes: bool = True) -> str:
 
 
 def dated(rows: pd.DataFrame) -> pd.DataFrame:
-    """Add when each case was `first_seen`, and whether it is one of several `edited` versions."""
+    """Add when each case was `first_seen`, and whether it is one of several `edited` versions.
+
+    It also adds the numbers that `outdated` reads, so that a change of filter parses nothing.
+    """
     first_seen = rows["created_at"].groupby(rows["case_key"]).transform("min")
-    # Few names have several keys, so this spares most tables the reading of their parameters.
-    cases = rows[["case_key", "case"]].drop_duplicates()
-    names = cases["case"].str.replace(_NUMBERING.pattern, "", regex=True)
-    suspects = cases.loc[names.duplicated(keep=False), "case_key"]
-    seen = _sightings(rows.loc[rows["case_key"].isin(suspects), _COLUMNS])
+    rows = rows.assign(first_seen=first_seen, edited=False, **_ties(rows))
+    if (rows[_TIES] == _NONE).all(axis=None):
+        return rows
+    seen = _sightings(rows.loc[(rows[_TIES] != _NONE).any(axis=1), _SEEN])
     edited: set[str] = set()
-    for line, version in (("lineage", "case_key"), ("path", "text")):
-        known = seen[seen[line] != ""]
+    for line, version in (("lineage", "case_key"), ("path", "digest")):
+        known = seen[seen[line] != _NONE]
         counts = known.groupby([line, "tool"])[[version, "time"]].transform("nunique")
-        edited |= set(known.loc[(counts > 1).all(axis=1), "case_key"])
-    return rows.assign(first_seen=first_seen, edited=rows["case_key"].isin(edited))
+        edited |= set(known.loc[(counts > 1).all(axis=1), "case_key"].tolist())
+    return rows.assign(edited=rows["case_key"].isin(edited))
 
 
 def outdated(rows: pd.DataFrame, among: "pd.Series[bool] | bool" = True) -> "pd.Series[bool]":
     """Mark the `dated` rows of a case that has a newer version `among` the rows of its place."""
-    own = rows.loc[rows["edited"] & among, _COLUMNS]
+    own = rows.loc[rows["edited"] & among, _SEEN]
     marks = pd.Series(False, rows.index)
     if len(own):
         seen = _sightings(own)
         # An edited file also outdates its earlier runs under other seeds and distributions.
-        seen["old"] = _replaced(seen, "lineage", "case_key") | _replaced(seen, "path", "text")
+        seen["old"] = _replaced(seen, "lineage", "case_key") | _replaced(seen, "path", "digest")
         # One key can have several paths or names. It stays while it is the newest under any.
         old = seen.groupby(["case_key", *_PLACE], as_index=False)["old"].all()
         found = own[["case_key", *_PLACE]].merge(old, how="left")["old"]
@@ -72,26 +75,31 @@ def outdated(rows: pd.DataFrame, among: "pd.Series[bool] | bool" = True) -> "pd.
     return marks
 
 
+def _ties(rows: pd.DataFrame) -> dict[str, "pd.Series[int]"]:
+    """Number each row's lineage, its file's path, and that file's content."""
+    own = rows.groupby(["case_key", "case", "target", "tool"], sort=False).ngroup()
+    cases = rows.loc[~own.duplicated(), _DESCRIPTION]
+    # Few names have several keys, so this spares most tables the reading of their parameters.
+    names = cases["case"].str.replace(_NUMBERING.pattern, "", regex=True)
+    suspects = cases[cases["case_key"].groupby(names).transform("nunique") > 1]
+    found = [(lineage(case), *_file(case)) for case in records(suspects)]
+    texts = pd.DataFrame(found, own[suspects.index], _TIES, dtype=object)
+    numbers = texts.where(texts != "").apply(lambda column: column.factorize()[0])
+    return dict(numbers.reindex(own, fill_value=_NONE).set_axis(rows.index).astype(int).items())
+
+
 def _sightings(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return the last row of each case in each run and place, with what ties it to its versions."""
+    """Return the last row of each case in each run and place, with the `time` that counts."""
     swept = rows["tool"].isin(SWEEP_TOOLS)
     # A resumed sweep can hold two versions. The cases of another tool's run belong together.
     ended = rows["created_at"].groupby(rows["run_id"]).transform("max")
-    seen = rows.assign(time=rows["created_at"].where(swept, ended))
-    # Explaining an old version does not make it the newest.
-    seen = seen[swept | ~rows["case_key"].isin(rows.loc[swept, "case_key"])]
-    seen = seen.sort_values("time", kind="stable", na_position="first")
-    seen = seen.drop_duplicates(["case_key", "target", "run_id", *_PLACE], keep="last")
-    identity = ["case_key", "case", "target", "tool"]
-    cases = seen.drop_duplicates(identity)
-    ties = pd.DataFrame(
-        [(lineage(case), *_file(case)) for case in records(cases)],
-        cases.index,
-        ["lineage", "path", "text"],
-        dtype=str,
+    seen = rows.assign(
+        time=rows["created_at"].where(swept, ended), tool=rows["tool"].mask(swept, "")
     )
-    seen = seen.merge(cases[identity].join(ties))
-    return seen.assign(tool=seen["tool"].mask(seen["tool"].isin(SWEEP_TOOLS), ""))
+    # Explaining an old version does not make it the newest.
+    seen = seen[swept | ~swept.groupby(rows["case_key"]).transform("any")]
+    seen = seen.sort_values("time", kind="stable", na_position="first")
+    return seen.drop_duplicates(["case_key", "target", "run_id", *_PLACE], keep="last")
 
 
 def _file(row: Row) -> tuple[str, str]:
@@ -105,7 +113,7 @@ def _replaced(seen: pd.DataFrame, line: str, version: str) -> "pd.Series[bool]":
     """Mark the sightings whose `version` is not the one that was last seen in their `line`."""
     keys = [seen[name] for name in (line, "tool", *_PLACE)]
     last = seen["time"].groupby([*keys, seen[version]]).transform("max")
-    old = (seen[line] != "") & (last < seen["time"].groupby(keys).transform("max"))
+    old = (seen[line] != _NONE) & (last < seen["time"].groupby(keys).transform("max"))
     # Namesakes that one sweep numbered apart stay two cases, even if the second later runs alone.
     runs = seen.assign(successor=seen["case_key"].groupby(keys).transform("last"))
     objects = seen.loc[seen["target"] == "", ["case_key", "run_id", "case"]]

@@ -176,7 +176,7 @@ def _hover(row: Row) -> str:
 
 def _axis(scale: Scale, name: str, left: float, right: float) -> Trace:
     place = {"title": panels.axis_name(name), "domain": [left, right], "anchor": "y"}
-    axis = panels.FRAME | scale.axis() | place
+    axis: Trace = panels.FRAME | scale.axis() | place
     # Beside the names, a panel has room for few labels. The ends may be 0 and `inf`, and stay.
     step = math.ceil(len(axis["tickvals"]) / (_TICKS_ACROSS * (right - left)))
     if step > 1:
