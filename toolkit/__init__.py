@@ -34,6 +34,7 @@ _HOMES = {
     "repair": "toolkit.diagnose",
     "scan": "toolkit.diagnose.scanning",
     "sweep": "toolkit.runner.sweeping",
+    "tune": "toolkit.tuning.tuner",
 }
 _SUBPACKAGES = ("backends", "ops", "plots")
 
@@ -56,6 +57,7 @@ __all__ = [
     "repair",
     "scan",
     "sweep",
+    "tune",
 ]
 
 if TYPE_CHECKING:
@@ -73,6 +75,7 @@ if TYPE_CHECKING:
     from toolkit.model.shapes import ShapeRange
     from toolkit.runner.sweeping import sweep
     from toolkit.store import load
+    from toolkit.tuning import tune
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from toolkit.base.specs import parameter_kinds
 from toolkit.cases.distributions import resize
 from toolkit.model import trees
 from toolkit.model.shapes import Shape, ShapeRange
-from toolkit.precision.quantised import QuantisationScheme
+from toolkit.precision.quantised import SIMULATED, QuantisationScheme
 
 
 class Unsupported(Exception):
@@ -200,6 +200,11 @@ class Backend(ABC):
     def quantisation(self, precision: Precision, device: torch.device) -> QuantisationScheme | None:
         """Declare how a model must be quantised for this precision, or None if it cannot be."""
         return None
+
+    def variants(self, precision: Precision, device: torch.device) -> Sequence["Backend"]:
+        """The options that `tune` tries, likeliest first; none if it only simulates `precision`."""
+        scheme = self.quantisation(precision, device) if precision.quantised else True
+        return [self] if scheme and scheme is not SIMULATED else []
 
     @property
     def live_weights(self) -> bool:

@@ -1,7 +1,7 @@
 """Plain PyTorch, with no compiler."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -41,6 +41,10 @@ class Eager(Backend):
 
     def quantisation(self, precision: Precision, device: torch.device) -> QuantisationScheme:
         return SIMULATED
+
+    def variants(self, precision: Precision, device: torch.device) -> Sequence[Backend]:
+        graphs = [replace(self, cuda_graphs=True)] if device.type == "cuda" else []
+        return [] if precision.quantised else [self, *graphs]
 
     def compile(self, program: Program) -> Compiled:
         compiled = Compiled(program.module, _inspect, covers=lambda shapes: True)

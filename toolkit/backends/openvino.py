@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from toolkit.backends.contract import (
+    Backend,
     Compiled,
     Evidence,
     Probe,
@@ -25,7 +26,7 @@ from toolkit.backends.contract import (
     Unsupported,
     compile_something_small,
 )
-from toolkit.backends.cpu import exact_weight_bits
+from toolkit.backends.cpu import exact_weight_bits, has_bf16
 from toolkit.backends.onnx.export import EXPORTER, OPSET, OnnxModel, to_onnx
 from toolkit.backends.onnx.signature import as_real, input_name, output_name
 from toolkit.backends.partition import PartitioningBackend
@@ -88,6 +89,12 @@ class OpenVINO(PartitioningBackend):
             outputs="inner" if precision.quantised == "int8" else "none",
             between=PRECISIONS[self.between],
         )
+
+    def variants(self, precision: Precision, device: torch.device) -> Sequence[Backend]:
+        if precision.quantised == "fp8":
+            return []
+        narrow = [replace(self, between="bf16")] if precision.quantised and has_bf16() else []
+        return [self, *narrow]
 
     def compile_whole(self, program: Program) -> Compiled:
         if program.precision.storage == "float64":

@@ -28,6 +28,8 @@ ONNX_BASELINE = "onnxruntime"
 """Its fp32 is the baseline of an ONNX file, which PyTorch cannot run."""
 SWEEP_DEFAULTS = (BASELINE, "inductor", "onnxruntime", "openvino", "tensorrt")
 """A sweep that names no backend takes those of these that can run."""
+TUNING_ORDER = ("tensorrt", "openvino", "onnxruntime", "inductor", BASELINE)
+"""`tune` tries these, the likeliest winner first."""
 DEPLOYMENT_ORDER = ("inductor", "tensorrt", "onnxruntime")
 """`tk.inference` takes the first that can run. Only Inductor takes models that do not export."""
 QUANTISED_ORDER = ("tensorrt", "openvino", "onnxruntime")

@@ -25,7 +25,7 @@ _MOST_BATCHES = 200_000
 
 
 @dataclass(frozen=True)
-class Examples:
+class BatchRows:
     """Some rows of the batch at one place."""
 
     place: int
@@ -45,7 +45,7 @@ class Batches:
     digest: str
     signature: Any = field(repr=False)
     """Of the `Layout` that read them."""
-    part: tuple[Examples, ...] = field(default=(), repr=False)
+    part: tuple[BatchRows, ...] = field(default=(), repr=False, kw_only=True)
     """If there are any, only these are scored. A model is still compiled for every batch."""
 
     def __len__(self) -> int:
@@ -61,11 +61,11 @@ class Batches:
     def read(self, places: Iterable[int] | None = None) -> Iterator[Batch]:
         return (self.spool[place] for place in (range(len(self)) if places is None else places))
 
-    def examples(self) -> tuple[Examples, ...]:
+    def examples(self) -> tuple[BatchRows, ...]:
         """Those that are scored."""
-        return self.part or tuple(Examples(n, tuple(range(s))) for n, s in enumerate(self.sizes))
+        return self.part or tuple(BatchRows(n, tuple(range(s))) for n, s in enumerate(self.sizes))
 
-    def scoring(self, part: Sequence[Examples]) -> "Batches":
+    def scoring(self, part: Sequence[BatchRows]) -> "Batches":
         digest = short_hash(self.digest, [(some.place, some.rows) for some in part])
         return replace(self, part=tuple(part), digest=digest)
 

@@ -76,7 +76,7 @@ def with_data(target: str, data: str | None, metric: str | None) -> str:
         return target
     if not (model := read_named_model(target)):
         raise UsageError(
-            "--data and --metric are for a case file, a .pt2 file or hf:NAME: leave them out."
+            "--data and --metric are for a case file, a model's file or hf:NAME: leave them out."
         )
     return model.using(data, metric).text
 

@@ -18,6 +18,7 @@ from toolkit.cli import (
     results,
     scanning,
     sweeping,
+    tuning,
 )
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell, write
 
@@ -27,6 +28,7 @@ program = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+program.command()(tuning.tune)
 program.command()(sweeping.sweep)
 program.command()(results.results)
 program.command()(dashboard.app)

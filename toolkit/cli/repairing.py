@@ -53,7 +53,7 @@ def repair(
 
     Exits with 1 if no set of modules meets it.
     """
-    with diagnosing() as progress, _children_stopped(), warnings.catch_warnings():
+    with diagnosing() as progress, children_stopped(), warnings.catch_warnings():
         from toolkit import diagnose
 
         warnings.filterwarnings("ignore", module=__name__)  # The report says that it is not met.
@@ -76,8 +76,8 @@ def repair(
 
 
 @contextlib.contextmanager
-def _children_stopped() -> Iterator[None]:
-    """Kill the processes started inside the block, since `repair` runs the case file here too."""
+def children_stopped() -> Iterator[None]:
+    """Kill the processes started inside the block, since the case file runs here too."""
     import psutil
 
     before = set(psutil.Process().children(recursive=True))

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Hashable
 from typing import Any
 
-from toolkit.analysis import wording
+from toolkit.analysis import score_wording, wording
 from toolkit.base.rows import Record
 from toolkit.base.specs import format_spec
 from toolkit.base.texts import visible
@@ -36,13 +36,18 @@ class SweepProgress(contextlib.ExitStack):
 
     def row(self, row: Record) -> None:
         self.done, self.new_rows = self.done + 1, self.new_rows + 1
-        known = _EMPTY_ROW | {name: value for name, value in row.items() if value is not None}
-        error, speedup = wording.error_text(known["error"]), wording.speedup_text(known)
-        facts = [row["status"], error and f"error {error}", speedup and f"speed-up {speedup}"]
-        spec = format_spec(row["backend"], row["options"])
-        summary = ", ".join(filter(None, [*facts, *wording.marks(known)]))
-        line = f"  {row['case']} {spec} {row['precision']}: {summary}"
+        line = describe_row(row)
         if self._bar:
-            write_above(visible(line))
+            write_above(line)
         else:
             tell(line)
+
+
+def describe_row(row: Record) -> str:
+    known = _EMPTY_ROW | {name: value for name, value in row.items() if value is not None}
+    error, speedup = wording.error_text(known["error"]), wording.speedup_text(known)
+    facts = [row["status"], error and f"error {error}", speedup and f"speed-up {speedup}"]
+    facts.append(score_wording.drop_phrase(known))
+    spec = format_spec(row["backend"], row["options"])
+    summary = ", ".join(filter(None, [*facts, *wording.marks(known)]))
+    return visible(f"  {row['case']} {spec} {row['precision']}: {summary}")

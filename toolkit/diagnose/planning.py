@@ -7,7 +7,7 @@ from torch import nn
 
 from toolkit.backends.contract import Unsupported
 from toolkit.base.errors import UsageError
-from toolkit.base.precisions import Precision
+from toolkit.base.precisions import FP32, Precision
 from toolkit.cases.case import Case
 from toolkit.cases.frozen import FrozenCase
 from toolkit.deploy import inference
@@ -27,16 +27,8 @@ def planned_model(
     case: Case, precision: Precision, selection: Selection, device: torch.device
 ) -> nn.Module:
     """Called directly, it computes in float32. A sweep and `tk.inference` quantise it."""
-    copier = Copier(CapturedState(case.model), same_classes=True)
-    originals = (weight.original for weight in weights_of(copier))
-    tensors = [t.to(stored_dtype(t.dtype, precision.storage), copy=True) for t in originals]
-    model = prepare(copier, precision, tensors).model.eval()
-    modules = named_modules(model)
-    for module in modules.values():
-        inference.undo(module)
-    if isinstance(model, Function):  # Its inputs keep the names of the function's parameters.
-        vars(model)["forward"] = model.function
-    wide = selection.wide(list(modules))
+    model = float32_copy(case)
+    wide = selection.wide(list(named_modules(model)))
     frozen = FrozenCase.of(replace(case, model=model))
     prepared, quantiser = PreparedModel(frozen, precision, device), Quantiser.of(frozen)
     try:
@@ -48,4 +40,17 @@ def planned_model(
     kept = tuple(name for name in names if name in wide)
     ranges = save_calibration(calibration) if calibration else b""
     vars(model)[PLAN] = Plan(precision.name, kept, ranges)
+    return model
+
+
+def float32_copy(case: Case) -> nn.Module:
+    """The case's model as a trial gets it: a plain copy, in eval mode."""
+    copier = Copier(CapturedState(case.model), same_classes=True)
+    originals = (weight.original for weight in weights_of(copier))
+    tensors = [t.to(stored_dtype(t.dtype, FP32.storage), copy=True) for t in originals]
+    model = prepare(copier, FP32, tensors).model.eval()
+    for module in named_modules(model).values():
+        inference.undo(module)
+    if isinstance(model, Function):  # Its inputs keep the names of the function's parameters.
+        vars(model)["forward"] = model.function
     return model

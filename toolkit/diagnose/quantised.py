@@ -1,6 +1,5 @@
 """The worker's part of `explain` and `repair` in int8 and fp8, on the backend's scheme."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Collection
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from toolkit.backends.contract import Backend, Unsupported
+from toolkit.backends.contract import Backend, Compiled, Unsupported
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import Precision
 from toolkit.cases.frozen import FrozenCase, InputSet
@@ -18,6 +17,7 @@ from toolkit.diagnose.module_errors import ModuleErrors
 from toolkit.diagnose.output_error import ReferenceOutputs
 from toolkit.diagnose.search import SearchResult, choose
 from toolkit.diagnose.selection import Selection, Unit
+from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
 from toolkit.model.names import ROOT, lineage, named_modules
@@ -35,7 +35,7 @@ def examine_layers(
     label: str,
 ) -> Blame:
     """Rank the modules by the output's error when only their own layers are quantised."""
-    layers = _Layers(frozen, device, report, precision, backend)
+    layers = LayerEvaluator(frozen, device, report, precision, backend)
     input_set = next(input_set for input_set in frozen.input_sets if input_set.label == label)
     names = [name for name in layers.by_module if name not in layers.quantiser.kept]
     whole, accumulated = layers.errors(names, input_set)
@@ -60,28 +60,13 @@ def search_layers(
     backend: Backend,
 ) -> SearchResult:
     """Find the least work to keep in float32."""
-    layers = _Layers(frozen, device, report, precision, backend)
-    work = {frozenset([n]): sum(map(_work, own)) for n, own in layers.by_module.items()}
-
-    @functools.cache
-    def error(low: frozenset[str]) -> float:
-        passes = error.cache_info().misses
-        label = f"pass {passes}: {len(low)} of {len(work)} modules in {precision.name}"
-        report(passes, max(passes + 1, 2 * len(work)), label)
-        return max(layers.errors(low, input_set)[0] for input_set in frozen.input_sets)
-
-    def measure(units: Collection[Unit]) -> float:
-        return error(frozenset().union(*units))
-
-    low = choose(work, measure, budget)
-    kept = [name for name in layers.by_module if frozenset([name]) not in low]
-    inside = [n for n in layers.by_module if n not in kept and set(lineage(n)) & set(kept)]
-    selection = Selection(tuple(kept), tuple(inside)) if low else Selection((ROOT,))
-    share = 1 - sum(work[unit] for unit in low) / sum(work.values())
-    return SearchResult(selection, measure(low), share, error.cache_info().misses)
+    layers = LayerEvaluator(frozen, device, report, precision, backend)
+    low = choose(layers.work, layers.error, budget)
+    share = 1 - sum(layers.work[unit] for unit in low) / sum(layers.work.values())
+    return SearchResult(layers.selection(low), layers.error(low), share, layers.passes)
 
 
-class _Layers:
+class LayerEvaluator:
     """Runs the model with some of its layers quantised, beside the float32 one."""
 
     def __init__(
@@ -91,9 +76,11 @@ class _Layers:
         report: Progress,
         precision: Precision,
         backend: Backend,
+        quantiser: Quantiser | None = None,
     ) -> None:
         self.prepared = PreparedModel(frozen, precision, device, shares_weights=True)
-        self.quantiser, self._program = Quantiser.of(frozen), self.prepared.program()
+        self.quantiser, self._program = quantiser or Quantiser.of(frozen), self.prepared.program()
+        self._report, self._known = report, dict[frozenset[str], float]()
         self.by_module: dict[str, list[Layer]] = defaultdict(list)
         self._exact: dict[InputSet, tuple[list[Tensor], dict[str, Tensor]]] = {}
         try:
@@ -104,6 +91,40 @@ class _Layers:
                 self.by_module[layer.name].append(layer)
         except Unsupported as error:
             raise UsageError(str(error)) from error
+        self.work = {frozenset([n]): sum(map(_work, own)) for n, own in self.by_module.items()}
+
+    @property
+    def passes(self) -> int:
+        return len(self._known)
+
+    def error(self, low: Collection[Unit]) -> float:
+        """The outputs' worst error, at every shape of the case's ranges."""
+        if (names := frozenset[str]().union(*low)) not in self._known:
+            done, precision = self.passes + 1, self.prepared.precision
+            label = f"pass {done}: {len(names)} of {len(self.work)} modules in {precision.name}"
+            self._report(done, max(done + 1, 2 * len(self.work)), label)
+            input_sets = self.prepared.frozen.input_sets
+            self._known[names] = max(self.errors(names, inputs)[0] for inputs in input_sets)
+        return self._known[names]
+
+    def selection(self, low: Collection[Unit]) -> Selection:
+        kept = [name for name in self.by_module if frozenset([name]) not in low]
+        inside = [n for n in self.by_module if n not in kept and set(lineage(n)) & set(kept)]
+        return Selection(tuple(kept), tuple(inside)) if low else Selection((ROOT,))
+
+    def routine(self, low: Collection[Unit]) -> Forward:
+        """Simulate the model with these units quantised, at any shape of its data."""
+        kept, built = self.by_module.keys() - frozenset[str]().union(*low), {}
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            program = self.quantiser.covering(self._program, trees.flatten((args, kwargs))[0])
+            if id(program) not in built:
+                module = self.quantiser.quantise(program, self._scheme, kept).module
+                exported = self.quantiser.graph(program).exported
+                built[id(program)] = exported.structured(lambda tensors: list(module(*tensors)))
+            return built[id(program)](*args, **kwargs)
+
+        return Forward(self.prepared, Compiled(run))
 
     def errors(self, low: Collection[str], input_set: InputSet) -> tuple[float, dict[str, float]]:
         """The error of the outputs, and that of the results of each of the `low` modules."""

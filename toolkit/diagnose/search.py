@@ -52,9 +52,8 @@ def search(
 ) -> SearchResult:
     """With a `backend`, each candidate must meet the budget both eagerly and compiled."""
     report(0, 1, "counting each module's work")
-    evaluator = _Evaluator(Mixer(frozen, precision, device), budget, backend, report)
-    by_module, units = evaluator.mixer.usage.by_module, evaluator.mixer.units
-    work = {unit: sum(by_module[name].work for name in unit) for unit in units}
+    evaluator = Evaluator(Mixer(frozen, precision, device), budget, backend, report)
+    units, work = evaluator.mixer.units, evaluator.work
     low = choose(work, evaluator.error, budget)
     kept = [unit for unit in units if unit not in low]
     share = sum(work[unit] for unit in kept) / max(1, sum(work.values()))
@@ -75,8 +74,7 @@ def choose(work: dict[Unit, int], measure: Measure, budget: float) -> set[Unit]:
     rest = [unit for unit in units if unit not in needed]
     if measure(rest) <= budget:
         return set(rest)
-    # A unit's load is what it adds to the squared error. The budget leaves `room` for the loads.
-    loads = {unit: max(0.0, measure([unit]) ** 2 - least**2) for unit in rest}
+    loads = loads_of(rest, measure)
     room, low = budget**2 - least**2, set[Unit]()
     fits, too_large, scale = 0.0, math.inf, 1.0
     for _ in range(_CALIBRATIONS):
@@ -91,6 +89,12 @@ def choose(work: dict[Unit, int], measure: Measure, budget: float) -> set[Unit]:
         if may_fit and measure(low | {unit}) <= budget:
             low.add(unit)
     return low
+
+
+def loads_of(units: list[Unit], measure: Measure) -> dict[Unit, float]:
+    """A unit's load is what it adds to the squared error."""
+    least = measure([])
+    return {unit: max(0.0, measure([unit]) ** 2 - least**2) for unit in units}
 
 
 def _over_budget_alone(units: list[Unit], measure: Measure, budget: float) -> set[Unit]:
@@ -119,13 +123,15 @@ def _knapsack(loads: dict[Unit, float], work: dict[Unit, int], room: float) -> s
     return packed
 
 
-class _Evaluator:
+class Evaluator:
     """Measures candidates against float64, at every shape of the case's ranges."""
 
     def __init__(
         self, mixer: Mixer, budget: float, backend: Backend | None, report: Progress
     ) -> None:
         self.mixer, self.passes = mixer, 0
+        by_module = mixer.usage.by_module
+        self.work = {unit: sum(by_module[name].work for name in unit) for unit in mixer.units}
         self._budget, self._backend, self._report = budget, backend, report
         reference = Forward(Reference(mixer.frozen, mixer.device))
         input_sets = sorted(
@@ -144,6 +150,9 @@ class _Evaluator:
     def error(self, low: Collection[Unit]) -> float:
         count = f"{len(low)} of {len(self.mixer.units)} modules"
         return self.error_of(self.selection(low), f"{count} in {self.mixer.precision.name}")
+
+    def routine(self, low: Collection[Unit]) -> Forward:
+        return Forward(self.mixer.mixed(self.selection(low)))
 
     def error_of(self, selection: Selection, label: str = "checking") -> float:
         if selection not in self._known:

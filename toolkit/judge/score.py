@@ -11,7 +11,7 @@ from torch import Tensor
 from toolkit.base.errors import summarise
 from toolkit.base.spool import Spool
 from toolkit.cases.batch_layout import Batch
-from toolkit.cases.data import Examples
+from toolkit.cases.data import BatchRows
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.judge import metrics
 from toolkit.judge.metrics import CannotScore, Scores
@@ -151,7 +151,7 @@ class Scorer:
             return answer
         return answer.masked_fill((mask == 0).view(*mask.shape, *[1] * (answer.dim() - 2)), ignored)
 
-    def _scores(self, result: Any, batch: Batch, some: Examples, index: int) -> Scores:
+    def _scores(self, result: Any, batch: Batch, some: BatchRows, index: int) -> Scores:
         if callable(self._metric):
             scores = self._call_function(self._metric, result, batch.target, batch.size, some.place)
             if len(scores.values) > 1 or len(some.rows) == batch.size:
@@ -196,7 +196,7 @@ class Scorer:
         )
 
 
-def _weights(scores: Scores, size: int, some: Examples) -> Floats:
+def _weights(scores: Scores, size: int, some: BatchRows) -> Floats:
     """How many of the scored examples each value stands for."""
     if (count := len(scores.values)) == 1:
         weights = np.array([float(len(some.rows))])
@@ -207,7 +207,7 @@ def _weights(scores: Scores, size: int, some: Examples) -> Floats:
     return weights
 
 
-def _only(value: Any, size: int, some: Examples) -> Any:
+def _only(value: Any, size: int, some: BatchRows) -> Any:
     """Cut a result or a target down to some examples, for a function that gives their mean."""
     if isinstance(value, list) and len(value) == size and not trees.flatten(value)[0]:
         return [value[row] for row in some.rows]

@@ -8,7 +8,7 @@ from torch import Tensor
 from toolkit.cases.data import Batches, Shapes, shapes_of
 
 # Ranges hardly move after this many examples, and each costs a forward pass.
-_MOST_EXAMPLES = 512
+MOST_EXAMPLES = 512
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def choose_samples(
     """The calibration batches, or else at most a quarter of the data, or else the given inputs."""
     if calibration:
         return _batches(calibration, range(len(calibration)), "calibration")
-    if data and (room := min(sum(data.sizes) // 4, _MOST_EXAMPLES)):
+    if data and (room := min(sum(data.sizes) // 4, MOST_EXAMPLES)):
         # They are spread over the data, which may be sorted by class.
         count = room // max(data.sizes)
         if places := [(2 * n + 1) * len(data) // (2 * count) for n in range(count)]:

@@ -13,8 +13,10 @@ import torch
 import toolkit
 from toolkit.backends.availability import device_problem, probe
 from toolkit.backends.contract import Backend
+from toolkit.backends.cpu import has_bf16, has_fp16
 from toolkit.backends.registry import BASELINE, SWEEP_DEFAULTS, find_backend
 from toolkit.base.errors import UsageError, unknown
+from toolkit.base.precisions import PRECISIONS, Precision
 
 _LIBRARIES = ("numpy", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "triton")
 
@@ -60,6 +62,18 @@ def default_precisions(device: torch.device, mode: str = "forward") -> list[str]
     if on_gpu and not modern:  # Before Ampere, GPUs have neither TF32 nor bfloat16.
         return ["fp32", narrow[0]]
     return ["fp32", *["tf32"] * modern, *narrow]
+
+
+def native_precisions(device: torch.device) -> list[Precision]:
+    """Those that the device has arithmetic for, with the likeliest to be fastest first."""
+    if device.type == "cuda":
+        version = torch.cuda.get_device_capability(device)
+        has = {"fp16": True, "fp8": version >= (8, 9), "int8": True}
+        has |= {"bf16": version >= (8, 0), "tf32": version >= (8, 0), "fp32": True}
+    else:
+        has = {"int8": True, "bf16": has_bf16(), "fp16": has_fp16()}
+        has |= {"fp32": True, "int8-dynamic": True}
+    return [PRECISIONS[name] for name, is_native in has.items() if is_native]
 
 
 def machine_name(device: torch.device) -> str:

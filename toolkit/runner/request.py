@@ -38,9 +38,9 @@ def read_request(target: Target, arguments: dict[str, Any], limits: Limits) -> S
     settings = Settings(**chosen, threads=max(threads), limits=limits)
     cases = factories(targets, settings.seed, settings.mode == "train", limits)
     return SweepRequest(
-        _listed("case", [using(make, *extras) for make in cases]),
-        None if backends is None else _listed("backend", backends),
-        None if precisions is None else _listed("precision", precisions),
+        listed("case", [using(make, *extras) for make in cases]),
+        None if backends is None else listed("backend", backends),
+        None if precisions is None else listed("precision", precisions),
         settings,
         threads,
     )
@@ -79,7 +79,7 @@ def _thread_counts(value: Any) -> list[int]:
     return list(dict.fromkeys(counts))
 
 
-def _listed(kind: str, value: Any) -> list[Any]:
+def listed(kind: str, value: Any) -> list[Any]:
     if isinstance(value, str):
         value = split_names([value])
     items = list(value) if isinstance(value, Iterable) else [value]

@@ -57,7 +57,7 @@ class CaseRunner:
 
     def __init__(self, frozen: FrozenCase, device: torch.device) -> None:
         self.frozen, self.device = frozen, device
-        self.cache = _cache_for(frozen, device)
+        self.cache = cache_for(frozen, device)
 
     def run(
         self,
@@ -84,12 +84,21 @@ class CaseRunner:
         self.cache.forgo_eager(precision)
 
 
-def _cache_for(frozen: FrozenCase, device: torch.device) -> CaseCache:
+def cache_for(frozen: FrozenCase, device: torch.device) -> CaseCache:
     if frozen.snapshot.is_onnx:
         from toolkit.trial.onnx_cache import OnnxCache  # It imports onnx.
 
         return OnnxCache(frozen, device)
     return (RewriteCache if frozen.snapshot.is_rewrite else CaseCache)(frozen, device)
+
+
+def compile_routine(case: CaseCache, backend: Backend, precision: Precision) -> Forward:
+    """Build what a trial that has passed would time, without judging it again."""
+    if precision.quantised:
+        case.calibrate(backend, precision, lambda: None)
+    routine = _compile(_Trial(case, backend, precision, lambda stage: None)).routine
+    assert routine
+    return routine
 
 
 @dataclass

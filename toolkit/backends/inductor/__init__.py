@@ -1,6 +1,7 @@
 """`torch.compile` with Inductor. Only this package uses Dynamo's and Inductor's internals."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
@@ -84,6 +85,15 @@ class Inductor(Backend):
 
     def quantisation(self, precision: Precision, device: torch.device) -> QuantisationScheme:
         return SIMULATED
+
+    def variants(self, precision: Precision, device: torch.device) -> Sequence[Backend]:
+        if precision.quantised:
+            return []
+        found = [replace(self, aot=True), replace(self, freezing=True)]
+        if device.type == "cuda":
+            found.append(replace(self, freezing=True, cuda_graphs=True))
+            found.append(replace(self, aot=True, mode="max-autotune-no-cudagraphs"))
+        return found
 
     def compile(self, program: Program) -> Compiled:
         if self.cuda_graphs and (problem := graph_problem(program.device)):

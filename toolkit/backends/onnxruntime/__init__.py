@@ -4,6 +4,7 @@ import re
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from toolkit.backends.contract import (
+    Backend,
     Compiled,
     Evidence,
     Probe,
@@ -87,6 +89,10 @@ class OnnxRuntime(PartitioningBackend):
             return SIMULATED
         both: Any = "linear", "convolution"
         return QuantisationScheme(True, both, exact_weight_bits(), "all", transposed=False)
+
+    def variants(self, precision: Precision, device: torch.device) -> Sequence[Backend]:
+        is_widened = precision.is_16_bit and device.type == "cpu"
+        return [] if is_widened else super().variants(precision, device)
 
     def compile_whole(self, program: Program) -> Compiled:
         scales_each_call = program.precision.quantised and not program.precision.calibrator
