@@ -22,16 +22,16 @@ import torch
 from torch import Tensor
 
 import toolkit as tk
-from benchmarks.quantised_by_hand import Runner, by_hand
+from benchmarks.by_hand import ByHand, Runner, runner
 from toolkit.cases.case import batches, input_tensors
 from toolkit.judge import metrics
 from toolkit.judge.score_interval import drop_interval
-from toolkit.model import trees
 from toolkit.quantisation.samples import choose_samples
 from toolkit.runner.machine import machine_name
+from toolkit.timing.allocator import keeping_freed_memory
 from toolkit.timing.paired import median_interval
 
-_MODELS = ["unet", "distilbert", "resnet50", "minilm"]
+MODELS = ["unet", "distilbert", "resnet50", "minilm"]
 _OURS = [(b, p) for b in ("onnxruntime", "openvino") for p in ("int8", "int8-dynamic")]
 _OURS += [("openvino", "int8:calibrator=percentile")]  # NNCF's default ranges clip too.
 _EAGER, _ROUNDS, _MARGIN = "eager fp32", 20, 0.95
@@ -39,40 +39,34 @@ _EAGER, _ROUNDS, _MARGIN = "eager fp32", 20, 0.95
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("models", nargs="*", default=_MODELS)
+    parser.add_argument("models", nargs="*", default=MODELS)
     torch.set_num_threads(1)
     print(machine_name(torch.device("cpu")))
     for name in parser.parse_args().models:
         case = tk.load_case(f"models/{name}")
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             with contextlib.redirect_stdout(sys.stderr):  # The quantisers draw progress bars.
-                ours, rivals = dict(_ours(case)), dict(by_hand(case, _samples(case), Path(folder)))
-            _compare(case, ours, rivals)
+                ours, rivals = (
+                    dict(_ours(case)),
+                    dict(ByHand(case, _samples(case), Path(folder)).quantised()),
+                )
+            with keeping_freed_memory():
+                _compare(case, ours, rivals)
 
 
 def _samples(case: tk.Case) -> list[list[Tensor]]:
     return list(choose_samples(None, batches(case.data), input_tensors(case)).read())
 
 
-def _runner(case: tk.Case, model: object) -> Runner:
-    spec = trees.flatten((case.args, case.kwargs))[1]
-
-    def run(tensors: object) -> Tensor:
-        args, kwargs = trees.unflatten(spec, tensors)  # type: ignore[arg-type]
-        return trees.flatten(model(*args, **kwargs))[0][0]  # type: ignore[operator]
-
-    return run
-
-
 def _ours(case: tk.Case) -> Iterator[tuple[str, Runner]]:
     for backend, precision in _OURS:
         model = copy.deepcopy(case.model)
         tk.inference(model, backend=backend, precision=precision, calibration=case, frozen=True)
-        yield f"opgauge, {backend} {precision}", _runner(case, model)
+        yield f"opgauge, {backend} {precision}", runner(case, model)
 
 
 def _compare(case: tk.Case, ours: dict[str, Runner], rivals: dict[str, Runner]) -> None:
-    runners = {_EAGER: _runner(case, case.model), **ours, **rivals}
+    runners = {_EAGER: runner(case, case.model), **ours, **rivals}
     data = batches(case.data)
     assert data
     outputs = {
@@ -80,9 +74,9 @@ def _compare(case: tk.Case, ours: dict[str, Runner], rivals: dict[str, Runner]) 
     }
     targets = torch.cat([b.target for b in data.read()]) if data.has_targets else None
     exact = outputs[_EAGER]
-    scores = {name: _scores(case, found, exact, targets) for name, found in outputs.items()}
+    scores = {name: scores_of(case, found, exact, targets) for name, found in outputs.items()}
     means = {name: float(found.values.mean()) for name, found in scores.items()}
-    times = _times(runners, input_tensors(case))
+    times = times_in_turns(runners, input_tensors(case), _ROUNDS)
     medians = {name: statistics.median(found) for name, found in times.items()}
     print(f"\n{case.name}: ms, speed-up, {case.metric}, relative error on all of the data")
     for name, found in outputs.items():
@@ -105,7 +99,9 @@ def _compare(case: tk.Case, ours: dict[str, Runner], rivals: dict[str, Runner]) 
     )
 
 
-def _scores(case: tk.Case, output: Tensor, exact: Tensor, targets: Tensor | None) -> metrics.Scores:
+def scores_of(
+    case: tk.Case, output: Tensor, exact: Tensor, targets: Tensor | None
+) -> metrics.Scores:
     if case.metric == "dice":
         return metrics.dice(output, targets, "")
     if case.metric == "agreement":
@@ -113,11 +109,13 @@ def _scores(case: tk.Case, output: Tensor, exact: Tensor, targets: Tensor | None
     return metrics.cosine(output, exact)
 
 
-def _times(runners: dict[str, Runner], tensors: list[Tensor]) -> dict[str, list[float]]:
+def times_in_turns(
+    runners: dict[str, Runner], tensors: list[Tensor], rounds: int
+) -> dict[str, list[float]]:
     """In each round, every runner makes one call that refills the caches and one that is timed."""
     calls = [(name, functools.partial(run, tensors)) for name, run in runners.items()]
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, call in calls:
             call()
             start = time.perf_counter()

@@ -160,9 +160,10 @@ def test_your_own_model_goes_from_a_failing_row_to_a_repaired_compiled_one(run):
 @pytest.mark.slow
 def test_the_unet_is_chosen_by_dice_and_keeps_it_on_other_patches(run):
     pytest.importorskip("nilearn")
-    seen = run("unet", "df", "best", "blame", "before", "after")
-    int8 = seen.df.query("precision == 'int8'")
-    assert int8["status"].iloc[0] == "ok"  # OpenVINO's depends on the CPU, through its norm.
+    seen = run("unet", "blame", "before", "after", df="tuned.rows", best="tuned.row")
+    int8 = seen.df.query("precision == 'int8' and backend == 'onnxruntime'")
+    assert set(int8["status"]) == {"ok"}  # OpenVINO's depends on the CPU, through its norm.
+    assert seen.best["examples"] == 10 and seen.df["backend"].nunique() == 4
     assert int8["kernels"].str.startswith("10 of 10 layers in int8").all()
     assert int8["error"].between(0.003, 0.03).all()
     assert seen.best["score_drop"] <= 0.01 and seen.best["speedup"] > 1

@@ -1,7 +1,10 @@
 """The statistics, on a simulated clock. Real timings are in `benchmarks/timing.py`."""
 
 import contextlib
+import platform
 import random
+import resource
+import statistics
 
 import pytest
 import torch
@@ -97,3 +100,16 @@ def test_one_pair_of_warm_calls_costs_one_call_each_and_claims_no_interval(clock
     record = time_pair(slow, fast, CPU, 0.1, fewest_pairs=1, warm=True).record()
     assert clock.now == 3
     assert record == {"latency_ms": 1000, "baseline_ms": 2000, "speedup": 2, "inconclusive": True}
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_timed_calls_reuse_their_memory_whatever_the_state_of_the_heap():
+    faults = []
+
+    def call():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        torch.ones(2**24)  # glibc would map and unmap this much at each call.
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+
+    time_pair(None, Work(lambda: call), torch.device("cpu"), 0.01, fewest_pairs=12)
+    assert statistics.median(faults) < 100
