@@ -84,7 +84,7 @@ def _ties(rows: pd.DataFrame) -> dict[str, "pd.Series[int]"]:
     suspects = cases[cases["case_key"].groupby(names).transform("nunique") > 1]
     found = [(lineage(case), *_file(case)) for case in records(suspects)]
     texts = pd.DataFrame(found, own[suspects.index], _TIES, dtype=object)
-    numbers = texts.where(texts != "").apply(lambda column: column.factorize()[0])
+    numbers = texts.assign(**{n: texts[n].where(texts[n] != "").factorize()[0] for n in _TIES})
     return dict(numbers.reindex(own, fill_value=_NONE).set_axis(rows.index).astype(int).items())
 
 
