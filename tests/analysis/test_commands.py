@@ -137,6 +137,7 @@ def test_the_deploy_line_passes_the_backends_options(options):
 def test_a_cases_name_does_not_make_it_repaired():
     assert "fixed" not in deploy_line(one(case="Net (repaired)"))
     assert "fixed.model" in deploy_line(one(case="Net", repaired=True))
+    assert "tuned.model" in deploy_line(one(case="Net", repaired=True, tool="tune"))
 
 
 def test_a_repaired_row_deploys_the_repaired_model_and_not_the_one_that_overflows(tmp_path):

@@ -60,6 +60,8 @@ def deploy_line(row: Row, separator: str = "\n") -> str:
     """
     if row["status"] != "ok" or row["mode"] != "forward":
         return ""
+    if row["repaired"] and row["tool"] == "tune":  # Its row does not say which modules were kept.
+        return "model = tuned.model  # if this row is the choice of `tuned = tk.tune(...)`"
     repair = json_value(row["params"], dict).get("repair")
     repair = repair if row["repaired"] and isinstance(repair, dict) else {}
     # A repaired model brings its calibration with it.
