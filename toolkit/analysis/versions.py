@@ -85,7 +85,8 @@ def _ties(rows: pd.DataFrame) -> dict[str, "pd.Series[int]"]:
     found = [(lineage(case), *_file(case)) for case in records(suspects)]
     texts = pd.DataFrame(found, own[suspects.index], _TIES, dtype=object)
     numbers = texts.assign(**{n: texts[n].where(texts[n] != "").factorize()[0] for n in _TIES})
-    return dict(numbers.reindex(own, fill_value=_NONE).set_axis(rows.index).astype(int).items())
+    numbers = numbers.reindex(own, fill_value=_NONE).set_axis(rows.index)
+    return {name: numbers[name].astype(int) for name in _TIES}
 
 
 def _sightings(rows: pd.DataFrame) -> pd.DataFrame:
