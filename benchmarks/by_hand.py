@@ -13,6 +13,7 @@ from torch import Tensor
 import toolkit as tk
 from toolkit.backends.cpu import exact_weight_bits, has_bf16
 from toolkit.backends.openvino import import_openvino
+from toolkit.base.errors import summarise
 from toolkit.cases.case import input_names, input_tensors
 from toolkit.model import trees
 
@@ -58,7 +59,10 @@ class ByHand:
             from benchmarks.olive_passes import optimise
 
             for name, path in optimise(self._plain, self._feeds, self._is_text):
-                yield name, self._runner(_session(path))
+                try:
+                    yield name, self._runner(_session(path))
+                except Exception as error:
+                    print(f"{name}: ONNX Runtime does not load it ({summarise(error)}).")
 
     def _feed(self, tensors: Sequence[Tensor]) -> Feed:
         return {name: tensor.numpy() for name, tensor in zip(self._names, tensors, strict=True)}

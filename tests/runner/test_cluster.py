@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import toolkit as tk
+from tests.tuning.models import classifier_case
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import FP32
 from toolkit.base.settings import Settings
@@ -143,10 +144,9 @@ def test_a_node_without_the_users_files_is_sent_them(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.own_supervisor
 def test_tune_searches_for_layers_on_a_node_and_keeps_to_one_kind_of_machine(cluster, tmp_path):
-    from tests.tuning.models import classifier_case
-
     only = {"backends": "onnxruntime", "precisions": "int8", "store": tmp_path / "runs.db"}
-    tuned = tk.tune(classifier_case(spike=300.0), 0.1, **only, ray=cluster.address, progress=False)
+    tuned = tk.tune(classifier_case(spike=3000.0), 0.1, **only, ray=cluster.address, progress=False)
     assert tuned.met and "2 of 3 layers in int8" in tuned.row["kernels"], tuned
     assert tuned.rows["machine"].nunique() == 1

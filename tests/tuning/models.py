@@ -16,19 +16,15 @@ class Classifier(nn.Module):
 
     def __init__(self, spike=0.0):
         super().__init__()
-        self.first, self.fragile, self.last = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 4)
+        self.first, self.fragile, self.last = (nn.Conv1d(16, n, 1, bias=False) for n in (16, 16, 4))
         self.fragile.weight.data[:, 0] = 0
-        self.fragile.bias.data.zero_()
-        self.last.bias.data.zero_()
-        self.register_buffer("spike", spike * torch.eye(16)[0])
+        self.register_buffer("spike", spike * torch.eye(16)[:, :1])
 
     def forward(self, features):
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
             time.sleep(0.004)
-        return {"logits": self.compute(features)}
-
-    def compute(self, features):
-        return self.last(self.fragile(self.first(features) + self.spike).tanh())
+        hidden = self.first(features[..., None]) + self.spike
+        return {"logits": self.last(self.fragile(hidden).tanh())[..., 0]}
 
 
 def classifier_case(spike=0.0, sizes=(16,) * 12, metric="agreement"):
@@ -54,6 +50,8 @@ class Waiting(Backend):
         def run(features):
             time.sleep(self.ms / 1e3)
             sign = -1 if features[0, 0].item() in self.wrong_from else 1
-            return {"logits": sign * program.module.compute(features)}
+            with torch.inference_mode():
+                logits = program.module(features)["logits"]
+            return {"logits": sign * logits}
 
         return Compiled(run, covers=lambda shapes: True)

@@ -36,12 +36,12 @@ def options(rows):
 
 
 def test_it_keeps_the_fragile_layer_in_fp32_and_the_bundle_is_what_was_confirmed(tune, tmp_path):
-    case = classifier_case(spike=300.0, sizes=(16, 16, 7, 16, 16, 3, 16, 16, 16, 16, 16, 21))
+    case = classifier_case(spike=3000.0, sizes=(16, 16, 7, 16, 16, 3, 16, 16, 16, 16, 16, 21))
     before = {name: tensor.clone() for name, tensor in case.model.state_dict().items()}
     tuned = tune(case, 0.1, backends="onnxruntime", precisions="int8")
 
     assert tuned.met and tuned.row["score_drop"] <= 0.1, tuned
-    assert "2 of 3 layers in int8" in tuned.row["kernels"] and "fragile" in tuned.message
+    assert "2 of 3 layers in int8" in tuned.row["kernels"] and "fragile" in tuned.message, tuned
     whole = tuned.rows[~tuned.rows["repaired"] & (tuned.rows["precision"] == "int8")]
     assert whole["score_drop"].min() > 0.1
     assert set(tuned.rows["tool"]) == {"tune"}

@@ -13,6 +13,7 @@ import pandas as pd
 from toolkit.base.errors import UsageError
 from toolkit.cases.case import Case
 from toolkit.deploy import inference
+from toolkit.deploy.bundle import load_bundle, write_bundle
 from toolkit.diagnose.mixes import model_of
 from toolkit.diagnose.planning import float32_copy
 from toolkit.model.onnx_graph import OnnxGraph
@@ -43,8 +44,6 @@ class Tuned:
         """A copy of the model that runs as `row` did. It compiles on its first call."""
         case, choice = self.case, self._choice
         if isinstance(case.model, OnnxGraph):
-            from toolkit.deploy.bundle import load_bundle
-
             vars(self)["_folder"] = folder = tempfile.TemporaryDirectory()
             return load_bundle(self.save(Path(folder.name, "bundle")))
         model = model_of(case, choice.precision, choice.mix) if choice.mix else float32_copy(case)
@@ -78,8 +77,6 @@ class Tuned:
             raise UsageError(
                 f"{self._choice.label} cannot be bundled: call tuned.model, or write {self.code}"
             )
-        from toolkit.deploy.bundle import write_bundle
-
         tuning = {"budget": self._budget.value, "metric": self._budget.metric, "met": self.met}
         tuning |= {"candidates": len(self.rows), "summary": self.message}
         return write_bundle(self.case, self.row.to_dict(), path, rows=self.rows, tuning=tuning)
