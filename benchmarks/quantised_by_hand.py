@@ -9,7 +9,7 @@ from torch import Tensor
 
 import toolkit as tk
 from toolkit.backends.cpu import exact_weight_bits
-from toolkit.backends.openvino import import_openvino
+from toolkit.backends.saved.openvino import import_openvino
 from toolkit.cases.case import input_names
 
 Runner = Callable[[Sequence[Tensor]], Tensor]

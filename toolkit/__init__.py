@@ -30,8 +30,10 @@ _HOMES = {
     "grid": "toolkit.cases.catalog",
     "inference": "toolkit.deploy",
     "load": "toolkit.store",
+    "load_bundle": "toolkit.deploy.bundle",
     "load_case": "toolkit.cases.targets",
     "repair": "toolkit.diagnose",
+    "save_bundle": "toolkit.deploy.bundle",
     "scan": "toolkit.diagnose.scanning",
     "sweep": "toolkit.runner.sweeping",
 }
@@ -50,10 +52,12 @@ __all__ = [
     "grid",
     "inference",
     "load",
+    "load_bundle",
     "load_case",
     "ops",
     "plots",
     "repair",
+    "save_bundle",
     "scan",
     "sweep",
 ]
@@ -67,6 +71,7 @@ if TYPE_CHECKING:
     from toolkit.cases.catalog import grid
     from toolkit.cases.targets import load_case
     from toolkit.deploy import inference
+    from toolkit.deploy.bundle import load_bundle, save_bundle
     from toolkit.diagnose import explain, repair
     from toolkit.diagnose.scanning import scan
     from toolkit.judge.matching import assert_matches

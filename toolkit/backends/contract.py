@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin, get_type_hints
 import torch
 from torch import Tensor, nn
 
+from toolkit.backends.saved import Save
 from toolkit.base.precisions import FP32, Precision
 from toolkit.base.specs import parameter_kinds
 from toolkit.cases.distributions import resize
@@ -150,6 +151,8 @@ class Compiled:
     """Takes the arguments, and returns the runtime's own call, to time without conversions."""
     recompiles: Recompiles | None = None
     """None if `run` never compiles."""
+    save: Save | None = None
+    """Writes it into a bundle. A backend that `can_bundle` gives one."""
 
 
 class Backend(ABC):

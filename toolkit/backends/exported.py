@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor
 from torch.export import Dim, ExportedProgram
 
 from toolkit.backends.contract import Program, Unsupported
+from toolkit.backends.saved import conditions
 from toolkit.base.errors import UsageError, is_disk_full, summarise
 from toolkit.model import trees
 from toolkit.model.fingerprint import fingerprint
@@ -129,6 +130,34 @@ class Exported:
             return True
         # Tracing takes every dynamic size to be 2 or more, and records no branch that 1 would take.
         return set(values.values()) == {1} and self._traces_alike(shapes, at)
+
+    def size_conditions(self) -> list[Any]:
+        """What `covers` asks of sizes above 1 within the ranges, in the form that a bundle keeps."""
+        axes = [
+            (conditions.size(place, axis), node.meta["val"].shape[axis])
+            for place, node in enumerate(self.input_nodes())
+            for axis in self.ranges[place].axes
+        ]
+        found = [conditions.equal(at, size) for at, size in axes if isinstance(size, int)]
+        symbolic = [(at, size.node) for at, size in axes if isinstance(size, torch.SymInt)]
+        if not symbolic:
+            return found
+        environment = symbolic[0][1].shape_env
+        divisions = [node for node in self.nodes() if node.target is operator.floordiv]
+        facts = [*self.size_assumptions(), *map(_divides_as_onnx_does, divisions)]
+        sizes = {node.expr: at for at, node in reversed(symbolic) if node.expr.is_Symbol}
+        for symbol in sizes:
+            bounds = environment.var_to_range[symbol]
+            facts += [symbol >= bounds.lower] if bounds.lower > 2 else []
+            facts += [symbol <= bounds.upper] if bounds.upper.is_Integer else []
+        known = [f for f in map(environment.replace, facts) if f.free_symbols <= sizes.keys()]
+        try:
+            ties = ((at, conditions.encode(node.expr, sizes)) for at, node in symbolic)
+            found += [conditions.equal(at, size) for at, size in ties if at != size]
+            found += [conditions.encode(fact, sizes) for fact in dict.fromkeys(known)]
+        except KeyError:  # No shape is known to be safe.
+            return [False]
+        return [condition for condition in found if condition is not True]
 
     def assume(self, facts: list[Any]) -> None:
         """Take in the `size_assumptions` that a compiler made, perhaps in another process."""
@@ -260,6 +289,15 @@ def _rounds_up_in_onnx(node: torch.fx.Node, at: Callable[[Any], Any]) -> bool:
     sizes: list[Any] = [at(a.meta["val"]) if isinstance(a, torch.fx.Node) else a for a in node.args]
     top, bottom = sizes
     return None not in (top, bottom) and top * bottom < 0 and top % bottom != 0
+
+
+def _divides_as_onnx_does(node: torch.fx.Node) -> Any:
+    """The condition under which `_rounds_up_in_onnx` is false."""
+    import sympy
+
+    values = [a.meta["val"] if isinstance(a, torch.fx.Node) else a for a in node.args]
+    top, bottom = (v.node.expr if isinstance(v, _SYMBOLIC) else sympy.sympify(v) for v in values)
+    return sympy.Or(top * bottom >= 0, sympy.Eq(sympy.Mod(top, bottom), 0))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,7 @@
 """OpenVINO, on the CPU."""
 
-import functools
-import importlib
 import importlib.util
 import re
-import sys
 import threading
 import time
 from collections import Counter
@@ -30,6 +27,7 @@ from toolkit.backends.onnx.export import EXPORTER, OPSET, OnnxModel, to_onnx
 from toolkit.backends.onnx.signature import as_real, input_name, output_name
 from toolkit.backends.partition import PartitioningBackend
 from toolkit.backends.refusal import OpRefused
+from toolkit.backends.saved.openvino import compile_file, import_openvino
 from toolkit.base.errors import unknown
 from toolkit.base.precisions import PRECISIONS, Precision
 from toolkit.model import trees
@@ -94,7 +92,7 @@ class OpenVINO(PartitioningBackend):
             raise Unsupported("OpenVINO would compute float64 in float32: use fp32.")
         model = to_onnx(program, OPSET)
         start = time.perf_counter()
-        compiled = _load(model, self.settings(program.precision))
+        compiled = _load(model, settings := self.settings(program.precision))
         seconds = model.seconds + time.perf_counter() - start
         runner = _Runner(compiled)
         return Compiled(
@@ -102,6 +100,7 @@ class OpenVINO(PartitioningBackend):
             lambda rerun: _inspect(compiled, model, program.precision, seconds),
             model.exported.covers,
             runner.bind,
+            save=model.saver("openvino", settings),
         )
 
     def settings(self, precision: Precision) -> dict[str, Any]:
@@ -118,29 +117,9 @@ class OpenVINO(PartitioningBackend):
         }
 
 
-def import_openvino() -> Any:
-    """Importing it sends telemetry, unless its package for that seems to be missing."""
-    hides = "openvino" not in sys.modules
-    before = sys.modules.get(telemetry := "openvino_telemetry")
-    if hides:
-        sys.modules[telemetry] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("openvino")
-    finally:
-        if hides and before:
-            sys.modules[telemetry] = before
-        elif hides:
-            del sys.modules[telemetry]
-
-
-@functools.cache
-def _core() -> Any:
-    return import_openvino().Core()
-
-
 def _load(model: OnnxModel, settings: dict[str, Any]) -> Any:
     try:
-        return _core().compile_model(_core().read_model(model.path), "CPU", settings)
+        return compile_file(model.path, settings)
     except RuntimeError as error:
         if not (refusals := _REFUSAL.findall(str(error))):
             raise

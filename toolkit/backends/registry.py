@@ -32,6 +32,8 @@ DEPLOYMENT_ORDER = ("inductor", "tensorrt", "onnxruntime")
 """`tk.inference` takes the first that can run. Only Inductor takes models that do not export."""
 QUANTISED_ORDER = ("tensorrt", "openvino", "onnxruntime")
 """The same for int8 and fp8, which Inductor only simulates."""
+BUNDLING = ("onnxruntime", "openvino", "tensorrt", "inductor:aot=true")
+"""The plainest form of each backend that `can_bundle`."""
 
 
 def backend_names() -> list[str]:

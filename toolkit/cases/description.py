@@ -7,6 +7,7 @@ from toolkit.cases.case import Case, Origin, content_hash, data_hash, input_name
 from toolkit.cases.distributions import DISTRIBUTIONS, SMALL_ACTIVATIONS, is_signal
 from toolkit.cases.frozen import FrozenCase
 from toolkit.cases.sources import Code, code_behind
+from toolkit.model.fingerprint import short_hash
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,27 @@ class Description:
     is_rewrite: bool = False
     """Whether it has a reference."""
     is_onnx: bool = False
+
+    def columns(self, training: Record | None = None) -> Record:
+        origin = self.origin
+        return {
+            "family": origin.family,
+            "params": {**origin.params, **self.inputs, **(training or {})},
+            "distribution": origin.distribution,
+            "seed": origin.seed,
+        }
+
+    def key(self, training: Record | None = None) -> str:
+        """The `case_key` of its rows, unless an earlier case of the sweep has it already."""
+        # Seeded draws differ in the last bit between processors, so a case that is as its origin
+        # made it has no hash of its data in its key.
+        key = short_hash(self.columns(training), "" if self.is_as_made else self.content)
+        return short_hash(key, self.data) if self.data else key
+
+    @property
+    def detail(self) -> str:
+        """What tells it from another case with the same key."""
+        return self.content + self.code.digest
 
     def matches(self, other: "Description") -> bool:
         """Whether another load gave the same case. Its values may come from an unseeded source."""

@@ -18,6 +18,7 @@ from toolkit.cli import (
     results,
     scanning,
     sweeping,
+    verifying,
 )
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell, write
 
@@ -33,6 +34,7 @@ program.command()(dashboard.app)
 program.command()(scanning.scan)
 program.command()(explaining.explain)
 program.command()(repairing.repair)
+program.command()(verifying.verify)
 program.command()(compare.compare)
 program.command()(exchange.export)
 program.command("import")(exchange.import_)

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from toolkit.backends.contract import (
     Unsupported,
     checked_result,
 )
+from toolkit.backends.exported import Exported
+from toolkit.backends.saved import Ports, Save, Saved
 from toolkit.base.precisions import Precision
 from toolkit.cases.data import ranges_around, shapes_of
 from toolkit.cases.frozen import FrozenCase
@@ -135,6 +138,7 @@ class Quantiser:
             lambda shapes: exported.covers(shapes) and compiled.covers(shapes),
             bind,
             compiled.recompiles,
+            compiled.save and functools.partial(_save, compiled.save, exported),
             graph=graph,
             scheme=scheme,
             expose=expose,
@@ -158,6 +162,13 @@ def scheme_of(backend: Backend, precision: Precision, device: torch.device) -> Q
             "precision."
         )
     return scheme
+
+
+def _save(save: Save, exported: Exported, stem: Path, ports: Ports) -> Saved:
+    """The backend never saw what tracing the float model assumed about sizes."""
+    saved = save(stem, ports)
+    more = [one for one in exported.size_conditions() if one not in saved.conditions]
+    return replace(saved, conditions=[*saved.conditions, *more])
 
 
 def _tensors(args: Any, kwargs: Any) -> tuple[Tensor, ...]:

@@ -151,21 +151,10 @@ def _unloaded(file: CaseFactory) -> Description:
 def _columns(description: Description, settings: Settings, names: "_Names", loaded: bool) -> Record:
     origin, is_as_made = description.origin, description.is_as_made
     training = {"steps": settings.steps, "lr": settings.lr} if settings.mode == "train" else {}
-    columns = {
-        "family": origin.family,
-        "params": {**origin.params, **description.inputs, **training},
-        "distribution": origin.distribution,
-        "seed": origin.seed,
-    }
-    # Seeded draws differ in the last bit between processors, so a case that is as its origin made
-    # it has no hash of its data in its key.
-    if loaded:
-        key = short_hash(columns, "" if is_as_made else description.content)
-    else:
-        key = short_hash(columns)
-    key = short_hash(key, description.data) if description.data else key
+    columns = description.columns(training)
+    key = description.key(training) if loaded else short_hash(columns)
     # Two files with the same name and text can still load different weights or modules.
-    key = names.unique_key(key, description.content + description.code.digest)
+    key = names.unique_key(key, description.detail)
     return columns | {
         "case": names.unique_name(description.name, origin.distribution, key),
         "case_key": key,

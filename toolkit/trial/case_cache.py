@@ -17,6 +17,7 @@ from toolkit.judge.quantised import QuantisedOracle
 from toolkit.judge.score import Scorer
 from toolkit.quantisation.quantiser import Quantiser, scheme_of
 from toolkit.timing.race import Rival
+from toolkit.trial.artifacts import Artifacts, compile_artifacts
 from toolkit.trial.eager_run import EagerRun, measure_eagerly, trace_eagerly
 from toolkit.trial.health import is_machine_fault
 from toolkit.trial.records import Judge, Quantisation
@@ -65,6 +66,15 @@ class CaseCache:
         with prepared.arithmetic():
             self.quantiser.calibration(prepared.program(), on_batch)
         return Quantisation(scheme.describe(precision), self.quantiser.describe(precision))
+
+    def prepare(self, backend: Backend, precision: Precision) -> PreparedModel:
+        """Copy the model for the backend to compile."""
+        shares_weights = backend.is_baseline or bool(precision.quantised)
+        return self.oracle(precision).prepare(precision, eager=shares_weights)
+
+    def artifacts(self, backend: Backend, prepared: PreparedModel) -> Artifacts:
+        with torch.set_grad_enabled(self.frozen.mode != "forward"), prepared.arithmetic():
+            return compile_artifacts(functools.partial(self.compile, backend), prepared)
 
     def compile(self, backend: Backend, program: Program) -> Compiled:
         if program.precision.quantised:

@@ -25,7 +25,6 @@ from toolkit.timing.first_call import measure_call
 from toolkit.timing.paired import Timing
 from toolkit.timing.roofline import roofline
 from toolkit.timing.threads import thread_count
-from toolkit.trial.artifacts import compile_artifacts
 from toolkit.trial.case_cache import CaseCache, QuantisedJudge
 from toolkit.trial.eager_run import EagerRun
 from toolkit.trial.failures import describe_failure
@@ -192,11 +191,10 @@ def _calibrate(trial: _Trial, known: Preparation) -> Preparation:
 def _compile(trial: _Trial) -> Build:
     trial.enter("compile")
     backend, precision, oracle = trial.backend, trial.precision, trial.oracle
-    prepared = oracle.prepare(precision, eager=backend.is_baseline or bool(precision.quantised))
-    with torch.set_grad_enabled(prepared.frozen.mode != "forward"), prepared.arithmetic():
-        start = time.perf_counter()
-        artifacts = compile_artifacts(functools.partial(trial.case.compile, backend), prepared)
-        seconds = time.perf_counter() - start
+    prepared = trial.case.prepare(backend, precision)
+    start = time.perf_counter()
+    artifacts = trial.case.artifacts(backend, prepared)
+    seconds = time.perf_counter() - start
     compiled = artifacts.joined()
     routine = None if compiled.run is None else routine_for(prepared, compiled)
     judge: Judge = oracle

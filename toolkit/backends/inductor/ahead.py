@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import shutil
 import time
 import zipfile
 from collections import Counter
@@ -23,10 +24,15 @@ from toolkit.backends.exported import Exported, export, quietly
 from toolkit.backends.inductor.cache import clean, clean_once
 from toolkit.backends.inductor.freezing import freezing_options
 from toolkit.backends.inductor.function import CUDA_GRAPHS, convolutions_at_any_size
+from toolkit.backends.saved import Ports, Saved
+from toolkit.backends.saved.inductor import built_for, open_package
+from toolkit.backends.saving import saved_as
+from toolkit.base.errors import UsageError
 from toolkit.model import trees
 
 EXPORTER = "torch.export.export"
 _FILE, _ASSUMED = "model.pt2", "assumed.pkl"
+_TORCH_OPS = ("aten::", "prims::", "mkl::", "mkldnn::", "onednn::", "quantized::", "inductor::")
 _CALL = re.compile(
     r"\b(?:call_)?((?:cpp|triton)_\w+?)(?:_\d+)?\(|\baoti_torch_(?:cpu|cuda)_(\w+?)(?:_out)?\("
 )
@@ -43,17 +49,16 @@ def compile_ahead(program: Program, mode: str) -> Compiled:
     if not exported.input_nodes() or not exported.output_nodes():
         raise Unsupported("The model takes or returns no tensor: leave out aot.")
     options = list_mode_options(mode) | freezing_options(program) | {CUDA_GRAPHS: False}
-    key = exported.content_hash(options, program.precision.tf32, _target(program.device))
+    target = built_for(program.device) | {"tf32": program.precision.tf32}
+    key = exported.content_hash(options, target, _toolchain(program.device))
     entry = cached(
         f"aot-{key}",
         functools.partial(_build, exported, options),
         spent=time.perf_counter() - start,
     )
     exported.assume(pickle.loads((entry.folder / _ASSUMED).read_bytes()))
-    path, index = entry.folder / _FILE, program.device.index
-    start = time.perf_counter()
-    package = torch._inductor.aoti_load_package(path, device_index=-1 if index is None else index)
-    run = package.loader.run  # The package's own call parses its pytrees every time.
+    path, start = entry.folder / _FILE, time.perf_counter()
+    run = open_package(path, program.device)
     evidence = Evidence(
         kernels=_kernels(path),
         compile_s=entry.seconds + time.perf_counter() - start,
@@ -70,6 +75,7 @@ def compile_ahead(program: Program, mode: str) -> Compiled:
         lambda rerun: evidence,
         exported.covers,
         bind,
+        save=functools.partial(_save, exported, path, target),
     )
 
 
@@ -77,12 +83,29 @@ def _dense(tensors: list[Tensor]) -> list[Tensor]:
     return [(t.detach() if t.requires_grad else t).contiguous() for t in tensors]
 
 
-def _target(device: torch.device) -> tuple[Any, ...]:
-    """All that the library depends on, besides its graph. Its loops have a fixed thread count."""
+def _toolchain(device: torch.device) -> tuple[Any, ...]:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    processor = sorted(torch.cpu.get_capabilities().items())
     chosen = [os.environ.get(name) for name in ("CXX", "ATEN_CPU_CAPABILITY")]
-    return str(device), gpu, processor, chosen, torch.get_num_threads(), toolkit.__version__
+    return (
+        str(device),
+        gpu,
+        torch.cpu.get_capabilities().get("cpu_name"),
+        chosen,
+        toolkit.__version__,
+    )
+
+
+def _save(
+    exported: Exported, package: Path, target: dict[str, Any], stem: Path, ports: Ports
+) -> Saved:
+    if own := [op for op in _dispatched_ops(package) if not op.startswith(_TORCH_OPS)]:
+        raise UsageError(
+            f"The model calls the custom op {own[0]}, whose code a bundle cannot hold: replace "
+            "that op, or deploy the model with tk.inference."
+        )
+    file = shutil.copyfile(package, stem.with_suffix(".pt2"))
+    takes = [node.meta["val"].dtype for node in exported.input_nodes()]
+    return saved_as("inductor", file, target, takes, exported)
 
 
 def _build(exported: Exported, options: dict[str, Any], folder: Path) -> None:

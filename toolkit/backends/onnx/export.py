@@ -24,6 +24,8 @@ from toolkit.backends.onnx.repairs import (
 )
 from toolkit.backends.onnx.signature import Signature, input_name, output_name
 from toolkit.backends.refusal import Culprits, OpRefused
+from toolkit.backends.saved import Ports, Save, Saved, onnx_file
+from toolkit.backends.saving import saved_as
 from toolkit.base.errors import is_disk_full, summarise
 from toolkit.model.onnx_graph import OnnxGraph
 
@@ -53,6 +55,19 @@ class OnnxModel:
     def structured(self, function: FlatFunction) -> Callable[..., Any]:
         """Make a function that runs the ONNX graph take and return what the module does."""
         return self.exported.structured(self.signature.wrap(function))
+
+    def saver(self, runtime: str, settings: dict[str, Any]) -> Save:
+        """How to write the graph into a bundle, for a runtime that loads it with these settings."""
+
+        def save(stem: Path, ports: Ports) -> Saved:
+            inputs = {input_name(index): port for index, port in enumerate(ports.inputs)}
+            outputs = {output_name(index): port for index, port in enumerate(ports.outputs)}
+            file = stem.with_suffix(".onnx")
+            onnx_file.write(self.path, file, inputs, outputs, self.signature.static_shapes())
+            takes = [*map(onnx_file.carried, ports.inputs)]
+            return saved_as(runtime, file, settings, takes, self.exported)
+
+        return save
 
 
 def to_onnx(program: Program, opset: int, rewrite: Rewrite | None = None) -> OnnxModel:

@@ -11,9 +11,10 @@ from toolkit.backends.cache import Entry, cached
 from toolkit.backends.contract import Program
 from toolkit.backends.exported import FlatFunction
 from toolkit.backends.onnx.signature import input_name, output_name
+from toolkit.backends.saved.onnx_file import rename
 from toolkit.model import trees
 from toolkit.model.fingerprint import short_hash
-from toolkit.model.onnx_graph import OnnxGraph, graphs_in, save
+from toolkit.model.onnx_graph import OnnxGraph, save
 from toolkit.model.shapes import Shape, ShapeRange
 
 
@@ -29,6 +30,12 @@ class FileForm:
 
     def covers(self, shapes: Sequence[Shape]) -> bool:
         return all(shape in span for shape, span in zip(shapes, self.ranges, strict=True))
+
+    def size_conditions(self) -> list[Any]:
+        return []
+
+    def static_shapes(self) -> dict[str, Shape]:
+        return {}
 
     def wrap(self, function: FlatFunction) -> FlatFunction:
         return function
@@ -66,10 +73,4 @@ def _number_ports(graph: Any, inputs: list[str]) -> None:
             graph.node.append(helper.make_node("Identity", [port.name], [copy]))
             port.name = copy
         new[port.name] = output_name(index)
-    new = {taken: f"{taken}/inner" for taken in new.values()} | new
-    for body in graphs_in(graph):
-        for value in (*body.input, *body.output, *body.initializer, *body.value_info):
-            value.name = new.get(value.name, value.name)
-        for node in body.node:
-            node.input[:] = [new.get(name, name) for name in node.input]
-            node.output[:] = [new.get(name, name) for name in node.output]
+    rename(graph, {taken: f"{taken}/inner" for taken in new.values()} | new)

@@ -94,6 +94,11 @@ class Signature:
             for index, tensor in enumerate(outputs)
         ]
 
+    def static_shapes(self) -> dict[str, torch.Size]:
+        """The shape of each real output that always has the same one."""
+        real = (output for output in self._outputs if not output.dtype.is_complex)
+        return {output_name(o.index): o.shape for o in real if o.shape is not None}
+
     def wrap(self, function: FlatFunction) -> FlatFunction:
         """Make a function that runs the ONNX graph take and return the tensors that torch does."""
         takes_complex, outputs, places = self._takes_complex, self._outputs, self._first_places

@@ -15,7 +15,7 @@ import numpy as np
 from toolkit.backends.cache import cached
 from toolkit.backends.contract import Unsupported
 from toolkit.backends.exported import quietly
-from toolkit.backends.onnxruntime.installation import import_onnxruntime
+from toolkit.backends.saved.onnxruntime import import_onnxruntime
 from toolkit.base.errors import UsageError, is_disk_full, summarise
 from toolkit.base.precisions import Precision
 from toolkit.cases.sources import own_digest

@@ -24,10 +24,11 @@ from toolkit.backends.onnx.origins import load_graph
 from toolkit.backends.onnx.quantised import use_integer_convolutions
 from toolkit.backends.onnx.signature import ELEMENT_TYPES
 from toolkit.backends.onnxruntime.calls import BoundCalls, NumpyCalls
-from toolkit.backends.onnxruntime.installation import CUDA, examine, import_onnxruntime
+from toolkit.backends.onnxruntime.installation import examine
 from toolkit.backends.onnxruntime.nodes import RECORD_PLACES, kernel_check, work_on_cpu
 from toolkit.backends.partition import PartitioningBackend
 from toolkit.backends.refusal import Culprits, OpRefused
+from toolkit.backends.saved.onnxruntime import open_session
 from toolkit.base.errors import require_count, summarise, unknown
 from toolkit.base.precisions import Precision
 from toolkit.model import trees
@@ -117,6 +118,10 @@ class OnnxRuntime(PartitioningBackend):
             lambda rerun: self._inspect(model, program, seconds, Counter(moved.values())),
             model.exported.covers,
             calls.bind,
+            save=model.saver(
+                "onnxruntime",
+                self._settings(program) | {"sized_by_data": model.signature.sized_by_data},
+            ),
         )
 
     def opset_on(self, device: torch.device, bfloat16: bool) -> int:
@@ -167,40 +172,20 @@ class OnnxRuntime(PartitioningBackend):
             )
         return moved
 
+    def _settings(self, program: Program) -> dict[str, Any]:
+        return {
+            "level": LEVELS[self.optimize],
+            "disabled_passes": sorted(_HARMFUL_PASSES.get(program.precision.quantised, ())),
+            "threads": torch.get_num_threads(),
+            "gpu": (program.device.index or 0) if program.device.type == "cuda" else None,
+            "tf32": program.precision.tf32,
+        }
+
     def _session(self, model: Path | bytes, program: Program, optimised: Path | None = None) -> Any:
-        ort = import_onnxruntime()
-        options = ort.SessionOptions()
-        options.log_severity_level = 4  # Failures are raised as well as logged.
-        options.graph_optimization_level = getattr(
-            ort.GraphOptimizationLevel, LEVELS[self.optimize]
-        )
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Threads that spin on after a call slow whatever runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        if _is_on_gpu(program):
-            options.add_session_config_entry(RECORD_PLACES, "1")
+        entries = {RECORD_PLACES: "1"} if _is_on_gpu(program) else {}
         if optimised:
-            options.optimized_model_filepath = str(optimised)
-            options.add_session_config_entry(
-                "session.optimized_model_external_initializers_file_name", "weights.bin"
-            )
-        provider: Any = "CPUExecutionProvider"
-        if program.device.type == "cuda":
-            settings = {
-                "device_id": program.device.index or 0,
-                "use_tf32": int(program.precision.tf32),
-            }
-            provider = (CUDA, settings)
-        session = ort.InferenceSession(
-            model,
-            options,
-            [provider],
-            enable_fallback=False,
-            disabled_optimizers=_HARMFUL_PASSES.get(program.precision.quantised),
-        )
-        if program.device.type == "cuda" and CUDA not in session.get_providers():
-            raise RuntimeError("ONNX Runtime's CUDA provider did not start: check CUDA and cuDNN.")
-        return session
+            entries["session.optimized_model_external_initializers_file_name"] = "weights.bin"
+        return open_session(model, self._settings(program), entries, optimised)
 
     def _inspect(
         self, model: OnnxModel, program: Program, seconds: float, moved: Counter[str]

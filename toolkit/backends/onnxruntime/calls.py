@@ -33,12 +33,23 @@ class NumpyCalls:
 class BoundCalls:
     """Hand over torch's own buffers, for GPU memory and for bfloat16, which NumPy lacks."""
 
-    def __init__(self, session: Any, device: torch.device, sized_by_data: bool) -> None:
-        """`sized_by_data` says that a result's shape may depend on the inputs' values."""
+    def __init__(
+        self,
+        session: Any,
+        device: torch.device,
+        sized_by_data: bool,
+        names: tuple[list[str], list[str]] | None = None,
+    ) -> None:
+        """`sized_by_data` says that a result's shape may depend on the inputs' values.
+
+        `names` are those of the inputs and the outputs, if they are not numbered.
+        """
         self._session, self._device, self._sized_by_data = session, device, sized_by_data
         self._place, self._on_gpu = (device.type, device.index or 0), device.type == "cuda"
-        self._inputs = [input_name(index) for index in range(len(session.get_inputs()))]
-        self._outputs = [port.name for port in session.get_outputs()]
+        self._inputs, self._outputs = names or (
+            [input_name(index) for index in range(len(session.get_inputs()))],
+            [port.name for port in session.get_outputs()],
+        )
         self._binding, self._lock = session.io_binding(), threading.Lock()
         self._forms: dict[tuple[torch.Size, ...], list[_Form]] = {}
         """The results of the first call at each set of shapes, so that torch can allocate them."""

@@ -7,22 +7,16 @@ were uninstalled. So the GPU's build goes on top of it, at the same version.
 
 import importlib
 import importlib.util
-import os
 from importlib import metadata
 from typing import Any
 
 import torch
 
 from toolkit.backends.contract import Probe
+from toolkit.backends.saved.onnxruntime import CUDA, import_onnxruntime
 
-CUDA = "CUDAExecutionProvider"
 _CPU_BUILD, _GPU_BUILD = "onnxruntime", "onnxruntime-gpu"
 _OLDEST = (1, 26)  # The first whose results torch can take without a copy, through DLPack.
-
-
-def import_onnxruntime() -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    return importlib.import_module("onnxruntime")
 
 
 def examine(device: torch.device) -> Probe:

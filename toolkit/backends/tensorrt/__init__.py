@@ -1,8 +1,10 @@
 """TensorRT, from either of NVIDIA's builds: `tensorrt` (10 and 11) or `tensorrt-rtx`."""
 
 import contextlib
+import functools
 import os
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,6 +28,8 @@ from toolkit.backends.onnx.export import EXPORTER, OPSET, OnnxModel, to_onnx
 from toolkit.backends.onnx.signature import input_name
 from toolkit.backends.partition import PartitioningBackend, SavedRefusals
 from toolkit.backends.refusal import Culprits, OpRefused
+from toolkit.backends.saved import Ports, Saved
+from toolkit.backends.saving import saved_as
 from toolkit.backends.tensorrt.accumulation import with_fp32_accumulation
 from toolkit.backends.tensorrt.engine import Engine
 from toolkit.backends.tensorrt.library import (
@@ -38,6 +42,7 @@ from toolkit.backends.tensorrt.library import (
 )
 from toolkit.base.errors import UsageError, require_count, summarise
 from toolkit.base.precisions import Precision
+from toolkit.model import trees
 from toolkit.model.fingerprint import fingerprint
 from toolkit.model.shapes import Shape
 from toolkit.precision.quantised import QuantisationScheme
@@ -132,6 +137,7 @@ class TensorRT(PartitioningBackend):
             model.structured(engine.run),
             lambda rerun: _with_layers(evidence, engine),
             model.exported.covers,
+            save=functools.partial(_save, trt, entry, model, program),
         )
 
     @property
@@ -217,6 +223,17 @@ def _library(device: torch.device) -> tuple[Any, Probe]:
 
 def _load(trt: Any, entry: Entry, program: Program) -> Engine:
     return Engine(trt, (entry.folder / _FILE).read_bytes(), program.device)
+
+
+def _save(
+    trt: Any, entry: Entry, model: OnnxModel, program: Program, stem: Path, ports: Ports
+) -> Saved:
+    """The engine keeps its numbered ports, since a new build might choose other kernels."""
+    file = shutil.copyfile(entry.folder / _FILE, stem.with_suffix(".engine"))
+    gpu = torch.cuda.get_device_name(program.device)
+    settings = {"package": trt.__name__, "version": trt.__version__, "gpu": gpu}
+    takes = [t.dtype.to_real() for t in trees.flatten((program.args, program.kwargs))[0]]
+    return saved_as("tensorrt", file, settings, takes, model.exported)
 
 
 def _profile_shapes(network: Any, model: OnnxModel) -> dict[str, list[Shape]]:
