@@ -12,7 +12,7 @@ from torch import Tensor
 
 import toolkit as tk
 from toolkit.backends.cpu import exact_weight_bits, has_bf16
-from toolkit.backends.openvino import import_openvino
+from toolkit.backends.saved.openvino import import_openvino
 from toolkit.base.errors import summarise
 from toolkit.cases.case import input_names, input_tensors
 from toolkit.model import trees
