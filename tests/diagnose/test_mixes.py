@@ -7,7 +7,7 @@ import toolkit as tk
 from toolkit.backends.registry import find_backend
 from toolkit.base.precisions import find_precision
 from toolkit.cases.frozen import FrozenCase
-from toolkit.diagnose.mixes import choose_by_score, find_mixes
+from toolkit.diagnose.mixes import Aim, choose_by_score, find_mixes
 from toolkit.trial.case_cache import CaseCache
 
 
@@ -21,10 +21,14 @@ def test_the_score_decides_and_a_small_harmless_layer_is_not_kept():
         scored.append(low)
         return units["c"] not in low
 
-    lows = choose_by_score(work, lambda low: math.sqrt(sum(map(loads.get, low))), passes)
+    def error(low):
+        return math.sqrt(sum(map(loads.get, low)))
+
+    lows = choose_by_score(work, error, passes, most_kept=0.8)
     assert lows[0] == set(work) - {units["c"]}
     assert lows[0] > lows[1] > lows[2]
-    assert len(scored) <= 4
+    assert len(scored) <= 5
+    assert choose_by_score(work, error, passes, most_kept=0.1) == []
 
 
 class Overflowing(nn.Module):
@@ -44,6 +48,6 @@ def test_a_module_that_overflows_in_fp16_is_kept_by_score_and_by_error():
     data = [torch.randn(16, 16) for _ in range(3)]
     frozen = FrozenCase.of(tk.Case(Overflowing(), data[0], data=data, metric="agreement"))
     how = find_backend("eager"), find_precision("fp16")
-    for aim in (("score_drop", 0.05), ("", 0.01)):
-        mixes = find_mixes(CaseCache(frozen, torch.device("cpu")), lambda *_: None, *how, *aim)
+    for aim in (Aim(0.05, "score_drop"), Aim(0.01)):
+        mixes = find_mixes(CaseCache(frozen, torch.device("cpu")), lambda *_: None, *how, aim)
         assert mixes[0].kept == ("norm",)

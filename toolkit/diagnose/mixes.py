@@ -31,8 +31,15 @@ from toolkit.trial.case_cache import CaseCache
 _SAFER, _MIXES = 0.6, 3
 _MARGIN = 0.9
 _MOST_RETURNED = 3
-# A mix that keeps more of the work than this cannot be faster than float32.
-_MOST_KEPT = 0.9
+
+
+@dataclass(frozen=True)
+class Aim:
+    limit: float
+    drop: str = ""
+    """The column of a score that the limit binds. If it is empty, the limit is on the error."""
+    most_kept: float = 0.9
+    """A mix that keeps a larger share of the work in float32 is too slow to want."""
 
 
 @dataclass(frozen=True)
@@ -73,13 +80,9 @@ def find_mixes(
     report: Progress,
     backend: Backend,
     precision: Precision,
-    drop: str,
-    limit: float,
+    aim: Aim,
 ) -> list[Mix]:
-    """Return the mix that keeps the least work in float32, and then safer ones.
-
-    `limit` is on the column `drop`, or on the error if that is empty.
-    """
+    """Return the mix that keeps the least work in float32, and then safer ones."""
     mixes: _Mixes
     if precision.quantised:
         mixes = LayerEvaluator(case.frozen, case.device, report, precision, backend, case.quantiser)
@@ -95,22 +98,25 @@ def find_mixes(
         if math.isinf(mixes.error(low)):
             return False
         score = case.scorer(announce).score(mixes.routine(low), announce)
-        return not score.nonfinite_batches and getattr(score, drop) <= limit
+        return not score.nonfinite_batches and getattr(score, aim.drop) <= aim.limit
 
-    if drop:
-        lows = choose_by_score(work, mixes.error, passes)
+    if aim.drop:
+        lows = choose_by_score(work, mixes.error, passes, aim.most_kept)
     else:
-        lows = [choose(work, mixes.error, _MARGIN * limit * _SAFER**n) for n in range(_MIXES)]
+        lows = [choose(work, mixes.error, _MARGIN * aim.limit * _SAFER**n) for n in range(_MIXES)]
     found = []
     for low in lows:
-        selection, share = mixes.selection(low), 1 - sum(map(work.get, low)) / sum(work.values())  # type: ignore[arg-type]
-        if len(low) < len(work) and share <= _MOST_KEPT:
+        selection, share = mixes.selection(low), _kept_share(work, low)
+        if len(low) < len(work) and share <= aim.most_kept:
             found.append(Mix(selection.keep_fp32, selection.keep_low, share))
     return list(dict.fromkeys(found))
 
 
 def choose_by_score(
-    work: dict[Unit, int], error: Measure, passes: Callable[[frozenset[Unit]], bool]
+    work: dict[Unit, int],
+    error: Measure,
+    passes: Callable[[frozenset[Unit]], bool],
+    most_kept: float,
 ) -> list[set[Unit]]:
     """Return the units to leave in the precision, and then ever fewer of them.
 
@@ -118,8 +124,10 @@ def choose_by_score(
     """
     loads = loads_of(list(work), error)
     order = sorted(work, key=lambda unit: loads[unit] / max(1, work[unit]))
-    sizes = range(1, len(order))
-    size = bisect.bisect(sizes, False, key=lambda size: not passes(frozenset(order[:size])))
+    sizes = [n for n in range(1, len(order)) if _kept_share(work, order[:n]) <= most_kept]
+    if not sizes or not passes(frozenset(order[: sizes[0]])):
+        return []
+    size = sizes[bisect.bisect(sizes, False, 1, key=lambda n: not passes(frozenset(order[:n]))) - 1]
     low, (offender, *later) = frozenset(order[:size]), order[size:]
     # A small unit ranks last with a modest load, so it may be kept only for its place in the order.
     harmless = [unit for unit in later if loads[unit] < loads[offender]]
@@ -132,3 +140,7 @@ def choose_by_score(
             safer.pop()
         lows.append(safer)
     return [set(units) for units in lows]
+
+
+def _kept_share(work: dict[Unit, int], low: Collection[Unit]) -> float:
+    return 1 - sum(work[unit] for unit in low) / max(1, sum(work.values()))

@@ -1,11 +1,12 @@
 """Decides what to try next from the results so far. It runs nothing itself."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from toolkit.backends.partition import PartitioningBackend
-from toolkit.base.precisions import CALIBRATORS, PRECISIONS, find_precision
-from toolkit.diagnose.mixes import Mix
+from toolkit.base.precisions import CALIBRATORS, FP32, PRECISIONS, find_precision
+from toolkit.diagnose.mixes import Aim, Mix
 from toolkit.tuning.budget import Budget
 from toolkit.tuning.candidates import Candidate, Menu, Result
 
@@ -13,6 +14,8 @@ from toolkit.tuning.candidates import Candidate, Menu, Result
 _WITHIN_REACH = 1.2
 # Each layer in float32 costs speed, so a mix needs this lead to start from.
 _LEAD_FOR_A_MIX = 1.1
+# Beyond this share of the work in float32, the conversions eat what is left of the gain.
+_MOST_KEPT = 0.8
 # Every look at the held-out data is another chance for luck. After these, nothing narrow gets one.
 _MOST_REFUTED = 3
 _FINALISTS = 3
@@ -80,6 +83,22 @@ class Standings:
             *self._workarounds(),
         ]
         return [step for step in dict.fromkeys(steps) if not self._is_done(step)]
+
+    def aim_for(self, parent: Candidate) -> Aim:
+        """What a mix must reach. Its time lies between its precision's and float32's, by work."""
+        result, budget = self.results[parent], self.budget
+        wide = self.results.get(replace(parent, precision=FP32))
+        narrow_s, wide_s = 1 / result.speedup, 1 / (wide.speedup if wide and wide.speedup else 1)
+        allowed_s = 1 / max(1.0, self._to_beat(parent))
+        most_kept = _MOST_KEPT
+        if wide_s > narrow_s:
+            most_kept = min(most_kept, (allowed_s - narrow_s) / (wide_s - narrow_s))
+        if budget.is_on_score:
+            return Aim(budget.value, budget.metric, most_kept)
+        # The search measures `error`, which the other columns follow in proportion.
+        is_scaled = budget.metric != "error" and 0 < result.cost < math.inf
+        scale = result.row["error"] / result.cost if is_scaled else 1
+        return Aim(budget.value * scale, most_kept=most_kept)
 
     def _is_done(self, step: Step) -> bool:
         return step.parent in self.mixes if isinstance(step, LayerSearch) else step in self.results

@@ -79,4 +79,5 @@ class Tuned:
             )
         tuning = {"budget": self._budget.value, "metric": self._budget.metric, "met": self.met}
         tuning |= {"candidates": len(self.rows), "summary": self.message}
-        return write_bundle(self.case, self.row.to_dict(), path, rows=self.rows, tuning=tuning)
+        row = {str(name): value for name, value in self.row.items()}
+        return write_bundle(self.case, row, path, rows=self.rows, tuning=tuning)

@@ -170,19 +170,16 @@ class Search:
 
     def _find_mixes(self, parent: Candidate, tick: Tick) -> list[Mix]:
         """They are cached, so that a rerun goes straight to their rows."""
-        result, budget = self._standings.results[parent], self._standings.budget
-        limit = budget.value
-        if not budget.is_on_score and budget.metric != "error":  # The search measures `error`.
-            limit *= result.row["error"] / result.cost
-        aim = parent.backend, parent.precision, budget.metric if budget.is_on_score else "", limit
+        row, aim = self._standings.results[parent].row, self._standings.aim_for(parent)
+        how = parent.backend, parent.precision, aim
 
         def build(folder: Path) -> None:
-            found = self._runner.call(find_mixes, self._split.search, *aim, tick=tick)
+            found = self._runner.call(find_mixes, self._split.search, *how, tick=tick)
             (folder / _MIXES_FILE).write_text(json.dumps([vars(mix) for mix in found]))
 
-        name = "mixes-" + short_hash(result.row["resume_key"], result.row["trial_key"], aim[2:])
+        name = "mixes-" + short_hash(row["resume_key"], row["trial_key"], vars(aim))
         try:
-            entry = cached(name, build, rebuild=not (self._resume and result.row["resume_key"]))
+            entry = cached(name, build, rebuild=not (self._resume and row["resume_key"]))
         except (UsageError, WorkerFailed) as error:
             self.findings.notes.append(f"The search for layers failed for {parent.label}: {error}")
             return []
