@@ -33,6 +33,12 @@ def test_the_examples_that_it_asks_for_do_settle_the_interval(drops, resolution,
     assert allowed.is_unsettled(row_of(np.tile(drops, max(1, int(repeats / 4))), resolution))
 
 
+def test_a_budget_on_the_intervals_end_searches_enough_for_a_few_examples_to_differ():
+    allowed = Budget(0.01, "score_drop_high")
+    drops = np.arange(allowed.examples_to_search) < 3
+    assert allowed.cost(row_of(drops.astype(float), 1)) <= allowed.value
+
+
 def test_no_amount_of_data_settles_a_drop_that_equals_the_budget():
     row = row_of(np.array([1.0] + [0] * 99), 1)
     assert Budget(0.01, "score_drop").examples_to_settle(row) == math.inf

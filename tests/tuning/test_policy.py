@@ -85,6 +85,12 @@ def test_a_refused_graph_is_split_and_what_cannot_be_bundled_wins_only_alone():
     assert search(figures, menu).finalists()[0].candidate.spec == "onnxruntime:partial=true"
 
 
+def test_eager_in_16_bits_is_tried_only_if_no_compiler_helps():
+    menu = [["openvino fp32"], ["eager bf16"]]
+    search({"openvino fp32": (1.5, 0)}, menu)
+    search({"openvino fp32": (0.5, 0), "eager bf16": (2, 0)}, menu)
+
+
 def test_a_model_that_raises_in_16_bits_is_autocast():
     search({"openvino bf16": "error", "openvino amp-bf16": "error"}, [["openvino bf16"]])
 

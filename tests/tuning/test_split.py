@@ -42,6 +42,17 @@ def test_large_data_is_mostly_kept_to_confirm_and_the_users_calibration_stays():
     assert len(numbers(case, split.confirming(split.search, 300).data.examples())) == 300
 
 
+def test_examples_that_the_user_calibrates_on_are_not_held_out():
+    own = torch.arange(30.0).flip(0)[:, None].split(7)
+    split = split_data(case := numbered([10] * 10, calibration=own), 1000)
+    otherwise = numbers(case, split_data(numbered([10] * 10), 1000).held_out)
+    assert numbers(case, split.held_out) == [n for n in otherwise if n >= 30] != otherwise
+    assert not split.calibrates_on_held_out
+
+    split = split_data(case := numbered([10] * 10, calibration=case.data), 1000)
+    assert split.calibrates_on_held_out and numbers(case, split.held_out) == otherwise
+
+
 @pytest.mark.parametrize("sizes", [[12], [3] * 8])
 @pytest.mark.parametrize("reduce", [lambda scores: scores, torch.mean], ids=["each", "mean"])
 def test_a_row_scores_only_its_own_part(sizes, reduce, trials):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import threading
 
@@ -8,6 +9,7 @@ import torch
 import toolkit as tk
 from tests.tuning.models import Classifier, Waiting, classifier_case
 from toolkit.cli import main
+from toolkit.runner.messages import WorkerFailed
 from toolkit.tuning.split import split_data
 
 CASE_FILE = """
@@ -80,6 +82,7 @@ def test_a_choice_that_was_lucky_on_the_search_data_is_refuted_and_a_crash_costs
     assert torch.equal(tuned.model(batches[1])["logits"], case.model(batches[1])["logits"])
     with pytest.raises(tk.UsageError, match="cannot be bundled"):
         tuned.save("bundle")
+    assert "Ruled out: waiting:crashes=true fp32 (crash)." in tuned.message
 
 
 def test_finalists_are_timed_against_each_other(tune):
@@ -133,6 +136,25 @@ def test_the_time_limit_stops_a_running_candidate_and_leaves_no_row_of_it(tune, 
     tuned = tune(classifier_case(), backends=backends, progress=watch, time_limit=600)
     assert tuned.met and options(tuned.rows) == [{}, {"ms": 1}, {"ms": 1}]
     assert "The time limit ended the run" in tuned.message
+
+
+def test_with_no_time_for_a_candidate_it_claims_nothing_about_them(tune):
+    model = torch.nn.BatchNorm1d(4)
+    tuned = tune(tk.Case(model, x := torch.randn(8, 4)), backends="onnxruntime", time_limit=1e-3)
+    assert tuned.met and len(tuned.rows) == 1
+    assert tuned.message.startswith("Only eager fp32 was measured")
+    assert "The time limit ended the run" in tuned.message
+    assert "tk.inference(model.eval(), " in tuned.code
+
+    model(x)  # In train mode this moves the statistics.
+    with pytest.raises(tk.UsageError, match="changed since it was tuned"):
+        tuned.model(x)
+
+
+def test_a_model_that_crashes_in_eager_ends_the_search_at_once(tune, tmp_path):
+    with pytest.raises(WorkerFailed, match="exited with status 3"):
+        tune(tk.Case(lambda x: os._exit(3), torch.ones(2)), backends="onnxruntime")
+    assert len(tk.load(tmp_path / "runs.db")) == 1
 
 
 @pytest.mark.parametrize(

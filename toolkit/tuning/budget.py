@@ -11,6 +11,8 @@ from toolkit.cases.data import METRICS as SCORERS
 # If no example differs, an interval ends at this over the count, for scores of right or wrong.
 _UNSEEN = 1.96**2
 _FEWEST_TO_SEARCH, _MOST_TO_SEARCH = 128, 1024
+# A budget on the interval's end needs room for a few examples that differ.
+_MORE_FOR_AN_INTERVAL = 4
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Budget:
     def examples_to_search(self) -> int:
         """More would slow every candidate down, and are better kept to confirm the choice."""
         enough = _UNSEEN / self.value if self.value else math.inf
-        return math.ceil(min(max(enough, _FEWEST_TO_SEARCH), _MOST_TO_SEARCH))
+        usual = math.ceil(min(max(enough, _FEWEST_TO_SEARCH), _MOST_TO_SEARCH))
+        return usual * (_MORE_FOR_AN_INTERVAL if self.metric == "score_drop_high" else 1)
 
     def cost(self, row: Row) -> float:
         """It is infinite for a row that lacks the figure."""
@@ -47,7 +50,7 @@ class Budget:
 
     def is_unsettled(self, row: Row) -> bool:
         """Whether the drop is within the budget, but its interval reaches past it."""
-        within = self.is_on_score and self.cost(row) <= self.value and not is_baseline(row)
+        within = self.is_on_score and row["score_drop"] <= self.value and not is_baseline(row)
         return bool(within and row["score_drop_high"] > self.value)
 
     def examples_to_settle(self, row: Row) -> float:

@@ -60,8 +60,8 @@ class Result:
 class Menu:
     groups: list[list[Candidate]]
     """Each is one backend in one precision, with its options. The likeliest winner comes first."""
-    unavailable: list[str]
-    """The backends that do not run on the machine."""
+    notes: list[str]
+    """Sentences on what is left out, and why."""
 
 
 def list_candidates(
@@ -70,31 +70,38 @@ def list_candidates(
     backends: Sequence[Backend] | None,
     precisions: Sequence[Precision] | None,
 ) -> Menu:
-    """This runs in a worker, since only its machine knows what it has. Named ones are all tried."""
+    """This runs in a worker, since only its machine knows what it has."""
     device, frozen = case.device, case.frozen
     usable, unavailable = [], []
     for backend in backends or map(find_backend, TUNING_ORDER):
         found = probe(backend, device)
         if (problem := found.problem or found.builds_only) and backends:
             raise UsageError(problem)
-        unavailable += [backend.name] if problem else []
-        usable += [] if problem else [backend]
+        if problem:
+            unavailable.append(backend.name)
+        else:
+            usable.append(backend)
     # Ranges from the one input that the error is measured on would flatter that error.
     can_calibrate = bool(frozen.calibration or frozen.data)
     native = [p for p in native_precisions(device) if can_calibrate or not p.calibrator]
-    groups = []
+    groups, refusals = [], []
     for precision in precisions or native:
         for backend in usable:
             variants = backend.variants(precision, device)
-            if (variants or precisions) and _takes(case, backend, precision):
-                chosen = variants if variants and not backend.options else [backend]
-                groups.append([Candidate(variant, precision) for variant in chosen])
-    return Menu(groups, unavailable)
-
-
-def _takes(case: CaseCache, backend: Backend, precision: Precision) -> bool:
-    try:
-        case.require(backend, precision)
-    except Unsupported:
-        return False
-    return True
+            if not (variants or precisions):  # A precision that the user names is tried anyway.
+                continue
+            try:
+                case.require(backend, precision)
+            except Unsupported as refusal:
+                refusals.append(str(refusal))
+                continue
+            chosen = variants if variants and not backend.options else [backend]
+            groups.append([Candidate(variant, precision) for variant in chosen])
+    if refusals and not groups:
+        raise UsageError(refusals[0])
+    notes = []
+    if unavailable:
+        notes.append(f"Not available here: {', '.join(unavailable)} (see opgauge doctor).")
+    if not (can_calibrate or precisions):
+        notes.append("Calibrated int8 was not tried: give the case data or calibration.")
+    return Menu(groups, notes)

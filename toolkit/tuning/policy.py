@@ -115,12 +115,11 @@ class Standings:
 
     def _may_win(self, candidate: Candidate) -> bool:
         precision = candidate.precision
-        if (
-            precision.quantised and not precision.calibrator
-        ):  # It does static int8's work, and more.
+        if precision.quantised and not precision.calibrator:
+            # Scaling at each call does static int8's work, and more.
             return not self._has_lost(replace(candidate, precision=PRECISIONS[precision.quantised]))
-        if candidate.backend.runs_eagerly:  # It is the last resort, for a model that none compiles.
-            return all(result.candidate.backend.runs_eagerly for result in self.passing())
+        if candidate.backend.runs_eagerly:  # It is the last resort, for when no compiler helps.
+            return all(r.candidate.backend.runs_eagerly for r in self.passing() if r.speedup > 1)
         return True
 
     def _other_options(self) -> Iterator[Candidate]:
@@ -182,11 +181,8 @@ class Standings:
     def _workarounds(self) -> Iterator[Candidate]:
         """Split a graph that was refused, and autocast a model that does not run in 16 bits."""
         for candidate, result in self.results.items():
-            backend, precision, status = (
-                candidate.backend,
-                candidate.precision,
-                result.row["status"],
-            )
+            backend, precision = candidate.backend, candidate.precision
+            status = result.row["status"]
             refused = status == "unsupported" and result.row["stage"] == "compile"
             if refused and self.has_modules and isinstance(backend, PartitioningBackend):
                 yield replace(candidate, backend=replace(backend, partial=True))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torch import Tensor, nn
 
 from toolkit.base.errors import UsageError
 from toolkit.cases.case import Case
@@ -16,6 +17,7 @@ from toolkit.deploy import inference
 from toolkit.deploy.bundle import load_bundle, write_bundle
 from toolkit.diagnose.mixes import model_of
 from toolkit.diagnose.planning import float32_copy
+from toolkit.model.fingerprint import arrays_in, fingerprint
 from toolkit.model.onnx_graph import OnnxGraph
 from toolkit.runner.machine import find_device
 from toolkit.tuning.budget import Budget
@@ -35,6 +37,10 @@ class Tuned:
     """The case of `row`, with its kept layers and its calibration."""
     _choice: Candidate = field(kw_only=True)
     _budget: Budget = field(kw_only=True)
+    _weights: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_weights", _hash_weights(self.case))
 
     def __repr__(self) -> str:
         return self.message
@@ -42,6 +48,7 @@ class Tuned:
     @functools.cached_property
     def model(self) -> Callable[..., Any]:
         """A copy of the model that runs as `row` did. It compiles on its first call."""
+        self._require_unchanged()
         case, choice = self.case, self._choice
         if isinstance(case.model, OnnxGraph):
             vars(self)["_folder"] = folder = tempfile.TemporaryDirectory()
@@ -65,11 +72,16 @@ class Tuned:
     @property
     def code(self) -> str:
         """The line of Python that runs a model as `row` did."""
-        choice = self._choice
-        model = "tuned.case.model" if choice.mix else "model"
-        calibration = ", calibration=tuned.case" * bool(choice.precision.calibrator)
-        how = f"backend={choice.spec!r}, precision={choice.precision.name!r}"
-        return f"model = tk.inference({model}, {how}{calibration})"
+        case, choice = self.case, self._choice
+        arguments = ["tuned.case.model" if choice.mix else "model"]
+        if isinstance(case.model, nn.Module) and any(m.training for m in case.model.modules()):
+            arguments[0] += ".eval()"  # As in every trial.
+        arguments += [f"backend={choice.spec!r}", f"precision={choice.precision.name!r}"]
+        if case.dynamic:
+            arguments.append("dynamic=tuned.case.dynamic")
+        if choice.precision.calibrator:
+            arguments.append("calibration=tuned.case")
+        return f"model = tk.inference({', '.join(arguments)})"
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write the choice as a bundle, for `tk.load_bundle` and `opgauge verify`."""
@@ -77,7 +89,22 @@ class Tuned:
             raise UsageError(
                 f"{self._choice.label} cannot be bundled: call tuned.model, or write {self.code}"
             )
+        self._require_unchanged()
         tuning = {"budget": self._budget.value, "metric": self._budget.metric, "met": self.met}
         tuning |= {"candidates": len(self.rows), "summary": self.message}
         row = {str(name): value for name, value in self.row.items()}
         return write_bundle(self.case, row, path, rows=self.rows, tuning=tuning)
+
+    def _require_unchanged(self) -> None:
+        """The case holds the user's own model, which `row` would no longer describe."""
+        if _hash_weights(self.case) != self._weights:
+            raise UsageError(
+                "The model's weights or buffers have changed since it was tuned, as a call in "
+                "train mode can do: tune it again."
+            )
+
+
+def _hash_weights(case: Case) -> str:
+    """Only those that a module saves count, since a call may fill its caches."""
+    owner = case.model.state_dict() if isinstance(case.model, nn.Module) else case.model
+    return fingerprint([a.detach().cpu() if isinstance(a, Tensor) else a for a in arrays_in(owner)])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from toolkit.tuning.trials import Stored, Tick, TrialRunner
 _SEARCH_PERCENT, _FINALS_PERCENT = 80, 85
 _MIXES_FILE = "mixes.json"
 _UNRUNNABLE = ("unsupported", "unavailable", "error")
+_DEATHS = ("crash", "timeout")
 
 
 @dataclass
@@ -73,21 +75,24 @@ class Search:
         """The first Ctrl-C ends the search, and the second ends the confirmation."""
         self._run_baseline()
         with self._until_stopped():
-            tick = self._tick(0, "listing the candidates")
+            tick = self._limited_tick(0, "listing the candidates")
             self._standings.menu = self._runner.call(
                 list_candidates, self._split.search, backends, precisions, tick=tick
             )
-        while not self.findings.confirmed:
-            with self._until_stopped():
-                while not self.findings.stopped and (steps := self._standings.next_steps()):
-                    self._take(steps)
-            if not (finalists := self._standings.finalists()):
-                break
-            with self._until_stopped():
-                self._confirm(finalists)
-                continue
-            break
+        while self._search_and_confirm():
+            pass
         return self.findings
+
+    def _search_and_confirm(self) -> bool:
+        """Return whether the leader was refuted, so that the search must go on."""
+        refuted = len(self._standings.refuted)
+        with self._until_stopped():
+            while not self.findings.stopped and (steps := self._standings.next_steps()):
+                self._take(steps)
+        with self._until_stopped():
+            if finalists := self._standings.finalists():
+                self._confirm(finalists)
+        return len(self._standings.refuted) > refuted
 
     @contextlib.contextmanager
     def _until_stopped(self) -> Iterator[None]:
@@ -104,11 +109,7 @@ class Search:
         candidate = Candidate(backend, FP32)
         self._try([candidate], self._tick(0, candidate.label))
         result, search = self._standings.results[candidate], self._split.search
-        status, message = result.row["status"], result.row["message"]
-        if status in _UNRUNNABLE:
-            raise UsageError(message)
-        if not result.speedup:
-            raise WorkerFailed(status, message)
+        _require_timed(result)
         batch = next((len(tensor) for tensor in input_tensors(search) if tensor.dim()), 1)
         searched = count(data.examples()) if (data := batches(search.data)) else 0
         self._clock.learn(result, max(1, batch), searched, count(self._split.held_out))
@@ -194,8 +195,10 @@ class Search:
         if searched not in self._confirming:
             most = self._clock.most_to_confirm
             self._confirming[searched] = self._split.confirming(searched, most)
-        tick = self._confirming_tick(_FINALS_PERCENT, f"confirming {candidate.label}")
+        tick = self._limited_tick(_FINALS_PERCENT, f"confirming {candidate.label}")
         (result,) = self._run({candidate: self._confirming[searched]}, tick, resume=False)
+        if is_baseline(result.row):  # The held-out data may hold a batch that the model refuses.
+            _require_timed(result)
         if self._standings.passes(result):
             self.findings.confirmed, self.findings.pairing = result, pairing
         else:
@@ -214,7 +217,7 @@ class Search:
             (c.backend, c.precision, c.mix and self._runner.plan(self._case_of(c)).freeze())
             for c in candidates
         ]
-        tick = self._confirming_tick(_SEARCH_PERCENT, "timing the finalists against each other")
+        tick = self._limited_tick(_SEARCH_PERCENT, "timing the finalists against each other")
         try:
             *_, last = self._runner.call(time_finalists, self._split.search, entrants, tick=tick)
         except (UsageError, WorkerFailed) as error:
@@ -222,7 +225,8 @@ class Search:
             return fastest, None
         return candidates[last.winner], (last, candidates[last.loser])
 
-    def _confirming_tick(self, percent: int, label: str) -> Tick:
+    def _limited_tick(self, percent: int, label: str) -> Tick:
+        """For a step that may use all of the time that is left."""
         hint = " (Ctrl-C again to skip that)" * (self.findings.stopped == "interrupt")
         self._clock.require_time_to_confirm()
         show = self._tick(percent, label + hint)
@@ -244,3 +248,12 @@ class Search:
                 self._progress.at(percent, f"{label}: {detail}")
 
         return show
+
+
+def _require_timed(baseline: Result) -> None:
+    """Every other trial runs the baseline too, so each would fail, or hang, in the same way."""
+    status, message = baseline.row["status"], baseline.row["message"]
+    if status in _UNRUNNABLE:
+        raise UsageError(message)
+    if status in _DEATHS or math.isnan(baseline.row["latency_ms"]):
+        raise WorkerFailed(status, message)

@@ -1,18 +1,24 @@
 """Splits a case's data into a part to calibrate and search on, and one to confirm the choice."""
 
+import hashlib
 import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from toolkit.cases.batch_layout import Batch, Layout
 from toolkit.cases.case import Case, Origin, batches
-from toolkit.cases.data import Batches, BatchRows
+from toolkit.cases.data import Batches, BatchRows, freeze_batches
 from toolkit.model import trees
 from toolkit.quantisation.samples import MOST_EXAMPLES
 
 # With fewer batches, each is divided. Both parts then run all of them, which costs little.
 _FEWEST_WHOLE_BATCHES = 8
+# If the user's calibration leaves less of the held-out part unseen, that is too little to confirm.
+_LEAST_LEFT = 0.25
 
 Part = Sequence[BatchRows]
 
@@ -24,6 +30,8 @@ class Split:
     """It is empty without data, or with too little to split."""
     name: str = ""
     """That of the user's case."""
+    calibrates_on_held_out: bool = False
+    """Whether the user's calibration holds so much of the data that the held-out part keeps it."""
 
     def confirming(self, searched: Case, most_examples: float) -> Case:
         """The same model and calibration as `searched`, scored on the held-out part."""
@@ -48,9 +56,12 @@ def split_data(case: Case, most_to_search: int) -> Split:
     searched = replace(
         case, data=data.scoring(search), name=f"{case.name} (search)", _origin=origin
     )
-    return Split(
-        searched if case.calibration else _calibrated(searched, search), held_out, case.name
-    )
+    if not (calibration := batches(case.calibration)):
+        return Split(_calibrated(searched, data, search), held_out, case.name)
+    unseen = _outside(calibration, data, held_out)
+    if count(unseen) < _LEAST_LEFT * count(held_out):
+        return Split(searched, held_out, case.name, calibrates_on_held_out=True)
+    return Split(searched, unseen, case.name)
 
 
 def origin_of(case: Case) -> Origin:
@@ -90,8 +101,30 @@ def _deal(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return halves
 
 
-def _is_divisible(batch: Any) -> bool:
+def _is_divisible(batch: Batch) -> bool:
     return all(len(tensor) == batch.size for tensor in batch.tensors if tensor.dim())
+
+
+def _outside(calibration: Batches, data: Batches, part: Part) -> Part:
+    """Leave out the examples that also calibrate: users often take those from the data."""
+    seen = {digest for batch in calibration.read() for digest in _digests(batch)}
+    left = []
+    for some, batch in zip(part, data.read(some.place for some in part), strict=True):
+        digests = _digests(batch)
+        if rows := tuple(row for row in some.rows if digests[row] not in seen):
+            left.append(BatchRows(some.place, rows))
+    return left
+
+
+def _digests(batch: Batch) -> list[bytes]:
+    """One for each example, whichever batch it is in."""
+    digests = [hashlib.sha256() for _ in range(batch.size)]
+    for tensor in batch.tensors:
+        if tensor.dim() and len(tensor) == batch.size and tensor.numel():
+            flat = tensor.to_dense().reshape(-1).contiguous().view(torch.uint8)
+            for digest, row in zip(digests, flat.view(batch.size, -1).numpy(), strict=True):
+                digest.update(row.tobytes())
+    return [digest.digest() for digest in digests]
 
 
 def _spread(part: Part, most_examples: float) -> Part:
@@ -102,17 +135,17 @@ def _spread(part: Part, most_examples: float) -> Part:
     return [part[n * len(part) // taken] for n in range(taken)]
 
 
-def _calibrated(case: Case, search: Part) -> Case:
+def _calibrated(case: Case, data: Batches, search: Part) -> Case:
     """Half of the search's batches calibrate, without the first, on which `error` is measured."""
     chosen = _spread(search[1::2] or search, MOST_EXAMPLES)
-    case = replace(case, calibration=list(_calls(case, chosen)))
-    sizes = [len(some.rows) for some in chosen]
-    return replace(case, calibration=replace(batches(case.calibration), sizes=sizes))  # type: ignore[type-var]
+    layout = Layout(case.model, case.args, case.kwargs)
+    frozen = freeze_batches(_calls(case, data, chosen), layout, "calibration")
+    sizes = [len(some.rows) for some in chosen]  # A row must not count the repeats as examples.
+    return replace(case, calibration=replace(frozen, sizes=sizes))
 
 
-def _calls(case: Case, part: Part) -> Iterator[dict[str, Any]]:
-    data, spec = batches(case.data), trees.flatten((case.args, case.kwargs))[1]
-    assert data
+def _calls(case: Case, data: Batches, part: Part) -> Iterator[dict[str, Any]]:
+    spec = trees.flatten((case.args, case.kwargs))[1]
     for some, batch in zip(part, data.read(some.place for some in part), strict=True):
         tensors = batch.tensors
         if len(some.rows) < batch.size:  # Repeats keep the shape, which the model may insist on.

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from toolkit.analysis.ranking import baseline_of, is_baseline
 from toolkit.analysis.score_wording import drop_phrase, is_scored, score_phrase
 from toolkit.analysis.wording import counted, error_text, interval_text, latency_text, speedup_text
+from toolkit.cases.case import batches
 from toolkit.tuning.budget import Budget
 from toolkit.tuning.candidates import Result
 from toolkit.tuning.search import Findings
 from toolkit.tuning.split import count
 
 _MOST_LAYERS_NAMED = 8
+_MOST_FAILURES_NAMED = 3
 
 
 def summarise(findings: Findings, choice: Result, met: bool) -> str:
@@ -19,6 +21,7 @@ def summarise(findings: Findings, choice: Result, met: bool) -> str:
         *_verdict(findings, choice, met),
         *_evidence(findings, choice),
         *_rivals(findings, choice),
+        *_failures(findings),
         *_omissions(findings),
     ]
     return "\n".join(sentences)
@@ -28,22 +31,30 @@ def _verdict(findings: Findings, choice: Result, met: bool) -> Iterator[str]:
     row, standings = choice.row, findings.standings
     budget, label, baseline = standings.budget, choice.candidate.label, baseline_of(row)
     limit = f"the budget of {budget.value:g} on {budget.metric}"
+    nothing = "Nothing tried" if findings.stopped else "Nothing"
     if not standings.passes(choice):
-        yield f"Nothing meets {limit}. The closest is {label}, {_miss(choice, budget)}."
+        yield f"{nothing} meets {limit}. The closest is {label}, {_miss(choice, budget)}."
         return
     if not met:
         yield f"Not confirmed: the fastest so far within {limit} is {label}, at {_speed(choice)}."
     elif is_baseline(row):
-        yield f"Nothing beats {baseline} within {limit}: it takes {latency_text(row)} ms."
-    elif _is_faster(choice) or any(map(_is_faster, standings.passing())):
-        kind = "that can be bundled " * bool(_faster_unbundled(findings, choice))
-        yield f"The fastest {kind}within {limit} is {label}, at {_speed(choice)}."
+        if sum(result.is_usable for result in standings.results.values()) > 1:
+            yield f"{nothing} beats {baseline} within {limit}: it takes {latency_text(row)} ms."
+        else:
+            yield f"Only {baseline} was measured: it takes {latency_text(row)} ms."
+    elif _faster_unbundled(findings, choice):
+        yield f"The fastest that can be bundled within {limit} is {label}, at {_speed(choice)}."
+    elif _is_faster(choice):
+        yield f"The fastest within {limit} is {label}, at {_speed(choice)}."
     else:
-        yield f"Nothing beats {baseline} within {limit}. Next is {label}, at {_speed(choice)}."
+        beats = "surely beats" if row["speedup_high"] > 1 else "beats"
+        yield f"{nothing} {beats} {baseline} within {limit}. Next is {label}, at {_speed(choice)}."
+    if met and not (choice is findings.confirmed or is_baseline(row)):
+        yield "That speed is from the search, which may flatter it."
     if mix := choice.candidate.mix:
         named = ", ".join(mix.kept[:_MOST_LAYERS_NAMED])
         more = f" and {more} more" if (more := len(mix.kept) - _MOST_LAYERS_NAMED) > 0 else ""
-        yield f"Those layers do {mix.share:.1%} of the work: {named}{more}."
+        yield f"In fp32, with {mix.share:.1%} of the work: {named}{more}."
 
 
 def _evidence(findings: Findings, choice: Result) -> Iterator[str]:
@@ -51,18 +62,22 @@ def _evidence(findings: Findings, choice: Result) -> Iterator[str]:
     if is_baseline(row) or not choice.is_usable:
         return
     error = f"Its error is {error_text(row['error'])}"
-    if not is_scored(row):
+    case, is_calibrated = findings.cases[row["case_key"]], choice.candidate.precision.calibrator
+    if not (is_scored(row) and (data := batches(case.data))):
         yield f"{error} on the example inputs."
+        if is_calibrated and not case.calibration:
+            yield "Those also set its ranges, which flatters it: give the case calibration."
     elif choice not in (findings.confirmed, *findings.standings.refuted.values()):
         yield f"{error}. On the data that chose it, and so may flatter it: {drop_phrase(row)}."
     else:
         examples = counted(row["examples"], "held-out example" if held_out else "example")
-        data = findings.cases[row["case_key"]].data
-        cut = held_out > count(data.examples())  # type: ignore[union-attr]
+        cut = held_out > count(data.examples())
         where = f"{examples} (of {held_out}, to keep the time limit)" if cut else examples
         yield f"{error}. On {where}: {score_phrase(row)}, {drop_phrase(row)}."
         if not held_out:
             yield "The data is too small to split, so the search saw it too: give more."
+        if is_calibrated and findings.split.calibrates_on_held_out:
+            yield "Most of them also set its ranges, which flatters it: calibrate on others."
         if budget.is_unsettled(row):
             yield f"That interval reaches past the budget: {_remedy(choice, budget)}."
     if row["weak_check"]:
@@ -71,7 +86,7 @@ def _evidence(findings: Findings, choice: Result) -> Iterator[str]:
 
 def _remedy(choice: Result, budget: Budget) -> str:
     if math.isinf(needed := budget.examples_to_settle(choice.row)):
-        return "give more data, or raise the budget"
+        return "give more data, or raise the budget" if budget.value else "no data can settle 0"
     step = 10 ** max(0, math.floor(math.log10(needed)) - 1)
     return f"about {math.ceil(needed / step) * step:,} held-out examples would settle it"
 
@@ -89,6 +104,34 @@ def _rivals(findings: Findings, choice: Result) -> Iterator[str]:
     if faster := _faster_unbundled(findings, choice):
         speed = f"{speedup_text(faster.row)} in the search"
         yield f"{faster.candidate.label} was faster ({speed}), but cannot be bundled."
+    standings, budget = findings.standings, findings.standings.budget
+    misses = (r for r in standings.results.values() if r.is_usable and r.cost > budget.value)
+    surely = [result for result in misses if _outruns(result, choice)]
+    if surely and standings.passes(choice):
+        closest = min(surely, key=lambda result: result.cost)
+        speed, miss = f"{speedup_text(closest.row)} in the search", _miss(closest, budget)
+        yield f"{closest.candidate.label} was faster ({speed}), but misses the budget, {miss}."
+        if budget.is_unsettled(closest.row):
+            yield "Only its interval misses: give more data."
+
+
+def _failures(findings: Findings) -> Iterator[str]:
+    """Without this, a verdict would seem to cover candidates that were never measured."""
+    failed = [
+        f"{result.candidate.label} ({_failure(result)})"
+        for result in findings.standings.results.values()
+        if not result.is_usable
+    ]
+    if failed:
+        more = len(failed) - _MOST_FAILURES_NAMED
+        named = ", ".join(failed[:_MOST_FAILURES_NAMED]) + f" and {more} more" * (more > 0)
+        yield f"Ruled out: {named}."
+
+
+def _failure(result: Result) -> str:
+    if result.row["status"] != "ok":
+        return str(result.row["status"])
+    return "emulated" if result.row["emulated"] else "not timed"
 
 
 def _omissions(findings: Findings) -> Iterator[str]:
@@ -96,10 +139,11 @@ def _omissions(findings: Findings) -> Iterator[str]:
     if findings.stopped:
         steps = standings.next_steps()
         left = f", with {counted(len(steps), 'candidate')} or more untried" * bool(steps)
-        cause = "The time limit" if findings.stopped == "time" else "Ctrl-C"
-        yield f"{cause} ended the run{left}: run it again to go on from here."
-    if names := standings.menu.unavailable:
-        yield f"Not available here: {', '.join(names)} (see opgauge doctor)."
+        if findings.stopped == "time":
+            yield f"The time limit ended the run{left}: raise it, and a rerun goes on from here."
+        else:
+            yield f"Ctrl-C ended the run{left}: run it again to go on from here."
+    yield from standings.menu.notes
     yield from findings.notes
 
 
@@ -112,7 +156,8 @@ def _speed(result: Result) -> str:
 def _miss(result: Result, budget: Budget) -> str:
     row = result.row
     if not result.is_usable:
-        return f"whose row is {row['status']} ({row['message'].rstrip('.')})"
+        detail = f" ({message})" if (message := row["message"].rstrip(".")) else ""
+        return f"whose row is {_failure(result)}{detail}"
     cost = drop_phrase(row) if budget.is_on_score else f"{budget.metric} {error_text(result.cost)}"
     return f"with {cost}"
 
@@ -121,7 +166,13 @@ def _is_faster(result: Result) -> bool:
     return not is_baseline(result.row) and result.row["speedup_low"] > 1
 
 
+def _outruns(result: Result, choice: Result) -> bool:
+    """Whether it surely beats the baseline, and the choice too if that does."""
+    to_beat = choice.row["speedup_high"] if _is_faster(choice) else 1
+    return _is_faster(result) and result.row["speedup_low"] > to_beat
+
+
 def _faster_unbundled(findings: Findings, choice: Result) -> Result | None:
     others = (r for r in findings.standings.passing() if not r.candidate.backend.can_bundle)
-    surely = (r for r in others if _is_faster(r) and r.row["speedup_low"] > choice.speedup)
+    surely = (result for result in others if _outruns(result, choice))
     return next(surely, None) if choice.candidate.backend.can_bundle else None

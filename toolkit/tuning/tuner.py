@@ -7,10 +7,11 @@ from dataclasses import replace
 import pandas as pd
 import torch
 
+from toolkit.analysis.ranking import is_baseline
 from toolkit.backends.contract import Backend
 from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError, require_number
-from toolkit.base.precisions import find_precision
+from toolkit.base.precisions import FP32, find_precision
 from toolkit.base.rows import Record
 from toolkit.base.settings import Settings
 from toolkit.cases.files import CaseFile
@@ -104,9 +105,9 @@ def tune(
 
 def _tuned(findings: Findings, runner: TrialRunner) -> Tuned:
     standings, choice = findings.standings, _choice(findings)
-    # An error is measured on the example inputs, so the search's figure needs no other data.
-    is_sure = choice is findings.confirmed or not standings.budget.is_on_score
-    met = standings.passes(choice) and is_sure
+    # An error is measured on the example inputs, and the baseline cannot differ from itself.
+    needs_data = standings.budget.is_on_score and not is_baseline(choice.row)
+    met = standings.passes(choice) and (choice is findings.confirmed or not needs_data)
     keys = [(result.row["run_id"], result.row["trial_key"]) for result in findings.rows]
     rows = pd.concat(
         [load(runner.store, run_id=run, trial_key=key) for run, key in keys], ignore_index=True
@@ -122,7 +123,8 @@ def _tuned(findings: Findings, runner: TrialRunner) -> Tuned:
         _choice=choice.candidate,
         _budget=standings.budget,
     )
-    if met and not tuned.can_bundle and not choice.candidate.backend.is_baseline:
+    is_as_given = choice.candidate.backend.is_baseline and choice.candidate.precision == FP32
+    if met and not tuned.can_bundle and not is_as_given:
         return replace(tuned, message=f"{message}\nIt cannot be bundled. To run it: {tuned.code}")
     return tuned
 
