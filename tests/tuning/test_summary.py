@@ -65,7 +65,7 @@ def test_a_search_that_was_stopped_speaks_only_of_what_it_tried():
 def test_candidates_that_gave_no_speed_are_named_and_not_called_slower():
     failed = result("openvino fp32", status="unsupported"), result("eager fp16", emulated=True)
     found = message(result("eager fp32"), *failed)
-    assert found.startswith("Only eager fp32 was measured")
+    assert found.startswith("Nothing but eager fp32 gave a usable result")
     assert "openvino fp32 (unsupported), eager fp16 (emulated)" in found
 
 

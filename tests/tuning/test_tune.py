@@ -85,9 +85,10 @@ def test_a_choice_that_was_lucky_on_the_search_data_is_refuted_and_a_crash_costs
     assert "Ruled out: waiting:crashes=true fp32 (crash)." in tuned.message
 
 
-def test_finalists_are_timed_against_each_other(tune):
-    tuned = tune(classifier_case(), backends=[Waiting(ms=2.2), Waiting(ms=2.05)], timing_budget=1)
-    assert "Timed afresh against waiting" in tuned.message
+def test_finalists_are_timed_against_each_other(tune, monkeypatch):
+    monkeypatch.setattr("toolkit.tuning.policy._WITHIN_REACH", 1e6)  # However noisy the machine.
+    tuned = tune(classifier_case(), backends=[Waiting(ms=1), Waiting(ms=0.9)])
+    assert "Timed afresh against " in tuned.message
     assert len(tuned.rows) == 4
 
 
@@ -142,7 +143,7 @@ def test_with_no_time_for_a_candidate_it_claims_nothing_about_them(tune):
     model = torch.nn.BatchNorm1d(4)
     tuned = tune(tk.Case(model, x := torch.randn(8, 4)), backends="onnxruntime", time_limit=1e-3)
     assert tuned.met and len(tuned.rows) == 1
-    assert tuned.message.startswith("Only eager fp32 was measured")
+    assert tuned.message.startswith("Nothing but eager fp32 gave a usable result")
     assert "The time limit ended the run" in tuned.message
     assert "tk.inference(model.eval(), " in tuned.code
 

@@ -48,10 +48,14 @@ class Standings:
     refuted: dict[Candidate, Result] = field(default_factory=dict)
     """The confirmations that failed."""
 
+    @property
+    def is_out_of_looks(self) -> bool:
+        return len(self.refuted) >= _MOST_REFUTED
+
     def passes(self, result: Result) -> bool:
         candidate, precision = result.candidate, result.candidate.precision
         is_narrow = precision.quantised or precision.is_16_bit
-        if candidate in self.refuted or (is_narrow and len(self.refuted) >= _MOST_REFUTED):
+        if candidate in self.refuted or (is_narrow and self.is_out_of_looks):
             return False
         return result.is_usable and result.cost <= self.budget.value
 
@@ -129,7 +133,7 @@ class Standings:
 
     def _fast_misses(self, lead: float) -> list[Result]:
         """The results that would take the lead if only they were accurate, fastest first."""
-        if len(self.refuted) >= _MOST_REFUTED:
+        if self.is_out_of_looks:
             return []
         misses = [
             result

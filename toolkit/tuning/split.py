@@ -121,7 +121,7 @@ def _digests(batch: Batch) -> list[bytes]:
     digests = [hashlib.sha256() for _ in range(batch.size)]
     for tensor in batch.tensors:
         if tensor.dim() and len(tensor) == batch.size and tensor.numel():
-            flat = tensor.to_dense().reshape(-1).contiguous().view(torch.uint8)
+            flat = tensor.to_dense().clone(memory_format=torch.contiguous_format).view(torch.uint8)
             for digest, row in zip(digests, flat.view(batch.size, -1).numpy(), strict=True):
                 digest.update(row.tobytes())
     return [digest.digest() for digest in digests]

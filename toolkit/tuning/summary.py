@@ -9,6 +9,7 @@ from toolkit.analysis.wording import counted, error_text, interval_text, latency
 from toolkit.cases.case import batches
 from toolkit.tuning.budget import Budget
 from toolkit.tuning.candidates import Result
+from toolkit.tuning.policy import Standings
 from toolkit.tuning.search import Findings
 from toolkit.tuning.split import count
 
@@ -21,6 +22,7 @@ def summarise(findings: Findings, choice: Result, met: bool) -> str:
         *_verdict(findings, choice, met),
         *_evidence(findings, choice),
         *_rivals(findings, choice),
+        *_closest_miss(findings.standings, choice),
         *_failures(findings),
         *_omissions(findings),
     ]
@@ -41,14 +43,15 @@ def _verdict(findings: Findings, choice: Result, met: bool) -> Iterator[str]:
         if sum(result.is_usable for result in standings.results.values()) > 1:
             yield f"{nothing} beats {baseline} within {limit}: it takes {latency_text(row)} ms."
         else:
-            yield f"Only {baseline} was measured: it takes {latency_text(row)} ms."
+            yield f"Nothing but {baseline} gave a usable result: it takes {latency_text(row)} ms."
     elif _faster_unbundled(findings, choice):
         yield f"The fastest that can be bundled within {limit} is {label}, at {_speed(choice)}."
     elif _is_faster(choice):
         yield f"The fastest within {limit} is {label}, at {_speed(choice)}."
     else:
         beats = "surely beats" if row["speedup_high"] > 1 else "beats"
-        yield f"{nothing} {beats} {baseline} within {limit}. Next is {label}, at {_speed(choice)}."
+        yield f"{nothing} {beats} {baseline} within {limit}."
+        yield f"The choice is {label}, at {_speed(choice)}."
     if met and not (choice is findings.confirmed or is_baseline(row)):
         yield "That speed is from the search, which may flatter it."
     if mix := choice.candidate.mix:
@@ -101,10 +104,16 @@ def _rivals(findings: Findings, choice: Result) -> Iterator[str]:
         if result is not choice:
             miss = _miss(result, findings.standings.budget)
             yield f"{result.candidate.label} passed the search but not the confirmation, {miss}."
+    if findings.standings.is_out_of_looks:
+        yield "After so many misses, narrower precisions were given up: one could pass by luck."
     if faster := _faster_unbundled(findings, choice):
         speed = f"{speedup_text(faster.row)} in the search"
         yield f"{faster.candidate.label} was faster ({speed}), but cannot be bundled."
-    standings, budget = findings.standings, findings.standings.budget
+
+
+def _closest_miss(standings: Standings, choice: Result) -> Iterator[str]:
+    """It shows what a larger budget, or more data, would gain."""
+    budget = standings.budget
     misses = (r for r in standings.results.values() if r.is_usable and r.cost > budget.value)
     surely = [result for result in misses if _outruns(result, choice)]
     if surely and standings.passes(choice):
@@ -138,7 +147,8 @@ def _omissions(findings: Findings) -> Iterator[str]:
     standings = findings.standings
     if findings.stopped:
         steps = standings.next_steps()
-        left = f", with {counted(len(steps), 'candidate')} or more untried" * bool(steps)
+        untried = f"{counted(len(steps), 'candidate')} or more untried"
+        left = f", with {untried} (next: {steps[0].label})" if steps else ""
         if findings.stopped == "time":
             yield f"The time limit ended the run{left}: raise it, and a rerun goes on from here."
         else:
