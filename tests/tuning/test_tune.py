@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import threading
 
@@ -8,6 +9,7 @@ import torch
 import toolkit as tk
 from tests.tuning.models import Classifier, Waiting, classifier_case
 from toolkit.cli import main
+from toolkit.runner.messages import WorkerFailed
 from toolkit.tuning.split import split_data
 
 CASE_FILE = """
@@ -80,11 +82,13 @@ def test_a_choice_that_was_lucky_on_the_search_data_is_refuted_and_a_crash_costs
     assert torch.equal(tuned.model(batches[1])["logits"], case.model(batches[1])["logits"])
     with pytest.raises(tk.UsageError, match="cannot be bundled"):
         tuned.save("bundle")
+    assert "Ruled out: waiting:crashes=true fp32 (crash)." in tuned.message
 
 
-def test_finalists_are_timed_against_each_other(tune):
-    tuned = tune(classifier_case(), backends=[Waiting(ms=2.2), Waiting(ms=2.05)], timing_budget=1)
-    assert "Timed afresh against waiting" in tuned.message
+def test_finalists_are_timed_against_each_other(tune, monkeypatch):
+    monkeypatch.setattr("toolkit.tuning.policy._WITHIN_REACH", 1e6)  # However noisy the machine.
+    tuned = tune(classifier_case(), backends=[Waiting(ms=1), Waiting(ms=0.9)])
+    assert "Timed afresh against " in tuned.message
     assert len(tuned.rows) == 4
 
 
@@ -133,6 +137,25 @@ def test_the_time_limit_stops_a_running_candidate_and_leaves_no_row_of_it(tune, 
     tuned = tune(classifier_case(), backends=backends, progress=watch, time_limit=600)
     assert tuned.met and options(tuned.rows) == [{}, {"ms": 1}, {"ms": 1}]
     assert "The time limit ended the run" in tuned.message
+
+
+def test_with_no_time_for_a_candidate_it_claims_nothing_about_them(tune):
+    model = torch.nn.BatchNorm1d(4)
+    tuned = tune(tk.Case(model, x := torch.randn(8, 4)), backends="onnxruntime", time_limit=1e-3)
+    assert tuned.met and len(tuned.rows) == 1
+    assert tuned.message.startswith("Nothing but eager fp32 gave a usable result")
+    assert "The time limit ended the run" in tuned.message
+    assert "tk.inference(model.eval(), " in tuned.code
+
+    model(x)  # In train mode this moves the statistics.
+    with pytest.raises(tk.UsageError, match="changed since it was tuned"):
+        tuned.model(x)
+
+
+def test_a_model_that_crashes_in_eager_ends_the_search_at_once(tune, tmp_path):
+    with pytest.raises(WorkerFailed, match="exited with status 3"):
+        tune(tk.Case(lambda x: os._exit(3), torch.ones(2)), backends="onnxruntime")
+    assert len(tk.load(tmp_path / "runs.db")) == 1
 
 
 @pytest.mark.parametrize(
