@@ -132,7 +132,7 @@ class Exported:
         return set(values.values()) == {1} and self._traces_alike(shapes, at)
 
     def size_conditions(self) -> list[Any]:
-        """What `covers` asks of sizes above 1 within the ranges, in the form that a bundle keeps."""
+        """What `covers` asks of sizes above 1 within the ranges, as a bundle keeps it."""
         axes = [
             (conditions.size(place, axis), node.meta["val"].shape[axis])
             for place, node in enumerate(self.input_nodes())

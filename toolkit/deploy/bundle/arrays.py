@@ -9,6 +9,7 @@ from toolkit.backends.saved import Port
 from toolkit.base.errors import UsageError
 
 _NOT_IN_NUMPY = ("bfloat16", "float8")
+_ARRAYS = np.ndarray, np.generic
 
 
 def is_tensor(value: Any) -> bool:
@@ -31,7 +32,7 @@ class Conversion:
         self._is_complex = self._in_numpy.kind == "c"
 
     def require(self, value: Any) -> None:
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, _ARRAYS):
             if value.dtype != self._in_numpy:
                 raise self._wrong(value.dtype, self._in_numpy, f".astype('{self._in_numpy}')")
         elif not is_tensor(value):
@@ -59,7 +60,7 @@ class Conversion:
         if self._is_complex and "complex" not in str(value.dtype):
             value = value[..., 0] + 1j * value[..., 1]
         if device is None:
-            array = value if isinstance(value, np.ndarray | np.generic) else to_numpy(value)
+            array = value if isinstance(value, _ARRAYS) else to_numpy(value)
             return np.asarray(array, self._in_numpy)
         torch = sys.modules["torch"]
         if not isinstance(value, torch.Tensor):

@@ -194,7 +194,8 @@ def _require_as_judged(
     bundle: Bundle, rebuilt: Rebuilt, inputs: InputSet, trial: Observation, sample: Sample
 ) -> None:
     """The files must give the trial's very result, or else pass the trial's judge themselves."""
-    results = bundle.run_flat([t.to(rebuilt.choice.device, copy=True) for t in inputs.tensors])
+    given = [tensor.to(rebuilt.choice.device, copy=True) for tensor in inputs.tensors]
+    results = [*map(torch.as_tensor, bundle.run_flat(given))]  # With no input, they are arrays.
     if not all(map(same_values, results, rebuilt.as_the_user_gets([*trial.outputs.values()]))):
         rebuilt.require_ok(Observation(dict(zip(trial.outputs, results, strict=True))), inputs)
     if not (worst := worst_output(bundle, sample)).share_of_allowed <= 1:

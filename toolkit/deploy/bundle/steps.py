@@ -22,8 +22,9 @@ from toolkit.model.onnx_graph import QUANTISERS
 # Float32 moves a value by under 1e-3 steps, so only one this near to a tie may round either way.
 _NEAR_A_TIE = 0.02
 # The mean error that a tensor may have, as a share of its mean size. With float32 between the
-# layers, a healthy one has next to none, and a scale that is 1% off gives about 1e-2.
-_WIDE_LIMIT = 1e-3
+# layers, a healthy one has under 1e-6. A scale that is 1% off gives 1e-2, or a tenth of that where
+# the layer adds to a larger residual.
+_WIDE_LIMIT = 2e-4
 # With bfloat16 between them, each of some dozen ops adds up to 2**-8.
 _NARROW_LIMIT = 12 * 2**-8
 
