@@ -184,14 +184,14 @@ def test_a_repaired_model_keeps_its_wide_layers(tmp_path, precision):
     assert_close(fast(x), mlp()(x), rtol=0, atol=0.02)
 
 
-def test_complex_tensors_stay_complex(tmp_path):
-    def rotate(z):
-        return z * z
+def test_results_that_onnx_stores_in_another_form_are_torchs(tmp_path):
+    def odd(z, x):
+        return z * z, x.argmax(keepdim=True), torch.linalg.vector_norm(x, keepdim=True)
 
-    z = torch.randn(3, 4, dtype=torch.complex64)
-    fast = saved(tk.Case(rotate, z), tmp_path)
-    assert_close(fast(z), z * z)
-    assert_close(fast(z.numpy()), (z * z).numpy())
+    z, x = torch.randn(3, 4, dtype=torch.complex64), torch.randn(3, 4)
+    fast = saved(tk.Case(odd, (z, x)), tmp_path)
+    assert_close(fast(z, x), odd(z, x))
+    assert_close(fast(z.numpy(), x.numpy())[0], (z * z).numpy())
 
 
 @both_runtimes

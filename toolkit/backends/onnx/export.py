@@ -63,7 +63,7 @@ class OnnxModel:
             inputs = {input_name(index): port for index, port in enumerate(ports.inputs)}
             outputs = {output_name(index): port for index, port in enumerate(ports.outputs)}
             file = stem.with_suffix(".onnx")
-            onnx_file.write(self.path, file, inputs, outputs, self.signature.static_shapes())
+            onnx_file.write(self.path, file, inputs, outputs, self.signature.reshaped())
             takes = [*map(onnx_file.carried, ports.inputs)]
             return saved_as(runtime, file, settings, takes, self.exported)
 

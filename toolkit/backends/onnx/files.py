@@ -34,7 +34,7 @@ class FileForm:
     def size_conditions(self) -> list[Any]:
         return []
 
-    def static_shapes(self) -> dict[str, Shape]:
+    def reshaped(self) -> dict[str, Shape]:
         return {}
 
     def wrap(self, function: FlatFunction) -> FlatFunction:

@@ -42,7 +42,7 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Output:
     """One tensor of the result, as eager PyTorch returns it."""
 
@@ -52,6 +52,7 @@ class _Output:
     """None if it depends on a dynamic size or on the data."""
     strict: bool
     """Whether any other shape is wrong. Within a range, tracing may have assumed too much."""
+    was_reshaped: bool = False
 
     def restore(self, tensor: Tensor) -> Tensor:
         if self.dtype.is_complex:
@@ -63,6 +64,7 @@ class _Output:
         if self.shape is None or tensor.shape == self.shape:
             return tensor
         if list(tensor.squeeze().shape) == [size for size in self.shape if size != 1]:
+            self.was_reshaped = True
             return tensor.reshape(self.shape)  # Some translations ignore `keepdim`.
         if self.strict:
             raise self._mismatch(tensor, f"shape {list(self.shape)}")
@@ -94,10 +96,10 @@ class Signature:
             for index, tensor in enumerate(outputs)
         ]
 
-    def static_shapes(self) -> dict[str, torch.Size]:
-        """The shape of each real output that always has the same one."""
-        real = (output for output in self._outputs if not output.dtype.is_complex)
-        return {output_name(o.index): o.shape for o in real if o.shape is not None}
+    def reshaped(self) -> dict[str, torch.Size]:
+        """The shape of each real output that calls had to reshape. The graph declares torch's."""
+        found = (o for o in self._outputs if o.was_reshaped and not o.dtype.is_complex)
+        return {output_name(o.index): o.shape for o in found if o.shape is not None}
 
     def wrap(self, function: FlatFunction) -> FlatFunction:
         """Make a function that runs the ONNX graph take and return the tensors that torch does."""

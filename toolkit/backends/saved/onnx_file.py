@@ -38,7 +38,7 @@ def write(
     outputs: Mapping[str, Port],
     shapes: Mapping[str, Sequence[int]],
 ) -> None:
-    """The mappings go by the source's names. An output in `shapes` must have just that shape."""
+    """The mappings go by the source's names. An output in `shapes` is reshaped to its own."""
     model = read(source)
     graph, ports = model.graph, {**inputs, **outputs}
     for value in graph.input:
@@ -151,7 +151,7 @@ def _convert_output(graph: Any, value: Any, port: Port, shape: Sequence[int] | N
         graph.node.append(helper.make_node(op, [value.name, *operands], [outer], **attributes))
         value.name = outer
 
-    if shape is not None and kind.HasField("shape") and len(kind.shape.dim) != len(shape):
+    if shape is not None:
         sizes = helper.make_tensor(f"{outer}/shape", 7, [len(shape)], shape)
         graph.initializer.append(sizes)
         append("Reshape", sizes.name)  # Some translations ignore `keepdim`.
