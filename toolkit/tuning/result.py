@@ -2,7 +2,6 @@
 
 import functools
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from toolkit.base.errors import UsageError
 from toolkit.cases.case import Case
 from toolkit.deploy import inference
-from toolkit.deploy.bundle import load_bundle, write_bundle
+from toolkit.deploy.bundle import write_bundle
 from toolkit.diagnose.mixes import model_of
 from toolkit.diagnose.planning import float32_copy
 from toolkit.model.fingerprint import arrays_in, fingerprint
@@ -50,13 +49,15 @@ class Tuned:
         """A copy of the model that runs as `row` did. It compiles on its first call."""
         self._require_unchanged()
         case, choice = self.case, self._choice
-        if isinstance(case.model, OnnxGraph):
-            vars(self)["_folder"] = folder = tempfile.TemporaryDirectory()
-            return load_bundle(self.save(Path(folder.name, "bundle")))
-        model = model_of(case, choice.precision, choice.mix) if choice.mix else float32_copy(case)
+        model = case.model
+        if not isinstance(model, OnnxGraph):  # `inference` would change a module in place.
+            copy = (
+                model_of(case, choice.precision, choice.mix) if choice.mix else float32_copy(case)
+            )
+            model = copy.to(find_device(self.row["device"]))
         calibration = {"calibration": case} if choice.precision.calibrator else {}
         fast: Callable[..., Any] = inference(
-            model.to(find_device(self.row["device"])),
+            model,
             backend=choice.backend,
             precision=choice.precision.name,
             dynamic=case.dynamic,

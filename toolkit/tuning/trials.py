@@ -39,16 +39,17 @@ class Stored:
     """How long the trial took. It is None for a row from an earlier run."""
 
 
-class _OneKindOfMachine:
-    """A pool without the machines that differ from its first, whose speeds would not compare."""
+class _OneMachine:
+    """A pool cut down to its first executor's machine, since speeds elsewhere would not compare."""
 
     def __init__(self, pool: Pool) -> None:
         self.worker, self.widen = pool.worker, pool.widen
         self.lose, self.close = pool.lose, pool.close
-        self._pool, self._machine = pool, pool.executors()[0].host.machine
+        self._pool, self._host = pool, pool.executors()[0].host
 
     def executors(self) -> Sequence[Executor]:
-        return [one for one in self._pool.executors() if one.host.machine == self._machine]
+        own = self._host.name, self._host.machine
+        return [one for one in self._pool.executors() if (one.host.name, one.host.machine) == own]
 
 
 class TrialRunner:
@@ -121,7 +122,7 @@ class TrialRunner:
 
     def _pool(self) -> Pool:
         if not self._open:
-            self._open = _OneKindOfMachine(open_pool(self.settings, self._ray))
+            self._open = _OneMachine(open_pool(self.settings, self._ray))
             self._open.widen(_MOST_EXECUTORS, wait=False)
         return self._open
 
