@@ -1,4 +1,7 @@
-"""The `train` mode: plain SGD on a compiled net, with master weights and loss scaling."""
+"""The `train` mode: plain SGD on a compiled net, with master weights and loss scaling.
+
+A run in `train` keeps two float64 copies of the weights for each step.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
