@@ -1,4 +1,8 @@
-"""Choose a plan for each call. Plans are timed only inside `tuning()`, never in a timed call."""
+"""Choose a plan for each call. Plans are timed only inside `tuning()`, never in a timed call.
+
+Plans race at a case's given and `opt` shapes. Other shapes, and `fuse` alone, take the first plan
+that fits.
+"""
 
 import contextlib
 import functools
