@@ -6,6 +6,9 @@
 
 A failed step does not stop the next. DIR gets each step's log, `summary.json` and a folder for each
 suite. Repeat a test or suite step that ran out of time: it goes on from what DIR holds.
+
+With pytest-xdist and pytest-timeout, tests run side by side and broken workers are replaced. Timed
+steps run alone.
 """
 
 import argparse

@@ -7,6 +7,8 @@
 Times are medians between CUDA events, taken in turns, with L2 flushed and no launch cost. The
 floor is bytes over the bandwidth, or FLOPs over the matmul rate, both measured in the same run.
 A result that fails its accuracy verdict is not timed, and the exit status is then 1.
+
+To tune, edit `toolkit/fusion/kernels/*_plans.py`, and put the winner first.
 """
 
 import argparse

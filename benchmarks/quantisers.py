@@ -5,6 +5,9 @@
 All calibrate on the same quarter of the data, are scored on all of it, and are timed in turns on
 one thread. Ours are called through `tk.inference`. The target is to be within 5% of the speed of
 the fastest rival, at no worse a score.
+
+Without VNNI, leaving the inputs of the U-Net's norms in float32 would meet the target on OpenVINO,
+but that fails the step check.
 """
 
 import argparse

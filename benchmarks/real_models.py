@@ -6,6 +6,8 @@ Both run eager and ONNX Runtime in fp32 and bf16, from empty caches, one after t
 each figure beside its target. It uses only opgauge's public names, so it runs on any version.
 Memory is the sum of the processes' proportional set sizes, in which a shared page counts once, so
 it needs Linux. Other programs that have torch loaded lower it on both sides.
+
+DistilBERT's peak comes from writing and loading the ONNX file.
 """
 
 import argparse

@@ -3,6 +3,8 @@
     python -m benchmarks.sweep_speed
 
 Targets: at most 1.25 times the script's time cold, and a third of it on a rerun.
+
+A sweep does not compile ahead on spare cores, since that would disturb the timings and `compile_s`.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""List the plans worth trying for a call of `fused_fc_add_layer_norm`."""
+"""List the plans worth trying for a call of `fused_fc_add_layer_norm`.
+
+The `rows` plans with 256-column tiles can spill 800 bytes a thread. They stay because they move the
+fewest bytes.
+"""
 
 from typing import Any, NamedTuple
 
