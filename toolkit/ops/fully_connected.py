@@ -1,4 +1,7 @@
-"""A fully connected layer, an add and a layer norm, as three separate native ops."""
+"""A fully connected layer, an add and a layer norm, as three separate native ops.
+
+The bias is `[n]` or `[1, n]`, and `activation` may be "relu". Bias, scale and shift may be None.
+"""
 
 import math
 from collections.abc import Sequence

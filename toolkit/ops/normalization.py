@@ -1,4 +1,8 @@
-"""Instance normalization, as a function and as layers."""
+"""Instance normalization, as a function and as layers.
+
+A single spatial element gives the bias. The statistics may be float32 for a 16-bit x. The layers
+need a batch axis, and keep no running statistics.
+"""
 
 import math
 from typing import Any, ClassVar

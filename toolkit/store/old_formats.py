@@ -1,6 +1,9 @@
 """Supplies the columns that a store or an export of an earlier format lacks.
 
 Most such columns are simply empty. Those listed here can be derived from another column.
+
+Format 2 lacks the columns from `repaired` on. Format 1 also lacks `tool`, `target`, `settings` and
+`resume_key`, and the tables `residuals` and `blame`.
 """
 
 import re
