@@ -1,4 +1,7 @@
-"""The callable that stands in for a function: how it binds, copies, pickles and is bypassed."""
+"""The callable that stands in for a function: how it binds, copies, pickles and is bypassed.
+
+After `copy.copy` of a decorated module, calls go to the original.
+"""
 
 import copy
 import functools
