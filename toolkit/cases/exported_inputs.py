@@ -1,4 +1,7 @@
-"""The example inputs and the dynamic ranges of a `torch.export` program."""
+"""The example inputs and the dynamic ranges of a `torch.export` program.
+
+To build a larger model around a program, wrap `tk.Case(program).model`.
+"""
 
 import math
 from collections.abc import Mapping
