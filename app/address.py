@@ -1,14 +1,16 @@
 """Keeps the pages' state in the URL, so that any view can be bookmarked, shared or reloaded."""
 
-import functools
+import difflib
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 from urllib.parse import urlencode
 
 import streamlit as st
+
+from toolkit.base.texts import visible
 
 PAGES = {
     "": ("tradeoffs_page.py", "Trade-offs", "scatter_plot"),
@@ -20,9 +22,11 @@ PAGES = {
 }
 FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
 FILTERS_WHERE_VARIED = ("distribution", "threads")
-SHOWN_PAGE = "shown_page"
+SHOWN_PAGE, NOTICES = "shown_page", "notices"
 ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
 _SHARED = ("source", *ALL_FILTERS, "budget", "metric")
+_OF_ONE_PAGE = ("page", "cases", "table", "value", "view", "x", "trial", "of", "old", "new")
+_MOST_NAMED = 6
 
 
 def script(path: str) -> Path:
@@ -37,21 +41,33 @@ def shared() -> dict[str, list[str]]:
 
 def link(path: str, label: str, **parameters: str) -> None:
     icon = f":material/{PAGES[path][2]}:"
-    st.page_link(script(path), label=label, icon=icon, query_params=shared() | parameters)
+    # A sweep goes into the user's own store, which the recorded runs' filters would hide.
+    kept = {} if path == "run" and st.query_params.get("source") == "recorded" else shared()
+    st.page_link(script(path), label=label, icon=icon, query_params=kept | parameters)
 
 
-def trial_url(run_id: str, trial_key: str) -> str:
-    return "trial?" + urlencode(_of_trial(run_id, trial_key), doseq=True)
+def trial_url(run_id: str = "", trial_key: str = "") -> str:
+    """Without a trial, return the start that the URLs of all trials share."""
+    trial = {"trial": [trial_key], "of": [run_id]} if trial_key else {}
+    return "trial?" + urlencode(shared() | trial, doseq=True)
 
 
-def open_trial(run_id: str, trial_key: str) -> NoReturn:
-    st.switch_page(script("trial"), query_params=_of_trial(run_id, trial_key))
+def report_unread(name: str, value: str, remedy: str) -> None:
+    """Say at the top of the page that it does not follow a part of its URL."""
+    with st.session_state[NOTICES]:
+        st.text(visible(f"This link's {name}={value} is not used: {remedy}"))
 
 
-def _of_trial(run_id: str, trial_key: str) -> dict[str, list[str]]:
-    # The link must outlive the first sweep, after which the recorded runs are not the default.
-    source = {"source": ["recorded"]} if st.session_state.get("source") == "recorded" else {}
-    return shared() | source | {"trial": [trial_key], "of": [run_id]}
+def report_unknown_names() -> None:
+    for name in st.query_params:
+        if name not in (*_SHARED, *_OF_ONE_PAGE):
+            close = difflib.get_close_matches(name.lower(), (*_SHARED, *_OF_ONE_PAGE), 1)
+            advice = f"did you mean {close[0]}?" if close else "no page takes that name."
+            report_unread(name, st.query_params[name], advice)
+        elif name not in ALL_FILTERS:
+            *others, last = st.query_params.get_all(name) or [""]
+            for other in dict.fromkeys(value for value in others if value != last):
+                report_unread(name, other, f"it also has {name}={last}, and can take only one.")
 
 
 def select_one(
@@ -62,39 +78,54 @@ def select_one(
     default: str | None = None,
     resets: Sequence[str] = (),
     pins: Mapping[str, str] | None = None,
+    expected: str = "",
     **style: Any,
 ) -> str:
     """Show a widget for one of `options`, kept in the parameter `name`.
 
-    A change drops the parameters `resets`, and writes `pins`.
+    A change drops the parameters `resets`, and writes `pins`. `expected` says what the parameter
+    takes, where a list of the options would not.
     """
-    value = st.query_params.get(name)
-    sync_widget(name, value if value in options else default or options[0])
-    write = functools.partial(_write, name, *resets, **(pins or {}))
+    given, shown = st.query_params.get(name), style.get("format_func", str)
+    value = given if given in options else default or options[0]
+    if given not in (None, value):
+        few = len(options) <= _MOST_NAMED
+        expected = expected or (
+            f"one of {', '.join(options)}" if few else f"a value from the list {label}"
+        )
+        report_unread(name, str(given), f"it must be {expected}. The page uses {value}.")
+    sync_widget(name, value, shown(value))
+
+    def write() -> None:
+        if st.session_state[name] in options:  # The browser may send back an outdated label.
+            _write(name, *resets, **(pins or {}))
+
     return str(widget(label, options, key=name, on_change=write, **style))
 
 
 def select_many(label: str, name: str, options: Sequence[str], **style: Any) -> list[str]:
     """Show a multiselect. A value that only the URL has stays, or the filter would widen."""
     values = list(dict.fromkeys(filter(None, st.query_params.get_all(name))))
-    sync_widget(name, values)
+    sync_widget(name, values, list(map(style.get("format_func", str), values)))
     offered = list(dict.fromkeys([*options, *values]))
     return st.multiselect(label, offered, key=name, on_change=_write, args=(name, "page"), **style)
 
 
-def page_of(count: int, size: int) -> slice:
+def page_of(count: int, size: int, pins: Mapping[str, str] | None = None) -> slice:
     """Return which of `count` things to show, and draw a pager if they take several pages."""
-    pages, text = math.ceil(count / size), st.query_params.get("page", "")
-    if pages <= 1:
-        return slice(0, size)
+    pages, text = max(1, math.ceil(count / size)), st.query_params.get("page", "1")
     number = min(pages, max(1, int(text))) if re.fullmatch(r"[0-9]{1,9}", text) else 1
+    if text != str(number):
+        report_unread("page", text, f"it must be from 1 to {pages}. This is page {number}.")
     # The pager warns when its state is set, so each page gets a pager of its own.
     key = f"page_{number}_of_{pages}"
 
     def turn() -> None:
-        _replace({"page": [st.session_state[key]]})
+        pinned = {name: [value] for name, value in (pins or {}).items()}
+        _replace(pinned | {"page": [st.session_state[key]]})
 
-    st.pagination(pages, default=number, max_visible_pages=5, key=key, on_change=turn)
+    if pages > 1:
+        st.pagination(pages, default=number, max_visible_pages=5, key=key, on_change=turn)
     return slice((number - 1) * size, number * size)
 
 
@@ -105,12 +136,12 @@ def drop(*names: str) -> None:
 
 # Streamlit's own `bind` would put a run's label in the URL instead of its id, and silently drop
 # values that the store no longer has.
-def sync_widget(name: str, value: Any) -> None:
-    """Make a widget show what the URL says."""
+def sync_widget(name: str, value: Any, label: Any = None) -> None:
+    """Make a widget show what the URL says. The browser knows its value only by its `label`."""
     # Setting it on every run would undo a click made meanwhile. Each page has its own widget.
-    state, page = st.session_state, st.session_state.get(SHOWN_PAGE)
-    if state.get(name) != value or state.get(f"{name}_was_on") != page:
-        state[name], state[f"{name}_was_on"] = value, page
+    state, shown = st.session_state, (st.session_state.get(SHOWN_PAGE), label)
+    if state.get(name) != value or state.get(f"{name}_was_on") != shown:
+        state[name], state[f"{name}_was_on"] = value, shown
 
 
 def _write(name: str, *resets: str, **pins: str) -> None:

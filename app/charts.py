@@ -1,9 +1,11 @@
 """Shows Plotly figures on a page."""
 
 import address
+import browser
 import plotly.graph_objects as go
 import streamlit as st
 
+from toolkit.plots.narrow import stacked
 from toolkit.plots.panels import Spec
 
 _CONFIG = {"displaylogo": False, "modeBarButtonsToRemove": ["select2d", "lasso2d"]}
@@ -24,16 +26,13 @@ def blank() -> go.Figure:
 def show(figure: go.Figure, key: str) -> None:
     """Show the figure. A click on a trial's mark opens that trial."""
     figure.layout.template = _TEMPLATE
+    width = browser.narrow_width()
+    if width:
+        figure = unchecked(stacked(figure.to_plotly_json(), width))
     # Streamlit hands Plotly a copy of each new figure, which it would take for new data.
     figure.layout.datarevision = 1
-    has_trials = any(trace.customdata is not None for trace in figure.data)
-    options = {"key": f"chart_{key}", "height": figure.layout.height, "config": _CONFIG}
-    if not has_trials:
-        st.plotly_chart(figure, **options)
-        return
-    # The browser would set these only after drawing.
-    figure.layout.clickmode, figure.layout.dragmode = "event+select", "pan"
-    event = st.plotly_chart(figure, on_select="rerun", selection_mode="points", **options)
-    for point in event.selection.points:
-        if len(trial := point.get("customdata") or ()) == 2:
-            address.open_trial(*(trial.values() if isinstance(trial, dict) else trial))
+    # On a phone, a drag must scroll the page.
+    figure.layout.dragmode = False if width else "pan"
+    figure.layout.meta = {"trial_url": address.trial_url()}
+    config = _CONFIG | ({"displayModeBar": False} if width else {})
+    st.plotly_chart(figure, key=f"chart_{key}", height=figure.layout.height, config=config)

@@ -14,7 +14,7 @@ from toolkit.jobs.explanations import EXPLANATIONS
 def explain_button(row: Row) -> None:
     """The page is drawn again when the job ends, and then finds its `blame` records."""
     job = EXPLANATIONS.job
-    if job and job.trial_key == row["trial_key"]:
+    if job and (job.run_id, job.trial_key) == (row["run_id"], row["trial_key"]):
         if job.active:
             run_status.follow(job)
             return
@@ -22,7 +22,8 @@ def explain_button(row: Row) -> None:
         if job.state == "cancelled":
             st.info("The explanation was cancelled.")
         elif job.state == "finished":
-            with st.expander("What opgauge explain printed", expanded=True):
+            st.warning("The trial gave another result this time, so this row is not explained.")
+            with st.expander("What opgauge explain printed"):
                 lines = job.result.splitlines()
                 st.code("\n".join(map(visible, lines)), language=None)
     store, local = source.store_path(), run_status.visitor_is_local()

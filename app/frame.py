@@ -6,6 +6,7 @@ Names and messages come from users' models, so they go only to elements that rea
 from pathlib import Path
 
 import address
+import browser
 import charts
 import source
 import streamlit as st
@@ -38,6 +39,8 @@ def show() -> None:
     with st.container(horizontal=True, key="menu", gap="xsmall"):
         for path, (_, title, _) in address.PAGES.items():
             address.link(path, title)
+    browser.connect()
+    st.session_state[address.NOTICES] = st.container(key="notices")
     st.sidebar.title("opgauge", anchor=False)
 
     with st.sidebar.container(key="store"):

@@ -3,15 +3,15 @@
 import functools
 
 import address
+import browser
 import charts
 import result_tables
 import sidebar
 import streamlit as st
 
-from toolkit import plots
-from toolkit.plots.matrix_figure import VALUES
+from toolkit.plots.matrix_figure import MOST_COLUMNS, VALUES, matrix_in_blocks
 
-_CASES_ON_A_PAGE = 40
+_CASES_ON_A_PAGE, _NARROW_COLUMNS = 40, 5
 _CAPTIONS = {
     "status": "An empty cell was not tried.",
     "speedup": "Against the baseline. A cell whose interval includes 1 has no colour.",
@@ -22,7 +22,7 @@ _CAPTIONS = {
 
 view = sidebar.view()
 selection = view.select()
-with st.container(horizontal=True, vertical_alignment="center"):
+with st.container(horizontal=True, horizontal_alignment="distribute"):
     value = address.select_one(
         st.segmented_control,
         "Show",
@@ -32,9 +32,10 @@ with st.container(horizontal=True, vertical_alignment="center"):
         required=True,
         label_visibility="collapsed",
     )
-    st.caption(f"{_CAPTIONS[value]} Click a cell to open its trial.", width="stretch")
-    with st.container(horizontal_alignment="right", width=280):
+    with st.container(width=280):
         page = address.page_of(len(selection.cases), _CASES_ON_A_PAGE)
-charts.show(plots.matrix(selection.of(selection.groups[page]), value), "matrix")
+st.caption(f"{_CAPTIONS[value]} Click a cell to open its trial.")
+columns = _NARROW_COLUMNS if browser.narrow_width() else MOST_COLUMNS
+charts.show(matrix_in_blocks(selection.of(selection.groups[page]), value, columns), "matrix")
 result_tables.downloads("trials", functools.partial(view.source.in_full, selection.rows))
 result_tables.glossary()

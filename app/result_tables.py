@@ -1,11 +1,13 @@
 """Shows the tables of the dashboard and their downloads, with the command line's digits."""
 
 import functools
+import html
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import address
+import browser
 import pandas as pd
 import streamlit as st
 from source import Source
@@ -23,7 +25,8 @@ from toolkit.store import exchange
 
 MOST_ROWS, MOST_RECOMMENDATIONS = 1000, 100
 _ROW_PX, _HEADER_PX = 30, 37
-_CHARACTER_PX, _PADDING_PX, _WIDEST_PX = 7, 20, 400
+_CHARACTER_PX, _PADDING_PX, _WIDEST_PX, _BUTTON_PX = 7, 20, 400, 68
+_UNBROKEN_CHARACTERS = 24
 _FORMATS = {"latency (ms)": "%g", "speed-up": "%gx", "error": "%.1e", "score": "%g", "drop": "%g"}
 Cells = dict[str, Any]
 
@@ -100,34 +103,82 @@ def glossary() -> None:
 def table(
     cells: list[Cells], rows: Sequence[Row | None], key: str, most_rows: float = 14.5
 ) -> None:
-    """Show a line for each of `cells`. A click on one opens the trial at its index in `rows`."""
+    """Show a line for each of `cells`, with a button that opens its trial in `rows`."""
     frame = pd.DataFrame(
         {name: visible(value) if type(value) is str else value for name, value in line.items()}
         for line in cells
     )
-    columns: dict[str, Any] = {}
-    for name in frame.columns:
-        if name in _FORMATS:
-            columns[name] = st.column_config.NumberColumn(format=_FORMATS[name])
-        else:
-            # Streamlit sizes a column from a sample of its cells, which would cut a rare long one.
-            longest = max(len(str(text)) for text in [name, *frame[name].dropna()])
-            width = min(_WIDEST_PX, _PADDING_PX + _CHARACTER_PX * longest)
-            columns[name] = st.column_config.Column(width=width)
-    options: dict[str, Any] = {
-        "hide_index": True,
-        "placeholder": "",
-        "column_config": columns,
-        "row_height": _ROW_PX,
-        # A half row at the bottom shows that the table scrolls.
-        "height": _HEADER_PX + round(_ROW_PX * min(len(frame), most_rows)),
+    urls = [address.trial_url(row["run_id"], row["trial_key"]) if row else "" for row in rows]
+    # Streamlit sizes a column from a sample of its cells, which would cut a rare long one.
+    widths = {
+        name: _PADDING_PX + _CHARACTER_PX * max(len(str(t)) for t in [name, *frame[name].dropna()])
+        for name in frame.columns
+        if name not in _FORMATS
     }
-    if rows:
-        options |= {"on_select": "rerun", "selection_mode": "single-row", "key": f"table_{key}"}
-    event: Any = st.dataframe(frame, **options)
-    for place in event.selection.rows if rows else []:
-        if place < len(rows) and (row := rows[place]):
-            address.open_trial(row["run_id"], row["trial_key"])
+    place = st.container()
+    widest = min(_WIDEST_PX, (browser.narrow_width() or math.inf) * 2 / 3)
+    is_cut = any(width > widest for width in widths.values())
+    if is_cut and st.toggle("Show long texts in full", key=f"in_full_{key}"):
+        place.html(_wrapping_table(frame, urls))
+        return
+    columns: dict[str, Any] = {
+        name: st.column_config.Column(width=int(min(widest, widths[name])))
+        if name in widths
+        else st.column_config.NumberColumn(format=_FORMATS[name])
+        for name in frame.columns
+    }
+    if urls:
+        frame.insert(0, "trial", ["Open" if url else None for url in urls])
+        clicked, opened = f"clicked_{key}", f"opened_{key}"
+
+        def remember() -> None:  # New rows may have moved the others by the next drawing.
+            st.session_state[opened] = urls[st.session_state[clicked]["row"]]
+
+        columns["trial"] = st.column_config.ButtonColumn(
+            width=_BUTTON_PX, pinned=True, on_click=remember, key=clicked
+        )
+        if url := st.session_state.pop(opened, ""):
+            browser.go(url)
+    place.dataframe(
+        frame,
+        hide_index=True,
+        placeholder="",
+        column_config=columns,
+        row_height=_ROW_PX,
+        # A half row at the bottom shows that the table scrolls.
+        height=_HEADER_PX + round(_ROW_PX * min(len(frame), most_rows)),
+        key=f"table_{key}",
+    )
+
+
+def _wrapping_table(frame: pd.DataFrame, urls: list[str]) -> str:
+    """Return the table as HTML, since Streamlit's own cuts each cell at its edge."""
+
+    def cell(name: str, value: Any) -> str:
+        text = "" if pd.isna(value) else _FORMATS.get(name, "%s") % value
+        style = ' class="long"' * (len(text) > _UNBROKEN_CHARACTERS)
+        return f"<td{style}>{html.escape(text)}</td>"
+
+    links = [f"<td>{browser.anchor(url, 'Open') if url else ''}</td>" for url in urls]
+    head = "".join(f"<th>{name}</th>" for name in ["trial"] * bool(urls) + list(frame.columns))
+    lines = (
+        f"<tr>{link}{''.join(cell(str(name), value) for name, value in line.items())}</tr>"
+        for link, line in zip(links or [""] * len(frame), records(frame), strict=True)
+    )
+    return f'<div class="in-full"><table><tr>{head}</tr>{"".join(lines)}</table></div>'
+
+
+def report(source: Source, rows: pd.DataFrame, label: str = "Report") -> None:
+    """Show the button that downloads the HTML report of these trials."""
+    st.download_button(
+        label,
+        functools.partial(source.report, rows),
+        "opgauge-report.html",
+        "text/html",
+        on_click="ignore",
+        icon=":material/download:",
+        help="One HTML file with the choices, the charts, the failures and their diagnoses.",
+    )
 
 
 def heading(title: str, name: str, rows: Callable[[], pd.DataFrame]) -> None:

@@ -57,8 +57,9 @@ with bar:
         "required": True,
         "label_visibility": "collapsed",
     }
+    default = "drift" if cases["mode"].iloc[0] == "train" else None
     shown = address.select_one(
-        st.segmented_control, "Show", "view", [*_VIEWS], None, ["page"], **style
+        st.segmented_control, "Show", "view", [*_VIEWS], default, ["page"], **style
     )
 download: Callable[[], pd.DataFrame] = functools.partial(view.source.in_full, rows)
 

@@ -42,6 +42,13 @@ class View:
         more = [f"{len(places) - _MOST_PLACES} more"] * (len(places) > _MOST_PLACES)
         where = "; ".join(places[:_MOST_PLACES] + more) + "."
         where += " Each is ranked by itself." * (len(places) > 1)
+        # The sidebar may be closed, and it cuts long values.
+        wanted = [
+            f"{column.removesuffix('_id')} {' or '.join(values)}"
+            for column, values in self.filters.items()
+            if values
+        ]
+        where += visible(f" Only {'; '.join(wanted)}.") * bool(wanted)
         with st.container(key="summary"):
             st.text(
                 f"{counts}: {wording.tally(rows['status'])}.{older * bool(selection.superseded)} "
@@ -51,16 +58,13 @@ class View:
 
     def nothing_matches(self) -> NoReturn:
         st.info("No trial matches these filters. Remove one in the sidebar, or clear them all.")
-        for column, values in self.filters.items():
-            if absent := [value for value in values if value not in self.results.values(column)]:
-                name = column.removesuffix("_id")
-                st.text(visible(f"These results have no {name} {', '.join(absent)}."))
         _clear_button("clear_all")
         st.stop()
 
 
 def view(*more_columns: str) -> View:
     """Draw the sidebar. If there are no results to show, say what to do and end the page."""
+    address.report_unknown_names()
     own, problem = source.own(), ""
     try:
         with st.spinner("Reading the results..."):
@@ -87,6 +91,8 @@ def view(*more_columns: str) -> View:
     if results.rows.empty:
         _welcome()
     if shown.is_recorded:
+        # After the first sweep they are no longer the default, and a link must still show them.
+        st.query_params.setdefault("source", "recorded")
         _label_recorded(results, is_empty)
     with st.sidebar:
         return View(shown, results, _filters(results))
@@ -110,6 +116,9 @@ def _filters(results: Results) -> dict[str, list[str]]:
                 accept_new_options=len(options) > MOST_OPTIONS,
                 select_all=False,
             )
+            if absent := [v for v in filters[column] if v not in results.values(column)]:
+                text = f"These results have no {name} {', '.join(absent)}."
+                st.session_state[address.NOTICES].text(visible(text))
     if any(filters.values()):
         _clear_button("clear")
     return filters
@@ -125,7 +134,12 @@ def _label_recorded(results: Results, store_is_empty: bool) -> None:
     reason = "Your store is empty, so these" if store_is_empty else "These"
     with st.container(key="recorded", horizontal=True, vertical_alignment="center"):
         st.text(f"{reason} are runs recorded on {machines}.", width="stretch")
-        st.page_link(address.script("run"), label="Measure this machine", icon=":material/speed:")
+        if store_is_empty:
+            st.page_link(
+                address.script("run"), label="Measure this machine", icon=":material/speed:"
+            )
+        else:
+            st.page_link(address.script(""), label="See your own", icon=":material/database:")
 
 
 def _welcome() -> NoReturn:

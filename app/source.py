@@ -9,6 +9,7 @@ import pandas as pd
 import streamlit as st
 
 from toolkit.analysis.comparison import compare
+from toolkit.analysis.diagnosis import Explanations
 from toolkit.analysis.selection import COLUMNS, KEY, Results
 from toolkit.store import database, load
 from toolkit.store.recorded import recorded_files
@@ -47,6 +48,15 @@ class Source:
         """Return the same trials with every column."""
         return rows[KEY].drop_duplicates().merge(self.read())
 
+    def explanations(self) -> Explanations:
+        return _explanations(self.files, self._revisions())
+
+    def report(self, rows: pd.DataFrame) -> bytes:
+        """Return the HTML report of these trials, with the explanations of their results."""
+        from toolkit.plots.report import html_report  # Only this download needs it.
+
+        return html_report(self.in_full(rows), self.explanations()).encode()
+
     def changes(self, old_run: str, new_run: str, filters: dict[str, list[str]]) -> pd.DataFrame:
         return _changes(self.files, self._revisions(), (old_run, new_run), filters | {"run_id": []})
 
@@ -75,6 +85,11 @@ def _results(
 @st.cache_resource(max_entries=4, show_spinner="Reading the results...")
 def _table(files: tuple[Path, ...], revisions: object, table: str) -> pd.DataFrame:
     return Source(files).read(table)
+
+
+@st.cache_resource(max_entries=4, show_spinner=False)  # A download calls it outside any page.
+def _explanations(files: tuple[Path, ...], revisions: object) -> Explanations:
+    return Explanations.read(Source(files).read)
 
 
 @st.cache_resource(max_entries=4, show_spinner="Comparing...")

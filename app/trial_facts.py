@@ -3,18 +3,12 @@
 import math
 from typing import Any
 
-import charts
 import pandas as pd
 import result_tables
-import source
 import streamlit as st
-from explain_button import explain_button
-from sidebar import View
 
-from toolkit import plots
 from toolkit.analysis import score_wording, wording
-from toolkit.analysis.commands import deploy_line, repeat_command, target
-from toolkit.analysis.selection import when
+from toolkit.analysis.commands import deploy_line, repeat_command
 from toolkit.analysis.wording import Row, json_value
 from toolkit.base.rows import FAILURES, STATUSES
 from toolkit.base.texts import visible
@@ -27,7 +21,6 @@ _COMPILING = (
 )
 _PLACE = ("machine", "device", "threads", "mode", "distribution", "seed", "baseline")
 _ORIGIN = ("created_at", "tool", "run_id", "trial_key")
-_SAME_CHOICE = ("case_key", "backend", "options", "precision")
 
 
 def has_result(row: Row) -> bool:
@@ -82,40 +75,6 @@ def commands(row: Row) -> None:
     if line:
         deploy[0].markdown("##### Deploy it")
         deploy[0].code(line, wrap_lines=True)
-
-
-def blame(view: View, row: Row) -> None:
-    """Show the newest explanation of this case and choice, or how to get one."""
-    records = _explanation(view.source, row)
-    if records is None and view.source.is_recorded:
-        records = _explanation(source.own(), row)
-    if records is None and not has_result(row):
-        return
-    title = "Which module causes the error"
-    if records is None:
-        st.markdown(f"##### {title}")
-        # An old row names a case file without its folder.
-        explain_button(row if row["family"] == "file" else {**row, "target": target(row)})
-        return
-    frame, origin = records
-    result_tables.heading(title, "blame", frame.copy)
-    with st.container(key="origin"):
-        st.text(visible(f"The forward pass, explained on {origin}."))
-    charts.show(plots.blame(frame), "blame")
-
-
-def _explanation(place: source.Source, row: Row) -> tuple[pd.DataFrame, str] | None:
-    results = place.results()
-    alike = results.rows[results.matching({name: [row[name]] for name in _SAME_CHOICE})]
-    for key in dict.fromkeys([row["trial_key"], *alike["trial_key"]]):
-        found = place.read("blame", trial_key=key)
-        runs = alike[(alike["trial_key"] == key) & alike["run_id"].isin(found["run_id"])]
-        if len(runs):
-            order = runs.assign(same=runs["machine"] == row["machine"])
-            run = order.sort_values(["same", "created_at"]).iloc[-1]
-            origin = f"{run['machine']}, {when(run['created_at'])}"
-            return found[found["run_id"] == run["run_id"]], origin
-    return None
 
 
 def segments(records: pd.DataFrame) -> None:

@@ -17,6 +17,8 @@ def pick(view: View) -> Row:
     rows, keep = view.results.rows, view.results.matching(view.filters)
     key, run = st.query_params.get("trial"), st.query_params.get("of")
     named = rows[(rows["trial_key"] == key) & ((rows["run_id"] == run) | (run is None))]
+    if run and not key:
+        address.report_unread("of", run, "it needs a trial too.")
     if key and named.empty:
         st.warning("These results do not hold the trial that the link names. Pick another.")
     if named.empty and not keep.any():
@@ -48,20 +50,22 @@ def _controls(rows: pd.DataFrame, chosen: int | None) -> None:
     own = rows[rows["case"] == case]
     own = own[(own.index == chosen) | own.index.isin(own.index[-MOST_OPTIONS:])]
     varied = [name for name in (*CONDITIONS, "seed") if own[name].nunique() > 1]
-    labels = {
-        place: _label(row, varied)
-        for place, row in zip(own.index.tolist(), records(own), strict=True)
-    }
+    # New rows change a row's place and its label, so only its keys identify it.
+    labels = {(row["run_id"], row["trial_key"]): _label(row, varied) for row in records(own)}
+    trial = None if chosen is None else (rows["run_id"][chosen], rows["trial_key"][chosen])
 
-    def go(place: int) -> None:
-        st.query_params.update(trial=rows["trial_key"][place], of=rows["run_id"][place])
+    def go_to_trial() -> None:
+        # The browser sends back the label that it last saw, which may be no option any more.
+        if (picked := st.session_state["picked_trial"]) in labels:
+            st.query_params.update(trial=picked[1], of=picked[0])
 
     def go_to_case() -> None:
-        trials = rows[rows["case"] == st.session_state["picked_case"]]
-        go(_default_trial(newest(trials)))
+        if len(trials := rows[rows["case"] == st.session_state["picked_case"]]):
+            place = _default_trial(newest(trials))
+            st.query_params.update(trial=rows["trial_key"][place], of=rows["run_id"][place])
 
     address.sync_widget("picked_case", case)
-    address.sync_widget("picked_trial", chosen)
+    address.sync_widget("picked_trial", trial, trial and labels[trial])
     left, right = st.columns([2, 3])
     left.selectbox(
         "Case",
@@ -73,9 +77,9 @@ def _controls(rows: pd.DataFrame, chosen: int | None) -> None:
     right.selectbox(
         "Trial",
         list(labels),
-        format_func=labels.__getitem__,
+        format_func=lambda picked: labels.get(picked, ""),
         key="picked_trial",
-        on_change=lambda: go(st.session_state["picked_trial"]),
+        on_change=go_to_trial,
     )
 
 

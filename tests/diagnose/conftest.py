@@ -19,12 +19,12 @@ class InProcess(contextlib.ExitStack):
     def __init__(self, tool, settings, store):
         super().__init__()
         self.run_id, self.store = uuid.uuid4().hex, database.store_path(store)
+        self.settings = settings
         database.prepare(self.store)
 
     def trial(self, case, backend, precision, timed=True):
-        outcome = CaseRunner(FrozenCase.of(loaded(case)), torch.device("cpu")).run(
-            backend, precision, timed=False
-        )
+        frozen = FrozenCase.of(loaded(case), self.settings)
+        outcome = CaseRunner(frozen, torch.device("cpu")).run(backend, precision, timed=False)
         names = {"case": case.name, "backend": backend.name, "precision": precision.name}
         keys = {"run_id": self.run_id, "trial_key": uuid.uuid4().hex}
         return replace(outcome, row=outcome.row | names | keys)
@@ -36,9 +36,8 @@ class InProcess(contextlib.ExitStack):
         database.append(self.store, outcome)
 
     def call(self, function, case, *args, progress=None):
-        return function(
-            FrozenCase.of(loaded(case)), torch.device("cpu"), progress or (lambda *_: None), *args
-        )
+        frozen = FrozenCase.of(loaded(case), self.settings)
+        return function(frozen, torch.device("cpu"), progress or (lambda *_: None), *args)
 
 
 @pytest.fixture

@@ -15,7 +15,17 @@ from toolkit.analysis.ranking import (
     winners_first,
 )
 from toolkit.analysis.score_wording import drop_phrase
-from toolkit.analysis.wording import Row, choice_label, marks, records, tally
+from toolkit.analysis.wording import (
+    Row,
+    choice_label,
+    error_text,
+    interval_text,
+    latency_text,
+    marks,
+    records,
+    speedup_text,
+    tally,
+)
 
 _MOST_RIVALS = 3
 
@@ -52,6 +62,25 @@ class Recommendation:
     @property
     def caveats_text(self) -> str:
         return "; ".join(map(str, self.caveats))
+
+    def sentence(self, budget: float | None = None, metric: str = "error") -> str:
+        """Give the choice, its speed-up and its cost."""
+        kind = "a drop" if metric in DROPS else "an error"
+        within = "" if budget is None else f" within {kind} of {budget:g}"
+        if not (row := self.row):
+            return f"{self.title}: no choice qualifies{within} ({self.caveats_text})."
+        speedup, interval = speedup_text(row), interval_text(row)
+        if is_baseline(row):
+            speed = "which is the baseline"
+        elif speedup:
+            speed = f"at {speedup}{interval and f' ({interval})'} the speed of {baseline_of(row)}"
+        else:
+            speed = f"at {latency_text(row)} ms a call"
+        error = error_text(row["error"])
+        costs = [drop_phrase(row), error and f"error {error}"]
+        cost = " and ".join(filter(None, costs[:1] if metric in DROPS else costs[::-1]))
+        choice = f"{self.title}: the fastest choice{within} is {choice_label(row)}"
+        return f"{choice}, {speed}{cost and f', with {cost}'}."
 
     def __str__(self) -> str:
         choice = choice_label(self.row) if self.row else "none"

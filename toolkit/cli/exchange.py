@@ -1,5 +1,6 @@
 """The `opgauge export` and `opgauge import` commands."""
 
+import functools
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,14 +28,16 @@ def export(
     from toolkit.store.exchange import export_file
     from toolkit.store.frames import find_run
 
-    count = export_file(store, file, find_run(store, run), {".html": _html_bytes})
+    count = export_file(store, file, find_run(store, run), {".html": lambda df: _html(df, store)})
     tell(f"Wrote {counted(count, 'row')} to {store_path(file)}.")
 
 
-def _html_bytes(df: "pd.DataFrame") -> bytes:
+def _html(df: "pd.DataFrame", store: str | None) -> bytes:
+    from toolkit.analysis.diagnosis import Explanations
     from toolkit.plots.report import html_report  # Only this format needs Plotly.
+    from toolkit.store import load
 
-    return html_report(df).encode()
+    return html_report(df, Explanations.read(functools.partial(load, store))).encode()
 
 
 def import_(

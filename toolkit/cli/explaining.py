@@ -4,11 +4,12 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from toolkit.base.errors import UsageError
+from toolkit.base.settings import DEFAULT_SETTINGS, MODES
 from toolkit.cases.named_model import read_named_model
 from toolkit.cli.options import (
     BackendOption,
@@ -44,6 +45,10 @@ def explain(
     timeout: TimeoutOption = 300,
     data: DataOption = None,
     metric: MetricOption = None,
+    mode: Annotated[str, typer.Option(help=f"One of {', '.join(MODES)}.")] = DEFAULT_SETTINGS.mode,
+    steps: Annotated[int, typer.Option(help="SGD steps in train mode.")] = DEFAULT_SETTINGS.steps,
+    lr: Annotated[float, typer.Option(help="Their learning rate.")] = DEFAULT_SETTINGS.lr,
+    threads: Annotated[int, typer.Option(help="CPU threads.")] = DEFAULT_SETTINGS.threads,
 ) -> None:
     """Find the module that causes an error, and the op that overflows."""
     with diagnosing() as progress:
@@ -53,6 +58,10 @@ def explain(
             with_data(target, data, metric),
             precision,
             backend=backend,
+            mode=mode,
+            steps=steps,
+            lr=lr,
+            threads=threads,
             seed=seed,
             device=device,
             store=store,

@@ -11,13 +11,14 @@ from toolkit.backends.registry import BASELINE, find_backend
 from toolkit.base.errors import UsageError
 from toolkit.base.precisions import FP32, Precision
 from toolkit.base.rows import worst_status
+from toolkit.base.settings import DEFAULT_SETTINGS
 from toolkit.cases.case import Case
 from toolkit.cases.files import CaseFile
 from toolkit.cases.frozen import FrozenCase
 from toolkit.diagnose.boundaries import CallHooks
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.module_usage import MASKED, entries, floats
-from toolkit.judge.modes import Forward
+from toolkit.diagnose.output_error import forward_outputs
 from toolkit.judge.prepared import PreparedModel
 from toolkit.model import trees
 from toolkit.model.names import ROOT, named_modules
@@ -105,13 +106,18 @@ def judge_alone(
     input_set = next(input_set for input_set in frozen.input_sets if input_set.label == label)
     prepared = PreparedModel(frozen, FP32, device)
     recorder = _InputRecorder(prepared.model, name, torch.finfo(dtype_of(precision.storage)).min)
-    Forward(prepared).observe(input_set)
+    forward_outputs(prepared, input_set)
     module = named_modules(PreparedModel(frozen, FP32, device).model)[name]
     statuses = ["ok"]
     for args, kwargs in [*recorder.calls.values(), *recorder.repeats][:_MOST_CALLS]:
         report(0, 1, name)
         torch.compiler.reset()
-        alone = replace(FrozenCase.of(Case(module, args, kwargs)), seed=frozen.seed)
+        settings = DEFAULT_SETTINGS
+        if frozen.mode != "forward":  # A module has no loss of its own to train on.
+            settings = replace(settings, mode="backward")
+            for tensor in floats((args, kwargs)):
+                tensor.requires_grad_()
+        alone = replace(FrozenCase.of(Case(module, args, kwargs), settings), seed=frozen.seed)
         runner = CaseRunner(alone, device)
         statuses.append(runner.run(backend, precision, timed=False).row["status"])
         if statuses[-1] in wrong:

@@ -17,10 +17,10 @@ from toolkit.base.rows import Record
 from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.diagnose.boundaries import INPUTS
 from toolkit.diagnose.events import Event, find_events
+from toolkit.diagnose.gradients import find_gradient_event
 from toolkit.diagnose.mixing import Mixer
 from toolkit.diagnose.module_errors import ErrorTracker, ModuleErrors
-from toolkit.diagnose.output_error import ReferenceOutputs
-from toolkit.judge.modes import Forward
+from toolkit.diagnose.output_error import ReferenceOutputs, forward_outputs
 from toolkit.judge.prepared import PreparedModel, Reference
 from toolkit.model.names import lineage
 from toolkit.model.sources import raising_line
@@ -43,7 +43,7 @@ class Blame:
     """The records, worst first. `source` is a `Source`, which the user's process formats."""
     first_event: Event | None
     error: float
-    """The error of the whole model in eager PyTorch."""
+    """The error of the whole model's forward pass in eager PyTorch."""
 
 
 def examine(
@@ -55,7 +55,7 @@ def examine(
     tracker = _track_errors(frozen, input_set, precision, device)
     mixer, expected = _mixer(frozen, input_set, precision, device)
     real = PreparedModel(frozen, precision, device)
-    error = expected.error(Forward(real).observe(input_set).outputs)
+    error = expected.error(forward_outputs(real, input_set))
     kept = {name for scheme in real.schemes if scheme.active for name in scheme.kept}
     units = [unit for unit in mixer.units if not unit <= kept]
     total, causes = len(units) + _OTHER_STEPS, dict.fromkeys(tracker.modules, 0.0)
@@ -77,7 +77,18 @@ def examine(
 
     events = find_events(mixer, input_set, expected, harm, searching) if error > harm else []
     records = ranked(tracker.modules, causes, events, nonfinite=error == math.inf)
+    if frozen.mode != "forward" and error < math.inf:
+        searching()
+        if event := find_gradient_event(frozen, input_set, precision, device):
+            return Blame(_blaming(records, event), event, error)
     return Blame(records, next(iter(events), None), error)
+
+
+def _blaming(records: list[Record], event: Event) -> list[Record]:
+    """Put the event's module first. The forward pass's ranking says nothing about it."""
+    found = {"responsible": True, "event": event.kind, "op": event.op, "source": event.site.source}
+    own = [record | found for record in records if record["module"] == event.site.module]
+    return own + [r | {"responsible": False} for r in records if r["module"] != event.site.module]
 
 
 def _track_errors(
@@ -102,7 +113,7 @@ def _mixer(
 ) -> tuple[Mixer, ReferenceOutputs]:
     """Causes are measured from the all-wide run, so a module that changes nothing gets zero."""
     reference = Reference(frozen, device, for_fp64=precision == FP64)
-    exact = ReferenceOutputs(Forward(reference).observe(input_set).outputs)
+    exact = ReferenceOutputs(forward_outputs(reference, input_set))
     if precision.is_16_bit:
         try:
             mixer = Mixer(frozen, precision, device, isolating=True)

@@ -59,7 +59,7 @@ def find_events(
 ) -> list[Event]:
     """List the events in order, at most one per module. An error above `harm` is harmful."""
     real = PreparedModel(mixer.frozen, mixer.precision, mixer.device)
-    recorder = _NonfiniteRecorder(CallHooks(real.model))
+    recorder = NonfiniteRecorder(CallHooks(real.model))
     args, kwargs = real.arguments(input_set)
     is_nonfinite = _run(real, recorder, args, kwargs, expected) == torch.inf
 
@@ -94,7 +94,7 @@ def _run(
     return expected.error(trees.named_tensors(result, "output"))
 
 
-class _NonfiniteRecorder(TorchDispatchMode):
+class NonfiniteRecorder(TorchDispatchMode):
     """Records each op's dtypes in the real run, and the ops that first produce NaN or Inf."""
 
     def __init__(self, calls: CallHooks) -> None:
@@ -103,13 +103,16 @@ class _NonfiniteRecorder(TorchDispatchMode):
         self.dtypes: dict[Site, list[torch.dtype]] = {}
         self.origins: list[Event] = []
 
+    def site(self, op: Any) -> Site:
+        return Site(self._calls.current, op_name(op), calling_line())
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.is_view or "empty" in op_name(op):
             return op(*args, **(kwargs or {}))
         operands = floats((args, kwargs))
         before = [t.clone() if i < written_arguments(op) else t for i, t in enumerate(operands)]
         result = op(*args, **(kwargs or {}))
-        site, results = Site(self._calls.current, op_name(op), calling_line()), floats(result)
+        site, results = self.site(op), floats(result)
         self.dtypes[site] = [tensor.dtype for tensor in results]
         self.dtypes[site._replace(on_entry=True)] = [tensor.dtype for tensor in operands]
         if results and before and not _finite(results[0]):

@@ -11,7 +11,7 @@ from toolkit.backends.contract import Backend
 from toolkit.backends.registry import BASELINE, find_backend
 from toolkit.base.precisions import find_precision
 from toolkit.base.rows import FAILURES, STATUSES, Outcome, Record
-from toolkit.base.settings import Settings
+from toolkit.base.settings import DEFAULT_SETTINGS, Settings
 from toolkit.cases.targets import Target
 from toolkit.diagnose.bisection import Bisection, bisect
 from toolkit.diagnose.blame import Blame, examine
@@ -32,6 +32,11 @@ from toolkit.store import database
 
 _WRONG = (*FAILURES, "unsupported")
 _MOST_NAMED = 3
+_FAR_WORSE = 10
+_UNPLACED = (
+    "The forward pass has an error of only {}, so the rest arises in the gradients or the updates, "
+    "and no module is blamed for it. The table `outputs` has the error of each."
+)
 _VERBS = {"overflow": "overflow", "underflow": "underflow", "nan": "give a NaN"}
 
 
@@ -40,6 +45,10 @@ def explain(
     precision: str = "fp16",
     *,
     backend: str | Backend = BASELINE,
+    mode: str = DEFAULT_SETTINGS.mode,
+    steps: int = DEFAULT_SETTINGS.steps,
+    lr: float = DEFAULT_SETTINGS.lr,
+    threads: int = DEFAULT_SETTINGS.threads,
     seed: int = 0,
     device: str | torch.device | None = None,
     store: database.StorePath = None,
@@ -58,6 +67,9 @@ def explain(
     for a case that is named rather than passed in, as in `sweep`. In int8 and fp8 the rows are
     the modules that have a linear layer or a convolution, quantised as `backend` does it.
 
+    `mode`, `steps`, `lr` and `threads` are as in `sweep`. If only a gradient has a NaN or Inf, the
+    module in whose backward pass it starts comes first.
+
     Raises:
         UsageError: for a wrong call, or a model that is random or cannot run in the precision.
         WorkerFailed: if the model crashes as it loads or runs eagerly, or outlasts `timeout`.
@@ -65,7 +77,10 @@ def explain(
     require_outside_worker("explain")
     chosen, compiler = find_precision(precision), usable_backend(backend, device)
     source = single_case(case, "explain", seed)
-    session = Session("explain", Settings(device=device, timeout=timeout), store)
+    settings = Settings(
+        mode=mode, steps=steps, lr=lr, threads=threads, device=device, timeout=timeout
+    )
+    session = Session("explain", settings, store)
     with session, staged_progress(progress) as stage:
         require_own_modules(session.describe(source), "explain")
         stage.at(0, f"judging {source.name} on {compiler.name} in {chosen.name}")
@@ -86,6 +101,9 @@ def explain(
             )
             records = [record | {"source": str(record["source"])} for record in blame.records]
             sentences = _describe_blame(blame, records, chosen.name)
+            if mode != "forward" and _arises_after_the_forward_pass(row, blame):
+                records = [record | {"responsible": False} for record in records]
+                sentences = [_UNPLACED.format(error_text(blame.error))]
             if suspected:
                 baseline = find_backend(BASELINE)
                 eager = session.trial(source, baseline, chosen, timed=False).row["status"]
@@ -106,6 +124,13 @@ def explain(
     summary = "\n".join([_describe_row(row, compiler.name), *sentences])
     frame.attrs = {"summary": summary, "status": row["status"], "run_id": session.run_id}
     return frame
+
+
+def _arises_after_the_forward_pass(row: Record, blame: Blame) -> bool:
+    """Whether the forward pass is too accurate to explain the row's error, and no op does either."""
+    if blame.first_event or blame.error == math.inf:
+        return False
+    return row["status"] == "nonfinite" or (row.get("error") or 0) > _FAR_WORSE * blame.error
 
 
 def _worst_input_set(outcome: Outcome) -> str:

@@ -2,10 +2,24 @@
 
 import math
 
+import torch
 from torch import Tensor
 
+from toolkit.cases.frozen import InputSet
 from toolkit.judge.distance import Expected, ratio
+from toolkit.judge.modes import Forward
+from toolkit.judge.prepared import PreparedModel
 from toolkit.judge.shadow import widened
+
+
+class _WithoutGradients(Forward):
+    def _grad_mode(self) -> torch.set_grad_enabled:
+        return torch.set_grad_enabled(False)
+
+
+def forward_outputs(prepared: PreparedModel, input_set: InputSet) -> dict[str, Tensor]:
+    """Run the forward pass alone, whatever the case's mode."""
+    return _WithoutGradients(prepared).observe(input_set).outputs
 
 
 class ReferenceOutputs:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from toolkit.analysis.wording import Row, backend_label, json_value
 from toolkit.base.errors import UsageError
+from toolkit.base.settings import DEFAULTS
 from toolkit.cases.named_model import read_named_model
 from toolkit.cases.source_text import read_source, text_digest
 from toolkit.cli.explaining import blame_table
@@ -19,12 +20,12 @@ from toolkit.runner.progress import Progress
 
 # A case of the `models` suite. Without a dot, it cannot be a case file.
 _REAL_MODEL = re.compile(r"models/[\w-]+", re.ASCII)
-_FLAGS = {"precision": "-p", "backend": "-b"} | {n: f"--{n}" for n in ("store", "device", "seed")}
+_SHORT_FLAGS = {"precision": "-p", "backend": "-b"}
 
 
 class Explanation(Job):
     def __init__(self, row: Row, store: Path) -> None:
-        self.trial_key = row["trial_key"]
+        self.run_id, self.trial_key = row["run_id"], row["trial_key"]
         super().__init__(f"{__name__}:run", row["target"], _options(row, store))
 
 
@@ -32,7 +33,8 @@ EXPLANATIONS: Slot[Explanation] = Slot("explanation")
 
 
 def command(row: Row, store: Path) -> str:
-    flags = ((_FLAGS[name], str(value)) for name, value in _options(row, store).items())
+    options = _options(row, store).items()
+    flags = ((_SHORT_FLAGS.get(name, f"--{name}"), str(value)) for name, value in options)
     return shlex.join(["opgauge", "explain", row["target"], *itertools.chain(*flags)])
 
 
@@ -94,6 +96,10 @@ def _options(row: Row, store: Path) -> dict[str, Any]:
     options = {"precision": row["precision"], "backend": backend_label(row), "store": str(store)}
     if row["device"] == "cpu":  # A GPU may be another machine's, so it is left to the default.
         options["device"] = "cpu"
-    if pd.notna(seed := row["seed"]) and seed:
-        options["seed"] = int(seed)
+    # With other settings it would explain another trial, which may be sound.
+    training = json_value(row["params"], dict) if row["mode"] == "train" else {}
+    settings = {name: row[name] for name in ("seed", "mode", "threads")}
+    for name, value in (settings | {name: training.get(name) for name in ("steps", "lr")}).items():
+        if pd.notna(value) is True and value not in ("", DEFAULTS[name]):
+            options[name] = value
     return options

@@ -44,7 +44,9 @@ def blame(records: pd.DataFrame) -> go.Figure:
     if len(rows) > _MOST_MODULES:
         notes.append(f"The worst {_MOST_MODULES} of {counted(len(rows), 'module')}.")
     rows = rows[:_MOST_MODULES]
-    notes += [_event(row) for row in rows if row.get("event")][:1]
+    events = [plain(_event(row), 100, lines=3) for row in rows if row.get("event")]
+    heading = [f"<b>{plain(title, 100, lines=1)}</b>"] * bool(title) + events[:1]
+    above = "<br>".join(heading)
     scale = error_scale((_value(row, name) for row in rows for name in _MEASURES), "NaN or Inf")
     names, left = panels.listed([row["module"] + _tag(row) for row in rows])
     blamed = [index for index, row in enumerate(rows) if row["responsible"] is True]
@@ -53,14 +55,15 @@ def blame(records: pd.DataFrame) -> go.Figure:
         "xaxis": panels.FRAME | scale.axis() | {"title": panels.axis_name("relative L2 error")},
         "yaxis": panels.FRAME | names,
         "shapes": [panels.band(index - 0.5, index + 0.5, shade, "y") for index in blamed],
-        "annotations": [panels.text_at(f"<b>{plain(title, 100, lines=1)}</b>", 0, 1, "bottom")],
+        "annotations": [panels.text_at(above, 0, 1, "bottom")],
     }
     traces = [_markers(rows, name, scale) for name in reversed(_MEASURES)]
     if blamed:
         marker = {"symbol": "square", "size": 12, "color": encoding.tint(FAILED, 0.3)}
         traces.append(encoding.key("responsible", marker=marker))
     height = _LINE_PX * max(3, len(rows))
-    return panels.framed(traces, layout, height, 24 if title else 6, " ".join(notes), left)
+    top = 8 + 16 * (above.count("<br>") + bool(above))
+    return panels.framed(traces, layout, height, top, " ".join(notes), left)
 
 
 def _value(row: Row, name: str) -> float:

@@ -25,8 +25,9 @@ _BACKEND_COLOURS = {
     "tensorrt": "#CC79A7",
     "fused": "#56B4E9",
     "openvino": "#785EF0",  # From IBM's palette, which has the same aim.
+    "inductor:freezing=true": "#DC267F",  # So is this. It is the one variant that most sweeps have.
 }
-_SPARE = ("#AA4499", "#999933", "#DC267F", "#44AA99", "#CC6677", "#A6761D")
+_SPARE = ("#AA4499", "#999933", "#8C6D62", "#6699CC", "#CC6677", "#A6761D")
 FAILED = "#D55E00"
 NEUTRAL = "#7F8691"  # Legible on white and on black.
 GOOD, DOUBTFUL, SLOWER = "#2B8FCB", "#F0E442", "#E69F00"
@@ -102,7 +103,12 @@ def markers(rows: list[Row], colour: str) -> Trace:
         "opacity": 0.9,
         "line": {"color": [colour if r["status"] == "ok" else FAILED for r in rows], "width": 1.5},
     }
-    return {"mode": "markers", "marker": marker, "legendgroup": rows[0]["label"]}
+    return {"mode": "markers", "marker": marker, "legendgroup": rows[0]["label"]} | hideable(rows)
+
+
+def hideable(rows: list[Row]) -> Trace:
+    """Return what `LEGEND_SCRIPT` needs to hide the marks of one precision."""
+    return {"meta": {"precisions": [row["precision"] for row in rows]}}
 
 
 def hovers(rows: list[Row], *more: Callable[[Row], str]) -> Trace:
@@ -161,6 +167,7 @@ def legend(rows: list[Row]) -> list[Trace]:
         ),
         *(
             key(name, marker={"symbol": symbol(name), "color": NEUTRAL, "size": size(name)})
+            | {"meta": {"precision": name}}
             for name in precisions
         ),
     ]

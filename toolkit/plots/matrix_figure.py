@@ -17,7 +17,7 @@ from toolkit.plots.points import by, described, last_cases, note
 VALUES = {"status": "status", "speedup": "speed-up", "excess": "excess", "score_drop": "score drop"}
 MOST_CASES = 100
 # More columns than this leave no room for a cell's text, so further backends go underneath.
-_FEWEST_COLUMNS, _MOST_COLUMNS = 8, 16
+_FEWEST_COLUMNS, MOST_COLUMNS = 8, 16
 _ROW_PX, _HEADER_PX = 24, 58
 _SHORT = {"inaccurate": "wrong", "nonfinite": "NaN/Inf", "ill_conditioned": "ill-cond."}
 _SHORT |= {"unsupported": "unsupp.", "unavailable": "unavail."}
@@ -40,13 +40,17 @@ def matrix(df: pd.DataFrame, value: str = "status") -> go.Figure:
     A trial that is not `ok` shows its status whatever the value: a wrong answer has no speed-up
     worth reading. An asterisk marks an emulated, weakly checked or inconclusive one.
     """
+    return matrix_in_blocks(df, value, MOST_COLUMNS)
+
+
+def matrix_in_blocks(df: pd.DataFrame, value: str, most_columns: int) -> go.Figure:
     if value not in VALUES:
         raise unknown("value", value, VALUES)
     shown, reasons = last_cases(described(df, ["status", value]), MOST_CASES)
     rows = records(shown.sort_values("group", kind="stable"))
     if not rows:
         return empty("")
-    blocks = [block for own in by(rows, "mode").values() for block in _blocks(own)]
+    blocks = [block for own in by(rows, "mode").values() for block in _blocks(own, most_columns)]
     widest = max(_FEWEST_COLUMNS, *(len(_choices(block)) for block in blocks))
     height = sum(_ROW_PX * len(by(block, "title")) + _HEADER_PX for block in blocks) - _HEADER_PX
     layout: dict[str, Any] = {"annotations": []}
@@ -67,17 +71,17 @@ def matrix(df: pd.DataFrame, value: str = "status") -> go.Figure:
     return framed(traces, layout, height, _HEADER_PX - 12, " ".join(filter(None, notes)), left)
 
 
-def _blocks(rows: list[Row]) -> list[list[Row]]:
-    """Split the rows between backends into blocks that are not too wide."""
-    labels: list[list[str]] = [[]]
-    columns = 0
-    for label, own in sorted(by(rows, "label").items()):
-        columns += len(_choices(own))
-        if labels[-1] and columns > _MOST_COLUMNS:
-            labels.append([])
-            columns = len(_choices(own))
-        labels[-1].append(label)
-    return [[row for row in rows if row["label"] in block] for block in labels]
+def _blocks(rows: list[Row], most_columns: int) -> list[list[Row]]:
+    """Split the rows into blocks that are not too wide, between backends where that is enough."""
+    blocks: list[list[Choice]] = [[]]
+    for _, own in sorted(by(rows, "label").items()):
+        choices = _choices(own)
+        for start in range(0, len(choices), most_columns):
+            part = choices[start : start + most_columns]
+            if len(blocks[-1]) + len(part) > most_columns:
+                blocks.append([])
+            blocks[-1] += part
+    return [[row for row in rows if (row["label"], row["precision"]) in own] for own in blocks]
 
 
 def _choices(rows: list[Row]) -> list[Choice]:

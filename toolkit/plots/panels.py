@@ -92,7 +92,11 @@ def grid(
         else:
             layout[f"yaxis{n}"]["title"] = axis_name(panel.y_name)
         layout[f"xaxis{n}"]["title"] = axis_name(panel.x_name)
-        layout["annotations"].append(text_at(headings[index], left, top, "bottom", yshift=2))
+        above = text_at(headings[index], left, top, "bottom", yshift=2)
+        is_cut = plain(panel.title) not in headings[index].replace("<br>", " ")
+        layout["annotations"].append(
+            above | ({"hovertext": plain(panel.title, 50)} if is_cut else {})
+        )
         layout["annotations"] += [_moved(label, n) for label in panel.labels]
         layout["shapes"] += [_moved(s, n) for s in [*map(rule, panel.rules), *panel.shapes]]
         traces += [trace | {"xaxis": x, "yaxis": y, "showlegend": False} for trace in panel.traces]
@@ -117,6 +121,8 @@ def _framed(
     # A legend that wraps takes its second line from the charts.
     above = top + _LEGEND * any(trace.get("showlegend", True) for trace in traces)
     legend = {"orientation": "h", "x": 0, "y": 1 + top / height, "yanchor": "bottom"}
+    # A double click on a precision would hide every backend, and so every mark.
+    legend["itemdoubleclick"] = False
     return {
         "data": [{"type": "scatter", **trace} for trace in traces],
         "layout": {

@@ -7,12 +7,14 @@ import pandas as pd
 
 import toolkit
 from toolkit.analysis import score_wording, wording
+from toolkit.analysis.diagnosis import SAME_TRIAL, Explanations
 from toolkit.analysis.groups import PLACE, TITLE, complete, current, titles
 from toolkit.analysis.parameters import swept
 from toolkit.analysis.payback import break_even
 from toolkit.analysis.recommendations import recommend
 from toolkit.analysis.wording import Row, counted, records
 from toolkit.base.rows import FAILURES, STATUSES
+from toolkit.plots import blame as blame_chart
 from toolkit.plots import matrix, payback, roofline, scaling, tradeoff
 from toolkit.plots.points import by
 from toolkit.plots.report_markup import chart, document, element, folded, preformatted, table, text
@@ -21,7 +23,7 @@ BUDGETS = (1e-2, 1e-3, 1e-5)
 DROP_BUDGETS = (0.01, 0.001, 0.0)
 # A browser takes seconds to lay out more rows than this.
 MOST_ROWS = 5000
-_MOST_PARAMETERS, _MOST_TRACEBACKS = 4, 100
+_MOST_PARAMETERS, _MOST_TRACEBACKS, _MOST_DIAGNOSES = 4, 100, 50
 _METHOD = (
     "Error is the relative L2 distance from the same case in float64. A speed-up is against the "
     "baseline, timed in turns with it, and comes with its 95% interval. That is eager fp32, a "
@@ -31,10 +33,12 @@ _METHOD = (
 _DROP = "The drop is the baseline's score minus the trial's, with its paired 95% interval."
 
 
-def html_report(df: pd.DataFrame) -> str:
+def html_report(df: pd.DataFrame, explanations: Explanations | None = None) -> str:
     """Return a page that needs no network, with a section for each machine, device and threads.
 
-    Path("report.html").write_text(html_report(load("runs.db")), encoding="utf-8")
+        Path("report.html").write_text(html_report(load("runs.db")), encoding="utf-8")
+
+    It also shows those of the `explanations` that are of these trials' results.
     """
     everything = complete(df, ["status"])
     rows = current(everything)
@@ -53,7 +57,11 @@ def html_report(df: pd.DataFrame) -> str:
         parts.append(element("ul", *links))
     for number, own in enumerate(places):
         named = own.assign(**{TITLE: own["group"].map(titles(own))})
-        parts.append(element("section", *_section(named), id=f"place-{number}"))
+        parts.append(
+            element(
+                "section", *_section(named, _diagnoses(named, explanations)), id=f"place-{number}"
+            )
+        )
     # No section has more than one thread count.
     if "threads" in swept(rows[rows["speedup"] > 0]):
         parts += [text("h2", "Scaling with threads"), chart(scaling(rows, "threads"))]
@@ -62,7 +70,7 @@ def html_report(df: pd.DataFrame) -> str:
     return document([*parts, text("p", f"Written by opgauge {toolkit.__version__}.", "note")])
 
 
-def _section(rows: pd.DataFrame) -> Iterator[str]:
+def _section(rows: pd.DataFrame, diagnoses: Iterator[str]) -> Iterator[str]:
     yield text("h2", _place(rows))
     yield text("p", _provenance(rows), "note")
     yield text("h3", "Fastest choice")
@@ -78,10 +86,33 @@ def _section(rows: pd.DataFrame) -> Iterator[str]:
     if len(others := rows[~failed & ~passed]):
         summary = f"Other trials that are not ok: {wording.tally(others['status'])}"
         yield folded(summary, *_problems(others))
+    yield from diagnoses
     yield from _figures(rows)
     listed = records(rows.sort_values("group", kind="stable")[-MOST_ROWS:])
     trials = [_trial(row, scores=not scored.empty) for row in listed]
     yield folded("Every trial", *_listing(trials, len(rows)))
+
+
+def _diagnoses(rows: pd.DataFrame, explanations: Explanations | None) -> Iterator[str]:
+    if explanations is None:
+        return
+    candidates = records(rows.merge(explanations.trials[list(SAME_TRIAL)].drop_duplicates()))
+    found = [(row, own) for row in candidates if (own := explanations.of(row))]
+    if found:
+        yield text("h3", "Diagnosis")
+    elif rows["status"].isin(FAILURES).any():
+        yield text("p", "No failure is explained yet: opgauge explain finds its module.", "note")
+    for row, diagnosis in found[-_MOST_DIAGNOSES:]:
+        yield text("h4", f"{row[TITLE]}, {wording.choice_label(row)}: {row['status']}")
+        yield text("p", diagnosis.headline, "headline")
+        if diagnosis.source:
+            yield preformatted(diagnosis.source)
+        yield text("p", diagnosis.origin, "note")
+        if wording.is_quantised(row):
+            yield folded("Its layers by cost", table(diagnosis.layers()))
+        yield chart(blame_chart(diagnosis.modules))
+    if len(found) > _MOST_DIAGNOSES:
+        yield text("p", f"These are the last {_MOST_DIAGNOSES} of {len(found)}.", "note")
 
 
 def _scored_cases(rows: pd.DataFrame) -> pd.DataFrame:

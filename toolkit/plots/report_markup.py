@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from toolkit.base.texts import visible, visible_lines
+from toolkit.plots.legend_script import LEGEND_SCRIPT
 
 _NUMBERS: tuple[str, ...] = ("speed-up", "95% interval", "latency (ms)", "error", "error budget")
 _NUMBERS += ("drop budget", "score", "drop", "drop's interval")
@@ -30,10 +31,14 @@ td:empty:first-child {border: none}
 .number {text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums}
 .unbroken {white-space: nowrap; max-width: none}
 pre {overflow-x: auto; font-size: 12px}
+.headline {font-size: 17px; font-weight: 600}
+h4 {margin: 1.2em 0 0.2em}
 details {margin: 1.2em 0}
 summary {cursor: pointer; font-weight: 600}
 """
-_DRAW = """
+_DRAW = (
+    LEGEND_SCRIPT
+    + """
 const dark = matchMedia("(prefers-color-scheme: dark)").matches;
 const config = {
   displaylogo: false, responsive: true, showSendToCloud: false,
@@ -43,9 +48,10 @@ for (const chart of document.querySelectorAll(".chart")) {
   const {data, layout} = JSON.parse(chart.previousElementSibling.textContent);
   layout.paper_bgcolor = layout.plot_bgcolor = "rgba(0,0,0,0)";
   if (dark) layout.font = {...layout.font, color: "#e6e8eb"};
-  Plotly.newPlot(chart, data, layout, config);
+  Plotly.newPlot(chart, data, layout, config).then(followLegend);
 }
 """
+)
 
 
 def document(parts: Iterable[str]) -> str:

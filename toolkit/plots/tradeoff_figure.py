@@ -143,14 +143,17 @@ def _corner(text: str, y: int, anchor: str) -> Trace:
 
 def _arrow(row: Row, axis: _Axis) -> Trace:
     x, y = math.log10(row["speedup"]), axis.scale.along(axis.place(row))
-    is_low = 2 * y < sum(axis.scale.axis()["range"])
-    place = {"x": x, "y": y, "xref": "x", "yref": "y", "ax": -12, "ay": -34 if is_low else 34}
+    low, high = axis.scale.axis()["range"]
+    is_low = y < low + (high - low) / 4
+    # Choices that it beat mostly lie above it, so the label goes below wherever there is room.
+    place = {"x": x, "y": y, "xref": "x", "yref": "y", "ax": -30, "ay": -34 if is_low else 34}
     style = {"arrowcolor": NEUTRAL, "arrowwidth": 1.2, "arrowhead": 2, "standoff": 9}
     return {"text": "<b>fastest</b>", "font": {"size": 11}, **place, **style}
 
 
 def _places(rows: list[Row], axis: _Axis) -> Trace:
-    return {"x": [r["speedup"] for r in rows], "y": [axis.place(r) for r in rows]}
+    places = {"x": [r["speedup"] for r in rows], "y": [axis.place(r) for r in rows]}
+    return places | encoding.hideable(rows)
 
 
 def _marks(rows: list[Row], axis: _Axis, name: str, style: Trace) -> Trace:

@@ -57,8 +57,8 @@ def outputs(df: pd.DataFrame) -> go.Figure:
     rows = [{**row, "line": n} for n, row in enumerate(records(kept.head(_MOST_TENSORS)))]
     several = df["shape"].nunique() > 1
     names = [f"{row['tensor']} at {row['shape']}" if several else row["tensor"] for row in rows]
-    scale = error_scale(row[name] for row in rows for name in ("error", "floor"))
     floors = [row for row in rows if math.isfinite(row["floor"])]
+    scale = error_scale([*map(_error, rows), *(row["floor"] for row in floors)], "NaN or Inf")
     traces: list[Trace] = [
         {"x": [scale.place(r["floor"]) for r in floors], "y": [r["line"] for r in floors]}
         | {"mode": "markers", "marker": _FLOOR, "name": "floor: the typical error of rounding"}
@@ -67,9 +67,7 @@ def outputs(df: pd.DataFrame) -> go.Figure:
     for status, own in by(rows, "status").items():
         finite = [math.isfinite(row["error"]) for row in own]
         symbols = ["circle" if status == "ok" else "x" if f else "triangle-right" for f in finite]
-        x = [
-            scale.place(row["error"]) if math.isfinite(row["error"]) else scale.high for row in own
-        ]
+        x = [scale.place(_error(row)) for row in own]
         marker = {"color": status_colour(status), "size": 10, "symbol": symbols}
         traces.append(
             {"x": x, "y": [row["line"] for row in own], "mode": "markers", "marker": marker}
@@ -81,6 +79,10 @@ def outputs(df: pd.DataFrame) -> go.Figure:
     note = f"The worst {len(rows)} of {len(df)} tensors." if len(rows) < len(df) else ""
     layout = {"xaxis": FRAME | x_axis, "yaxis": FRAME | y_axis}
     return framed(traces, layout, _ROW_PX * max(2, len(rows)), 6, note, left)
+
+
+def _error(row: Row) -> float:
+    return float(row["error"]) if math.isfinite(row["error"]) else math.inf
 
 
 def _hover(row: Row) -> str:
