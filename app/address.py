@@ -24,7 +24,7 @@ FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
 FILTERS_WHERE_VARIED = ("distribution", "threads")
 SHOWN_PAGE, NOTICES = "shown_page", "notices"
 ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
-_SHARED = ("source", *ALL_FILTERS, "budget", "metric")
+SHARED = ("source", *ALL_FILTERS, "budget", "metric")
 _OF_ONE_PAGE = ("page", "cases", "table", "value", "view", "x", "trial", "of", "old", "new")
 _MOST_NAMED = 6
 
@@ -36,7 +36,7 @@ def script(path: str) -> Path:
 def shared() -> dict[str, list[str]]:
     """Return the parameters that follow the user from page to page."""
     given = set(st.query_params)
-    return {name: st.query_params.get_all(name) for name in _SHARED if name in given}
+    return {name: st.query_params.get_all(name) for name in SHARED if name in given}
 
 
 def link(path: str, label: str, **parameters: str) -> None:
@@ -46,10 +46,8 @@ def link(path: str, label: str, **parameters: str) -> None:
     st.page_link(script(path), label=label, icon=icon, query_params=kept | parameters)
 
 
-def trial_url(run_id: str = "", trial_key: str = "") -> str:
-    """Without a trial, return the start that the URLs of all trials share."""
-    trial = {"trial": [trial_key], "of": [run_id]} if trial_key else {}
-    return "trial?" + urlencode(shared() | trial, doseq=True)
+def trial_url(run_id: str, trial_key: str) -> str:
+    return "trial?" + urlencode(shared() | {"trial": [trial_key], "of": [run_id]}, doseq=True)
 
 
 def report_unread(name: str, value: str, remedy: str) -> None:
@@ -60,8 +58,8 @@ def report_unread(name: str, value: str, remedy: str) -> None:
 
 def report_unknown_names() -> None:
     for name in st.query_params:
-        if name not in (*_SHARED, *_OF_ONE_PAGE):
-            close = difflib.get_close_matches(name.lower(), (*_SHARED, *_OF_ONE_PAGE), 1)
+        if name not in (*SHARED, *_OF_ONE_PAGE):
+            close = difflib.get_close_matches(name.lower(), (*SHARED, *_OF_ONE_PAGE), 1)
             advice = f"did you mean {close[0]}?" if close else "no page takes that name."
             report_unread(name, st.query_params[name], advice)
         elif name not in ALL_FILTERS:

@@ -2,6 +2,8 @@
 
 const WIDE_PX = 640;
 const STEP_PX = 20; // The server draws again at each step.
+// Streamlit may load this file more than once.
+const page = window.opgauge ??= {followed: new Set()};
 
 // Streamlit follows the address bar on `popstate`, so a move adds one entry to the history.
 function go(url) {
@@ -10,13 +12,11 @@ function go(url) {
   document.querySelector(".stMain").scrollTo(0, 0);
 }
 
-function openTrial(chart, points) {
-  const trial = points.find(point => point.customdata?.length === 2)?.customdata;
-  if (!trial) return;
-  const url = new URL(chart.layout.meta.trial_url, location.href);
-  url.searchParams.set("trial", trial[1]);
-  url.searchParams.set("of", trial[0]);
-  go(url);
+function openTrial(points) {
+  const [run, key] = points.find(point => point.customdata?.length === 2)?.customdata ?? [];
+  if (!key) return;
+  const kept = [...new URLSearchParams(location.search)].filter(([name]) => page.shared.includes(name));
+  go(`trial?${new URLSearchParams([...kept, ["trial", key], ["of", run]])}`);
 }
 
 // Streamlit gives no notice of a new chart, but a press always comes before its click.
@@ -24,7 +24,7 @@ function adopt(event) {
   const chart = event.target.closest?.(".js-plotly-plot");
   if (!chart?.on || chart.adoptedWith === chart.on) return;
   chart.adoptedWith = chart.on;
-  chart.on("plotly_click", ({points}) => openTrial(chart, points));
+  chart.on("plotly_click", ({points}) => openTrial(points));
   followLegend(chart);
 }
 
@@ -45,7 +45,7 @@ function watchWidth(known, report) {
 }
 
 export default function ({data, key, setStateValue}) {
-  const page = window.opgauge ??= {followed: new Set()};
+  page.shared ??= data.shared;
   if (!page.listens) {
     page.listens = true;
     document.addEventListener("pointerdown", adopt, true);

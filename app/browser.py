@@ -4,6 +4,7 @@ import html
 import uuid
 from pathlib import Path
 
+import address
 import streamlit as st
 
 from toolkit.plots.legend_script import LEGEND_SCRIPT
@@ -14,7 +15,7 @@ _NARROWEST_PX = 240
 
 def connect() -> None:
     with st.container(key="browser"):
-        _mount("screen", {"narrow": narrow_width()})
+        _mount("screen", {"narrow": narrow_width(), "shared": address.SHARED})
 
 
 def narrow_width() -> int | None:

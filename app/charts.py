@@ -1,6 +1,5 @@
 """Shows Plotly figures on a page."""
 
-import address
 import browser
 import plotly.graph_objects as go
 import streamlit as st
@@ -33,6 +32,5 @@ def show(figure: go.Figure, key: str) -> None:
     figure.layout.datarevision = 1
     # On a phone, a drag must scroll the page.
     figure.layout.dragmode = False if width else "pan"
-    figure.layout.meta = {"trial_url": address.trial_url()}
     config = _CONFIG | ({"displayModeBar": False} if width else {})
     st.plotly_chart(figure, key=f"chart_{key}", height=figure.layout.height, config=config)

@@ -115,7 +115,7 @@ def table(
         for name in frame.columns
         if name not in _FORMATS
     }
-    place = st.container()
+    place = st.container(key=f"table_{key}")
     widest = min(_WIDEST_PX, (browser.narrow_width() or math.inf) * 2 / 3)
     is_cut = any(width > widest for width in widths.values())
     if is_cut and st.toggle("Show long texts in full", key=f"in_full_{key}"):
@@ -147,7 +147,6 @@ def table(
         row_height=_ROW_PX,
         # A half row at the bottom shows that the table scrolls.
         height=_HEADER_PX + round(_ROW_PX * min(len(frame), most_rows)),
-        key=f"table_{key}",
     )
 
 

@@ -272,7 +272,7 @@ def test_on_a_phone_no_text_of_a_chart_is_cut_off_or_covered(page, address, path
     until(lambda: chart.evaluate("chart => chart.layout?.dragmode === false"))
     settle(page)
     texts = chart.locator(
-        ".legendtext, .annotation-text, .textpoint, [class$=tick], [class$=title]"
+        ".legendtext, .annotation-text, .textpoint, [class$=tick], text[class$=title]"
     )
     boxes = texts.evaluate_all(
         "all => all.map(e => ({text: e.textContent, ...e.getBoundingClientRect().toJSON()}))"

@@ -145,7 +145,7 @@ def test_a_stale_url_says_what_is_missing_and_can_be_cleared(store):
 def test_a_failure_on_another_page_is_listed_beside_the_chart(store):
     crash = refused("mine", status="crash", case="last")
     write_store(store, *(row(case=f"c{n}") for n in range(4)), crash)
-    page = opened()
+    page = opened(cases="4")
     assert len(plotted(page)) == 4
     assert "crash" in html(page) and "mine fp32" in html(page)
 
@@ -306,11 +306,8 @@ def test_later_pages_and_the_other_tables_hold_the_remaining_rows(store):
     )
     page = opened(page="99")
     assert plotted(page) == [5]
-    for tab, statuses in {
-        "Not ok": ["unsupported"],
-        "All trials": ["ok"] * 5 + ["unsupported"],
-    }.items():
-        page.session_state["tables"] = tab
+    for tab, statuses in {"not-run": ["unsupported"], "all": ["ok"] * 5 + ["unsupported"]}.items():
+        page.query_params["table"] = tab
         assert sorted(page.run().dataframe[0].value["status"]) == statuses
 
 
@@ -327,7 +324,7 @@ def test_the_chart_that_skips_plotly_s_checks_equals_the_checked_one(store):
 def test_a_later_scan_leaves_the_swept_cases_on_the_first_page(store):
     scanned = (row(case=f"s{n}", speedup=None, minute=5, tool="scan") for n in range(4))
     write_store(store, *ROWS, *scanned)
-    assert plotted(opened()) == [1, 1, 3]
+    assert plotted(opened(cases="4")) == [1, 1, 3]
 
 
 def test_recorded_parquet_opens_with_the_details_of_its_trials(store, monkeypatch):
@@ -349,7 +346,8 @@ SCORED = (
 
 def test_the_first_screen_opens_on_the_scored_cases_and_their_drops(store):
     write_store(store, *SCORED, row(case="newer", minute=1))
-    page = opened()
+    assert fastest(opened()) == {"unet": "onnxruntime bf16"}
+    page = opened(metric="score_drop", budget="none")
     assert fastest(page) == {"unet": "openvino int8"}
     assert [t["y"] for t in traces(page) if t.get("name") == "openvino" and "hovertext" in t] == [
         [0.02]

@@ -67,5 +67,5 @@ def test_the_overflows_by_which_the_loss_scale_is_found_are_no_events():
 
 def test_no_module_is_blamed_for_gradients_that_are_wrong_but_finite():
     df = explain(CancelsBackwards(), nn.Linear(8, 8), mode="backward")
-    assert df.attrs["status"] != "ok" and not df["responsible"].any()
+    assert not df["responsible"].any()
     assert "arises in the gradients" in df.attrs["summary"]

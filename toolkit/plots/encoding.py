@@ -108,7 +108,7 @@ def markers(rows: list[Row], colour: str) -> Trace:
 
 def hideable(rows: list[Row]) -> Trace:
     """Return what `LEGEND_SCRIPT` needs to hide the marks of one precision."""
-    return {"meta": {"precisions": [row["precision"] for row in rows]}}
+    return {"meta": {"precisions": [plain(row["precision"]) for row in rows]}}
 
 
 def hovers(rows: list[Row], *more: Callable[[Row], str]) -> Trace:
@@ -167,7 +167,7 @@ def legend(rows: list[Row]) -> list[Trace]:
         ),
         *(
             key(name, marker={"symbol": symbol(name), "color": NEUTRAL, "size": size(name)})
-            | {"meta": {"precision": name}}
+            | {"meta": {"precision": plain(name)}}
             for name in precisions
         ),
     ]

@@ -32,6 +32,7 @@ td:empty:first-child {border: none}
 .unbroken {white-space: nowrap; max-width: none}
 pre {overflow-x: auto; font-size: 12px}
 .headline {font-size: 17px; font-weight: 600}
+.modebar-container {top: auto !important; bottom: 28px}
 h4 {margin: 1.2em 0 0.2em}
 details {margin: 1.2em 0}
 summary {cursor: pointer; font-weight: 600}
