@@ -39,6 +39,10 @@ def shared() -> dict[str, list[str]]:
     return {name: st.query_params.get_all(name) for name in SHARED if name in given}
 
 
+def values(name: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, st.query_params.get_all(name))))
+
+
 def link(path: str, label: str, **parameters: str) -> None:
     icon = f":material/{PAGES[path][2]}:"
     # A sweep goes into the user's own store, which the recorded runs' filters would hide.
@@ -103,9 +107,9 @@ def select_one(
 
 def select_many(label: str, name: str, options: Sequence[str], **style: Any) -> list[str]:
     """Show a multiselect. A value that only the URL has stays, or the filter would widen."""
-    values = list(dict.fromkeys(filter(None, st.query_params.get_all(name))))
-    sync_widget(name, values, list(map(style.get("format_func", str), values)))
-    offered = list(dict.fromkeys([*options, *values]))
+    given = values(name)
+    sync_widget(name, given, list(map(style.get("format_func", str), given)))
+    offered = list(dict.fromkeys([*options, *given]))
     return st.multiselect(label, offered, key=name, on_change=_write, args=(name, "page"), **style)
 
 
@@ -150,5 +154,5 @@ def _write(name: str, *resets: str, **pins: str) -> None:
 
 def _replace(changes: dict[str, list[Any]]) -> None:
     """Change the parameters all at once, so that one press of the Back button undoes it."""
-    values = {name: st.query_params.get_all(name) for name in st.query_params} | changes
-    st.query_params.from_dict({name: own for name, own in values.items() if own})
+    wanted = {name: st.query_params.get_all(name) for name in st.query_params} | changes
+    st.query_params.from_dict({name: own for name, own in wanted.items() if own})

@@ -14,8 +14,7 @@ _NARROWEST_PX = 240
 
 
 def connect() -> None:
-    with st.container(key="browser"):
-        _mount("screen", {"narrow": narrow_width(), "shared": address.SHARED})
+    _mount("screen", {"narrow": narrow_width(), "shared": address.SHARED})
 
 
 def narrow_width() -> int | None:

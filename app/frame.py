@@ -8,6 +8,7 @@ from pathlib import Path
 import address
 import browser
 import charts
+import first_chart
 import source
 import streamlit as st
 
@@ -33,13 +34,16 @@ def show() -> None:
     # An unseen chart makes the browser start Plotly while the server works, and before the
     # libraries of the tables and the code.
     preload = st.container(key="preload").empty()
-    if st.session_state.setdefault("first_visit", True):
+    first_chart.begin(st.session_state.setdefault("first_visit", True))
+    if st.session_state["first_visit"]:
         st.session_state["first_visit"] = False
         preload.plotly_chart(charts.blank())
     with st.container(horizontal=True, key="menu", gap="xsmall"):
         for path, (_, title, _) in address.PAGES.items():
             address.link(path, title)
-    browser.connect()
+    with st.container(key="browser"):
+        if not first_chart.is_awaited():
+            browser.connect()
     st.session_state[address.NOTICES] = st.container(key="notices")
     st.sidebar.title("opgauge", anchor=False)
 

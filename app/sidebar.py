@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import address
+import first_chart
 import source
 import streamlit as st
 from source import Source
@@ -57,6 +58,7 @@ class View:
         return selection
 
     def nothing_matches(self) -> NoReturn:
+        first_chart.give_up()
         st.info("No trial matches these filters. Remove one in the sidebar, or clear them all.")
         _clear_button("clear_all")
         st.stop()
@@ -102,6 +104,9 @@ def _filters(results: Results) -> dict[str, list[str]]:
     filters: dict[str, list[str]] = {}
     for name in address.ALL_FILTERS:
         column = "run_id" if name == "run" else name
+        if first_chart.is_awaited():
+            filters[column] = address.values(name)
+            continue
         options = list(results.runs) if name == "run" else results.values(column)
         if name == "case" and any(filters.values()):
             options = results.rows.loc[results.matching(filters), "case"].unique().tolist()

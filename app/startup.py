@@ -16,6 +16,14 @@ from toolkit.base.errors import UsageError
 Server = Callable[..., Awaitable[None]]
 
 _SCRIPTS = Path(st.__file__).with_name("static") / "static" / "js"
+# Without a GPU, every frame of a fade or a pulse is painted by the processor that draws the chart.
+# The page's own style would apply only once Plotly has started.
+_STILL = b"""<style>
+.stElementContainer, [data-testid="stSkeleton"] {
+  animation: none !important;
+  transition: none !important;
+}
+</style>"""
 IMPORTED = threading.Event()
 """Clear while the modules are imported: two threads that import pandas at once can deadlock."""
 IMPORTED.set()
@@ -55,21 +63,35 @@ def _prepare() -> None:
         results.select({})
 
 
-def _preloading(app: Server) -> Server:
-    """Have the browser fetch and compile Plotly at once, instead of when the chart arrives."""
+def _hastening(app: Server) -> Server:
+    """Have the browser fetch and compile Plotly at once, and animate nothing meanwhile."""
     files = _SCRIPTS.glob("PlotlyChart.*.js")
     links = [(b"link", f"<./static/js/{f.name}>; rel=modulepreload".encode()) for f in files]
 
-    async def serve(scope: object, receive: object, send: Server) -> None:
-        async def hinted(message: dict[str, Any]) -> None:
+    async def serve(scope: dict[str, Any], receive: object, send: Server) -> None:
+        asked = dict(scope.get("headers") or ())
+        if b"text/html" in asked.get(b"accept", b""):  # A compressed page could not be added to.
+            kept = [pair for pair in scope["headers"] if pair[0] != b"accept-encoding"]
+            scope = scope | {"headers": kept}
+        extra = b""
+
+        async def amended(message: dict[str, Any]) -> None:
+            nonlocal extra
             headers = list(message.get("headers") or ())
-            if dict(headers).get(b"content-type", b"").startswith(b"text/html"):
-                message = message | {"headers": headers + links}
+            given = dict(headers)
+            # A downloaded report is HTML too.
+            is_page = given.get(b"content-type", b"").startswith(b"text/html")
+            if is_page and not given.keys() & {b"content-disposition", b"content-encoding"}:
+                headers = [pair for pair in headers if pair[0] != b"content-length"]
+                message, extra = message | {"headers": headers + links}, _STILL
+            elif extra and "body" in message:
+                body = message["body"].replace(b"</head>", extra + b"</head>")
+                message = message | {"body": body}
             await send(message)
 
-        await app(scope, receive, hinted)
+        await app(scope, receive, amended)
 
     return serve
 
 
-MIDDLEWARE: list[Any] = [(_preloading, (), {})]  # Each with its further arguments.
+MIDDLEWARE: list[Any] = [(_hastening, (), {})]  # Each with its further arguments.

@@ -8,6 +8,7 @@ import address
 import browser
 import charts
 import failure_list
+import first_chart
 import result_tables
 import sidebar
 import streamlit as st
@@ -124,6 +125,7 @@ with st.container(horizontal=True, vertical_alignment="bottom", key="controls"):
     budget = chosen_budget(metric)
     page = chosen_cases(charted, metric)
 if charted.rows.empty:
+    first_chart.give_up()
     st.info("None of these cases has a score. Choose **Error**, or sweep a case that has `data`.")
     st.stop()
 groups = charted.groups[page]
@@ -146,6 +148,7 @@ with chart:
         + f" Choose **Error** to see {unscored} without scores."
         * (len(charted.cases) < len(selection.cases))
     )
+first_chart.stop_until_drawn()
 with aside:
     height = max(_SHORTEST_LIST_PX, figure.layout.height)
     failure_list.show(selection, groups, None if is_narrow else height)

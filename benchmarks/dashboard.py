@@ -5,7 +5,7 @@
 Every first chart is drawn in a new Chromium. A new server has had no visitor, but has had the few
 seconds that the browser takes to start; a starting server is asked the moment that it listens. The
 store holds the recorded rows over and over, as other cases on three machines, with every trial run
-twice. It exits with 1 if a target is missed.
+twice. It exits with 1 if a filter takes over 1 s, or a first chart over 1.15 times a bare page's.
 """
 
 import argparse
@@ -25,7 +25,8 @@ from toolkit.analysis.groups import complete
 from toolkit.store import database, load
 from toolkit.store.recorded import recorded_files
 
-TARGETS_S = {"first chart, new server": 3, "first chart, running server": 3, "filter change": 1}
+_NEW, _RUNNING, _CHANGE = "first chart, new server", "first chart, running server", "filter change"
+_MOST_OVER_BARE, _SLOWEST_CHANGE_S = 1.15, 1
 _STARTING = "first chart, starting server"
 _BARE = "first chart, bare Streamlit"
 # This page gives the least time that Streamlit needs to show any Plotly chart.
@@ -35,7 +36,7 @@ st.plotly_chart({"data": [{"type": "scatter", "y": [1, 2], "error_y": {"array": 
 """
 # Streamlit draws a chart unseen at first, and again once it knows the width.
 _SEEN = f"document.querySelector('{MARKS}')?.checkVisibility({{visibilityProperty: true}})"
-_CHARTED = """JSON.stringify(document.querySelector('.js-plotly-plot')._fullData
+_CHARTED = """JSON.stringify(document.querySelector('.st-key-chart_tradeoff .js-plotly-plot')._fullData
     .flatMap(trace => trace.customdata || []))"""
 
 
@@ -70,6 +71,7 @@ def first_chart(page: Page, address: str) -> float:
 
 def visible_filters(page: Page, store: Path) -> list[tuple[str, str]]:
     """Return filter values that each visibly change the chart when they are chosen in turn."""
+    settle(page)
     rows = load(store, columns=["trial_key", "precision", "machine"])
     charted = rows[rows["trial_key"].isin([key for _, key in json.loads(page.evaluate(_CHARTED))])]
     elsewhere = min(set(rows["machine"]) - set(charted["machine"]))
@@ -100,7 +102,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     seconds: dict[str, list[float]] = defaultdict(list)
-    cold, warm, change = TARGETS_S
     with tempfile.TemporaryDirectory() as folder:
         write_store(store := Path(folder, "runs.db"), arguments.rows)
         (bare := Path(folder, "bare.py")).write_text(_BARE_SCRIPT)
@@ -109,20 +110,26 @@ def main() -> None:
                 seconds[_BARE].append(first_chart(page, address))
             with served(store) as address:
                 with tab() as page:
-                    seconds[cold].append(first_chart(page, address))
-                    seconds[change] += filter_changes(page, visible_filters(page, store))
+                    seconds[_NEW].append(first_chart(page, address))
+                    seconds[_CHANGE] += filter_changes(page, visible_filters(page, store))
                 with tab() as page:
-                    seconds[warm].append(first_chart(page, address))
+                    seconds[_RUNNING].append(first_chart(page, address))
             with tab() as page, served(store) as address:
                 seconds[_STARTING].append(first_chart(page, address))
     print(f"{arguments.rows:,} rows; seconds\n{'':28}  median  slowest  target")
     medians = {name: statistics.median(values) for name, values in seconds.items()}
-    for name, target in TARGETS_S.items():
+    lines = {n: f"{n:28}  {medians[n]:6.2f}  {max(own):7.2f}" for n, own in seconds.items()}
+    targets = dict.fromkeys([_NEW, _RUNNING], _MOST_OVER_BARE * medians[_BARE])
+    targets[_CHANGE] = _SLOWEST_CHANGE_S
+    for name, target in targets.items():
         verdict = "met" if medians[name] <= target else "MISSED"
-        print(f"{name:28}  {medians[name]:6.2f}  {max(seconds[name]):7.2f}  {target:6}  {verdict}")
+        print(f"{lines[name]}  {target:6.2f}  {verdict}")
     for name in (_STARTING, _BARE):
-        print(f"{name:28}  {medians[name]:6.2f}  {max(seconds[name]):7.2f}")
-    raise SystemExit(any(medians[name] > target for name, target in TARGETS_S.items()))
+        print(lines[name])
+    print(
+        f"A new server's first chart takes {medians[_NEW] / medians[_BARE]:.2f} times the bare one."
+    )
+    raise SystemExit(any(medians[name] > target for name, target in targets.items()))
 
 
 if __name__ == "__main__":
