@@ -21,7 +21,7 @@ PAGES = {
     "run": ("run_page.py", "Run", "play_arrow"),
 }
 FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
-FILTERS_WHERE_VARIED = ("distribution", "threads")
+FILTERS_WHERE_VARIED = ("distribution", "threads", "host")
 SHOWN_PAGE, NOTICES = "shown_page", "notices"
 ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
 SHARED = ("source", *ALL_FILTERS, "budget", "metric")

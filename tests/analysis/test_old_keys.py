@@ -59,14 +59,14 @@ def test_a_new_way_to_count_operations_does_not_part_a_pair():
 
 def test_keys_decide_wherever_they_can_be_compared():
     named = {"family": "file", "target": "net.py"}
-    assert outcomes([old(**named)], [new(**named)]) == UNPAIRED
-    assert outcomes([new("a", minute=0)], [new("b")]) == UNPAIRED
-    assert outcomes([old("a")], [old("b")]) == UNPAIRED
+    for before, after in [(old(**named), new(**named)), (new("a"), new("b")), (old("a"), old("b"))]:
+        changes = tk.compare(frame(before), frame(after))
+        assert changes[["edited", "by_description"]].values.tolist() == [[True, False]]
     assert outcomes([old("same")], [new("same")]) == [("same", False)]
 
 
 def test_of_two_models_with_one_description_the_floor_picks_or_none_pairs():
-    before = [old("a", status="crash"), old("b", floor=3e-7, minute=1)]
+    before = [old("a", status="crash"), old("b", floor=3e-7)]
     assert outcomes(before, [new()]) == [("better", True), ("missing", False)]
     assert outcomes(before, [new(floor=2e-7)]) == [*UNPAIRED, ("missing", False)]
 

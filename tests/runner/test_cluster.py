@@ -54,7 +54,7 @@ def cluster(monkeypatch):
         try:
             cluster.add_node(include_dashboard=False, **local)
             # Without vector instructions, the second node is another machine in a row's eyes.
-            with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="default"):
+            with mock.patch.dict(os.environ, ATEN_CPU_CAPABILITY="default", OPGAUGE_HOST="second"):
                 cluster.second = cluster.add_node(**local)
             yield cluster
         finally:
@@ -100,7 +100,8 @@ def test_every_trial_gets_one_row_though_a_node_is_killed(cluster, sweep, tmp_pa
     df = sweep(targets, "eager", "fp32,fp16,bf16", on_row=kill_the_second_node, **how)
     assert df["status"].tolist() == ["ok"] * 39, df["message"].unique()
     assert sorted(tk.load(tmp_path / "runs.db")["trial_key"]) == sorted(set(df["trial_key"]))
-    assert df["machine"].nunique() == 2
+    assert df["machine"].nunique() == len(df[["machine", "host"]].drop_duplicates()) == 2
+    assert df["host"].nunique() == 2 and "second" in set(df["host"])
     assert len([cores for cores in seen["cores"] if len(cores) == 1]) == 2
     assert seen["addresses"]
     for text in seen["addresses"]:
@@ -140,3 +141,13 @@ def test_a_node_without_the_users_files_is_sent_them(tmp_path, monkeypatch):
     finally:
         node.close()
     assert outcome.row["status"] == "ok", outcome.row["message"]
+
+
+@pytest.mark.slow
+def test_tune_searches_for_layers_on_a_node_and_keeps_to_one_kind_of_machine(cluster, tmp_path):
+    from tests.tuning.models import classifier_case
+
+    only = {"backends": "onnxruntime", "precisions": "int8", "store": tmp_path / "runs.db"}
+    tuned = tk.tune(classifier_case(spike=300.0), 0.1, **only, ray=cluster.address, progress=False)
+    assert tuned.met and "2 of 3 layers in int8" in tuned.row["kernels"], tuned
+    assert tuned.rows["machine"].nunique() == 1

@@ -16,7 +16,7 @@ from toolkit.base.specs import parameter_kinds
 from toolkit.cases.distributions import resize
 from toolkit.model import trees
 from toolkit.model.shapes import Shape, ShapeRange
-from toolkit.precision.quantised import QuantisationScheme
+from toolkit.precision.quantised import SIMULATED, QuantisationScheme
 
 
 class Unsupported(Exception):
@@ -201,6 +201,11 @@ class Backend(ABC):
         """Declare how a model must be quantised for this precision, or None if it cannot be."""
         return None
 
+    def variants(self, precision: Precision, device: torch.device) -> Sequence["Backend"]:
+        """The options that `tune` tries, likeliest first; none if it only simulates `precision`."""
+        scheme = self.quantisation(precision, device) if precision.quantised else True
+        return [self] if scheme and scheme is not SIMULATED else []
+
     @property
     def live_weights(self) -> bool:
         """Whether each call reads the module's tensors afresh, rather than copies or addresses."""
@@ -209,6 +214,11 @@ class Backend(ABC):
     def traits(self, device: torch.device) -> Traits:
         """Declare what `tk.inference` may rely on. A subclass does not inherit this method."""
         return Traits(self.live_weights)
+
+    @property
+    def can_bundle(self) -> bool:
+        """Whether what it compiles can be saved, to run without the model's source."""
+        return False
 
     @property
     def runs_eagerly(self) -> bool:

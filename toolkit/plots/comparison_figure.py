@@ -1,10 +1,12 @@
 """Draws what changed between two sets of results, with a line for each trial."""
 
+import math
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from toolkit.analysis import comparison_wording as wording
-from toolkit.analysis.comparison import COMPARISON, SCORE_COLUMNS, compared
+from toolkit.analysis.comparison import COMPARISON, EDIT_COLUMNS, SCORE_COLUMNS, compared
 from toolkit.analysis.ranking import DROP_COLUMNS, is_baseline
 from toolkit.analysis.score_wording import metric_name
 from toolkit.analysis.wording import Row, choice_label, counted, error_text
@@ -14,9 +16,15 @@ from toolkit.plots.encoding import FAILED, GOOD, NEUTRAL, SLOWER, Trace, plain
 from toolkit.plots.scales import Scale, drop_scale, error_scale, speedup_scale
 
 MOST_LINES = 60
-_LINE_PX = 24
+_LINE_PX, _TICKS_ACROSS = 24, 16
 # A comparison that an earlier release saved lacks the other columns.
-_NEEDED = COMPARISON.keys() - {"versions_old", "versions_new", "by_description", *SCORE_COLUMNS}
+_NEEDED = COMPARISON.keys() - {
+    "versions_old",
+    "versions_new",
+    "by_description",
+    *SCORE_COLUMNS,
+    *EDIT_COLUMNS,
+}
 _LOOKS = {
     "worse or slower": {"symbol": "diamond", "size": 11, "color": FAILED},
     "better or faster": {"symbol": "square", "size": 9, "color": GOOD},
@@ -52,7 +60,9 @@ def comparison(df: pd.DataFrame) -> go.Figure:
     errors = error_scale((row[name] for row in rows for name in ("error_old", "error_new")), "inf")
     ends = [row[f"speed_ratio{end}"] for row in rows for end in ("", "_low", "_high")]
     speeds = speedup_scale(ends + [1 / r["baseline_ratio"] for r in rows if r["baseline_moved"]])
-    lines, margin = panels.listed([f"{row['title']}, {choice_label(row)}" for row in rows])
+    lines, margin = panels.listed(
+        [f"{wording.title_text(row)}, {choice_label(row)}" for row in rows]
+    )
     lines["ticktext"] = list(map(_label, lines["ticktext"], rows))
     layout = {
         "yaxis": panels.FRAME | lines | {"automargin": True},
@@ -150,7 +160,7 @@ def _label(text: str, row: Row) -> str:
 def _hover(row: Row) -> str:
     errors = [error_text(row[name]) for name in ("error_old", "error_new")]
     lines = [
-        row["title"],
+        wording.title_text(row),
         wording.status_text(row),
         row["accuracy"] and f"accuracy {row['accuracy']}: error {' to '.join(errors)}",
         row["score_change"] and f"{metric_name(row)} {wording.score_text(row)}",
@@ -166,7 +176,14 @@ def _hover(row: Row) -> str:
 
 def _axis(scale: Scale, name: str, left: float, right: float) -> Trace:
     place = {"title": panels.axis_name(name), "domain": [left, right], "anchor": "y"}
-    return panels.FRAME | scale.axis() | place
+    axis: Trace = panels.FRAME | scale.axis() | place
+    # Beside the names, a panel has room for few labels. The ends may be 0 and `inf`, and stay.
+    step = math.ceil(len(axis["tickvals"]) / (_TICKS_ACROSS * (right - left)))
+    if step > 1:
+        last = len(axis["ticktext"]) - 1
+        kept = {last, *range(0, last - step + 1, step)}
+        axis["ticktext"] = [text * (n in kept) for n, text in enumerate(axis["ticktext"])]
+    return axis
 
 
 def _legend(rows: list[Row]) -> list[Trace]:

@@ -20,10 +20,10 @@ Finished = tuple[Outcome, Trial, Executor]
 
 
 class _Batch:
-    """One case's waiting trials. They stay on one kind of machine, to be comparable."""
+    """One case's waiting trials. They stay on one host and kind of GPU, to share a frontier."""
 
     def __init__(self, trials: Iterator[Trial]) -> None:
-        self.trials, self.machine = deque(trials), ""
+        self.trials, self.place = deque(trials), ("", "")
 
 
 class Dispatcher:
@@ -41,7 +41,8 @@ class Dispatcher:
         self._losses: Counter[Trial] = Counter()
         self._last = pool.executors()[0]
 
-    def outcomes(self) -> Generator[Finished, None, None]:
+    def outcomes(self, tick: Callable[[], None] = lambda: None) -> Generator[Finished, None, None]:
+        """`tick` is called every second that passes without an outcome. It may raise, to stop."""
         try:
             while self._running or self._waiting or any(b.trials for b in self._batches.values()):
                 if not (executors := self._pool.executors()) and not self._running:
@@ -52,7 +53,9 @@ class Dispatcher:
                     if executor not in busy and (batch := self._batch_for(executor)):
                         trial = batch.trials.popleft()
                         self._running[self._start(trial, executor)] = trial, executor
-                for future in wait(self._running, 1, FIRST_COMPLETED).done:
+                if not (done := wait(self._running, 1, FIRST_COMPLETED).done):
+                    tick()
+                for future in done:
                     yield from self._finish(future)
         finally:
             if self._lock:
@@ -62,17 +65,18 @@ class Dispatcher:
         """Pick the executor's next batch.
 
         Prefer the case that it has loaded, since its reference is cached. With no new case left,
-        help an executor on the same kind of machine.
+        help an executor on the same host and kind of GPU.
         """
+        place = executor.host.name, executor.host.machine
         if (own := self._batches.pop(executor, None)) and own.trials:
             batch: _Batch | None = own
         elif self._waiting:
             batch = self._waiting.popleft()
         else:
-            alike = (b for b in self._batches.values() if b.machine == executor.host.machine)
+            alike = (b for b in self._batches.values() if b.place == place)
             batch = max((b for b in alike if b.trials), key=lambda b: len(b.trials), default=None)
         if batch:
-            self._batches[executor], batch.machine = batch, executor.host.machine
+            self._batches[executor], batch.place = batch, place
         return batch
 
     def _start(self, trial: Trial, executor: Executor) -> "Future[Outcome]":

@@ -17,6 +17,7 @@ from toolkit.store import load
 from toolkit.trial.row import failure
 
 _RECORDED_SETTINGS = ("timeout", "timing_budget", "rtol", "atol")
+_RESUMING = ("sweep", "tune")
 
 
 def refusal(trial: Trial, executor: Executor) -> Outcome | None:
@@ -46,12 +47,13 @@ class Run:
         status = outcome.row["status"]
         # A trial that could not even be loaded says nothing about itself, so it is tried again.
         never_ran = outcome.row.get("stage") == "setup" and status in ("error", "crash", "timeout")
-        reusable = self.tool == "sweep" and not never_ran and not outcome.retry
+        reusable = self.tool in _RESUMING and not never_ran and not outcome.retry
         columns = {
             "run_id": self.run_id,
             "tool": self.tool,
             "settings": self._recorded_settings(),
             "machine": executor.host.machine,
+            "host": executor.host.name,
             "device": executor.host.device,
             "versions": _versions(trial, executor),
             "created_at": datetime.now(UTC),
@@ -85,7 +87,7 @@ class Run:
         key = short_hash(
             [trial.key, case.content, case.code.digest],
             [executor.probe(trial.backend), self._digest(trial.backend), own_digest()],
-            [host.machine, host.device.partition(":")[0], _versions(trial, executor)],
+            [host.machine, host.name, host.device.partition(":")[0], _versions(trial, executor)],
             self._recorded_settings() | {"timeout": None},
         )
         return key, short_hash(key, float(self.settings.timeout))
