@@ -1,6 +1,7 @@
 """Loads and caches the results: those of the user's store, or the runs recorded with opgauge."""
 
 import argparse
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import streamlit as st
 from toolkit.analysis.comparison import compare
 from toolkit.analysis.diagnosis import Explanations
 from toolkit.analysis.selection import COLUMNS, KEY, Results
+from toolkit.base.errors import UsageError
 from toolkit.store import database, load
 from toolkit.store.recorded import recorded_files
 
@@ -49,6 +51,9 @@ class Source:
         return rows[KEY].drop_duplicates().merge(self.read())
 
     def explanations(self) -> Explanations:
+        if self.is_recorded:  # The explanation of a recorded trial goes into the user's store.
+            with contextlib.suppress(UsageError):
+                return Source(self.files + own().files).explanations()
         return _explanations(self.files, self._revisions())
 
     def report(self, rows: pd.DataFrame) -> bytes:

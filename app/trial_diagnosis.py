@@ -2,7 +2,6 @@
 
 import charts
 import result_tables
-import source
 import streamlit as st
 from explain_button import explain_button
 from sidebar import View
@@ -16,8 +15,6 @@ from toolkit.analysis.wording import Row, is_quantised
 def show(view: View, row: Row) -> None:
     """Show the newest explanation of this result, or how to get one."""
     diagnosis = view.source.explanations().of(row)
-    if diagnosis is None and view.source.is_recorded:
-        diagnosis = source.own().explanations().of(row)
     title = "Layers by cost" if is_quantised(row) else "Which module causes the error"
     if diagnosis is None:
         if has_result(row):

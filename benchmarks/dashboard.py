@@ -36,8 +36,8 @@ st.plotly_chart({"data": [{"type": "scatter", "y": [1, 2], "error_y": {"array": 
 """
 # Streamlit draws a chart unseen at first, and again once it knows the width.
 _SEEN = f"document.querySelector('{MARKS}')?.checkVisibility({{visibilityProperty: true}})"
-_CHARTED = """JSON.stringify(document.querySelector('.st-key-chart_tradeoff .js-plotly-plot')._fullData
-    .flatMap(trace => trace.customdata || []))"""
+_CHARTED = """JSON.stringify(document.querySelector('.st-key-chart_tradeoff .js-plotly-plot')
+    ._fullData.flatMap(trace => trace.customdata || []))"""
 
 
 def write_store(path: Path, count: int) -> None:

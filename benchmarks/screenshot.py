@@ -2,18 +2,15 @@
 
 import tempfile
 from pathlib import Path
-from urllib.parse import urlencode
 
 from benchmarks.dashboard_browser import MARKS, ROOT, served, settle, tab
-
-_VIEW = {"source": "recorded", "metric": "score_drop", "budget": "0.01"}
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "runs.db")
-        with served(store) as address, tab(1440, 1260) as page:
-            page.goto(f"{address}/?{urlencode(_VIEW)}")
+        with served(store) as address, tab(1440, 1070) as page:
+            page.goto(address)
             page.locator(MARKS).first.wait_for()
             settle(page)
             page.add_style_tag(content=".st-key-store { display: none; }")  # A temporary path.

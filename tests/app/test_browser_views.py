@@ -1,4 +1,4 @@
-"""The viewing pages in a real browser. Most tests share one server, and one store of made-up rows."""
+"""The viewing pages in a real browser. Most tests share one server and its made-up rows."""
 
 import itertools
 import re

@@ -369,6 +369,19 @@ def test_a_budget_keeps_its_metric_in_the_url(store):
     assert fastest(opened(budget="0.05")) == {"unet": "onnxruntime bf16"}  # An error budget.
 
 
+@pytest.mark.parametrize("budget", ["0,0001", "1_0", "-1", "nan", "1%", "", ["1e-5", "1e-2"]])
+def test_a_budget_that_cannot_be_read_is_reported(store, budget):
+    write_store(store, *ROWS)
+    said = texts(opened(budget=budget))
+    assert "This link's budget=" in said and "within an error of 0.01" in said
+
+
+def test_explain_repeats_the_settings_of_a_training_trial(store):
+    settings = {"mode": "train", "threads": 2, "params": {"steps": 3, "lr": 0.5}}
+    write_store(store, row(status="nonfinite", target="conv3d/same", tool="sweep", **settings))
+    assert opened("trial").code[0].value.endswith("--mode train --threads 2 --steps 3 --lr 0.5")
+
+
 def test_a_link_to_the_drops_of_unscored_cases_says_what_to_do(store):
     write_store(store, *ROWS)
     assert "None of these cases has a score" in opened(metric="score_drop").info[0].value

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from toolkit.analysis.groups import typed
-from toolkit.analysis.selection import KEY, when
-from toolkit.analysis.wording import Row, error_text, is_quantised, records
+from toolkit.analysis.selection import KEY
+from toolkit.analysis.wording import Row, error_text, is_quantised, records, when
 from toolkit.base.texts import visible
 from toolkit.store.schema import DETAILS
 
@@ -42,7 +42,7 @@ class Diagnosis:
         listed += f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
         name = first["module"] + (first["type"] and f" ({first['type']})")
         if first["status"] not in ("", "ok"):
-            text = f"{name} is {first['status']} when {self.trial['backend']} compiles it alone."
+            text = f"The fault is in {name}: compiled alone, its status is {first['status']}."
         elif first["event"] in _EVENTS:
             text = f"{_EVENTS[first['event']]} starts in {name}, at {first['op']}."
         elif is_quantised(self.trial):

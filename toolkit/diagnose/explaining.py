@@ -127,7 +127,7 @@ def explain(
 
 
 def _arises_after_the_forward_pass(row: Record, blame: Blame) -> bool:
-    """Whether the forward pass is too accurate to explain the row's error, and no op does either."""
+    """Whether neither the forward pass's error nor an event explains the row's error."""
     if blame.first_event or blame.error == math.inf:
         return False
     return row["status"] == "nonfinite" or (row.get("error") or 0) > _FAR_WORSE * blame.error

@@ -33,6 +33,7 @@ td:empty:first-child {border: none}
 pre {overflow-x: auto; font-size: 12px}
 .headline {font-size: 17px; font-weight: 600}
 .modebar-container {top: auto !important; bottom: 28px}
+.chart {min-width: 760px}
 h4 {margin: 1.2em 0 0.2em}
 details {margin: 1.2em 0}
 summary {cursor: pointer; font-weight: 600}
@@ -112,7 +113,8 @@ def table(records: Sequence[Mapping[str, str]]) -> str:
 def chart(figure: go.Figure) -> str:
     data = figure.to_json().replace("<", "\\u003c")
     place = element("div", style=f"height: {figure.layout.height}px", **{"class": "chart"})
-    return element("script", data, type="application/json") + place
+    script = element("script", data, type="application/json")
+    return element("div", script, place, **{"class": "table"})
 
 
 def _digest(script: str) -> str:
