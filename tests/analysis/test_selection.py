@@ -4,7 +4,7 @@ import math
 import pytest
 
 import toolkit as tk
-from tests.analysis.rows import frame, refused, row
+from tests.analysis.rows import frame, row
 from toolkit.analysis.groups import TITLE, complete, current
 from toolkit.analysis.parameters import swept
 from toolkit.analysis.payback import break_even
@@ -44,11 +44,6 @@ def test_a_page_keeps_the_titles_that_tell_its_cases_from_those_on_other_pages()
     page = selection.of(selection.groups[:1])
     assert list(page[TITLE]) == ["conv (normal, Test CPU)"]
     assert "conv (normal, Test CPU)" in tk.plots.tradeoff(page).layout.annotations[0].text
-
-
-def test_failures_are_listed_before_refusals():
-    rows = (refused("a", status="built"), refused("b"), refused("c", status="crash"), row())
-    assert list(results(*rows).select({}).not_ok()["backend"]) == ["c", "b", "a"]
 
 
 def test_an_untimed_repeat_replaces_a_timed_row_only_with_another_verdict():

@@ -353,7 +353,7 @@ def test_the_first_screen_opens_on_the_scored_cases_and_their_drops(store):
         [0.02]
     ]
     assert "1 more case without scores" in page.caption[0].value
-    assert 'precision="int8", calibration=batches)' in page.code[0].value
+    assert 'precision="int8", calibration=case)' in page.code[0].value
     cells = page.dataframe[0].value.iloc[0]
     assert cells["metric":"drop's interval"].tolist() == ["dice", 0.88, 0.02, "0.010 to 0.030"]
     assert set(fastest(opened(metric="error"))) == {"unet", "newer"}

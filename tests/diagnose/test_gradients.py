@@ -21,19 +21,19 @@ class Masked(nn.Module):
         return (x + mask).softmax(-1)
 
 
-class Cancelling(torch.autograd.Function):
+class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        return (grad + 4000) - 4000
+        return grad * 2 if type(grad) is torch.Tensor else grad  # The float64 run's is a subclass.
 
 
-class CancelsBackwards(nn.Module):
+class WrongBackwards(nn.Module):
     def forward(self, x):
-        return Cancelling.apply(x)
+        return Doubling.apply(x)
 
 
 def explain(*layers, precision="fp16", **options):
@@ -66,6 +66,6 @@ def test_the_overflows_by_which_the_loss_scale_is_found_are_no_events():
 
 
 def test_no_module_is_blamed_for_gradients_that_are_wrong_but_finite():
-    df = explain(CancelsBackwards(), nn.Linear(8, 8), mode="backward")
-    assert not df["responsible"].any()
+    df = explain(WrongBackwards(), nn.Linear(8, 8), mode="backward")
+    assert df.attrs["status"] == "inaccurate" and not df["responsible"].any()
     assert "arises in the gradients" in df.attrs["summary"]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from toolkit.analysis.groups import AGE, PLACE, TITLE, newest, numbered, titles, typed
 from toolkit.analysis.versions import outdated
 from toolkit.analysis.wording import counted, records, when
-from toolkit.base.rows import FAILURES, SWEEP_TOOLS
+from toolkit.base.rows import SWEEP_TOOLS
 from toolkit.base.texts import visible
 
 KEY = ["run_id", "trial_key"]
@@ -112,13 +112,6 @@ class Selection:
 
     def in_order(self) -> pd.DataFrame:
         return self.rows.sort_values("group", kind="stable")
-
-    def not_ok(self) -> pd.DataFrame:
-        """Return the failures first, then the trials that were refused or only built."""
-        rows = self.rows.loc[self.rows["status"] != "ok", ["status", "group"]]
-        # An engine that was only built says the least.
-        rank = (~rows["status"].isin(FAILURES)).astype(int) + (rows["status"] == "built")
-        return self.rows.loc[rows.assign(rank=rank).sort_values(["rank", "group"]).index]
 
     def titled(self, rows: pd.DataFrame, sort: bool = True) -> pd.DataFrame:
         """Add to some of the rows the titles that their cases have in the whole selection."""

@@ -46,13 +46,13 @@ class _GradientRecorder(NonfiniteRecorder):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Autograd numbers an op's node just before it lets the op run.
-        if torch._C._current_autograd_node() is None:  # type: ignore[attr-defined]
+        if torch._C._current_autograd_node() is None:
             number = torch._C._autograd._get_sequence_nr() - 1
             self._sites.setdefault(number, super().site(op))
         return super().__torch_dispatch__(op, types, args, kwargs)
 
     def site(self, op: Any) -> Site:
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         if node is None or (forward := self._sites.get(node._sequence_nr())) is None:
             return super().site(op)
         # The loss and the casts of the inputs run outside every module.
