@@ -9,8 +9,9 @@ import streamlit as st
 # A component could tell the server too, but would itself load a library.
 _ASK_FOR_THE_REST = """<script>{
   const timer = setInterval(() => {
-    if (!document.querySelector(".st-key-chart_tradeoff .main-svg")) return;
-    document.querySelector(".st-key-the_rest button")?.click();
+    const button = document.querySelector(".st-key-the_rest button:enabled");
+    if (!button || !document.querySelector(".st-key-chart_tradeoff .main-svg")) return;
+    button.click();
     clearInterval(timer);
   }, 100);
 }</script>"""
