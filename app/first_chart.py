@@ -38,5 +38,4 @@ def stop_until_drawn() -> None:
     if is_awaited():
         st.button("Show the rest", key="the_rest")
         st.html(_ASK_FOR_THE_REST, unsafe_allow_javascript=True)
-        st.skeleton(height=100)
         st.stop()

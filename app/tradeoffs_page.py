@@ -118,7 +118,7 @@ selection = view.select()
 headline = st.container(key="headline", gap="xsmall")
 # On a phone, the controls would push the chart off the first screen.
 is_narrow = bool(browser.narrow_width())
-above_controls = st.container() if is_narrow else headline
+above_controls = st.container(key="above_controls")
 with st.container(horizontal=True, vertical_alignment="bottom", key="controls"):
     metric = chosen_metric(not selection.scored.rows.empty)
     charted = selection.scored if metric in DROPS else selection

@@ -56,7 +56,7 @@ def settle(page: Page) -> None:
     page.locator(".st-key-menu").wait_for()
     page.wait_for_function(
         """() => document.querySelector('[data-test-script-state=notRunning]')
-            && !document.querySelector('[data-testid=stSkeleton]')
+            && !document.querySelector('[data-testid=stSkeleton], .st-key-the_rest')
             && [...document.querySelectorAll('.stPlotlyChart')]
                 .every(chart => chart.querySelector('svg'))"""
     )

@@ -90,7 +90,8 @@ def settle(page):
     """Streamlit replaces elements as it reruns, and a click on an old one is lost."""
     page.wait_for_function(
         """() => document.querySelector('[data-test-script-state=notRunning]')
-            && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')"""
+            && !document.querySelector('[data-testid=stSkeleton], [data-stale=true]')
+            && !document.querySelector('.st-key-the_rest')"""
     )
     assert not page.get_by_test_id("stException").all_inner_texts()
 
