@@ -9,7 +9,7 @@ from benchmarks.dashboard_browser import MARKS, ROOT, served, settle, tab
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "runs.db")
-        with served(store) as address, tab(1440, 1120) as page:
+        with served(store) as address, tab(1440, 1090) as page:
             page.goto(address)
             page.locator(MARKS).first.wait_for()
             page.locator(".stCode .token").first.wait_for()
