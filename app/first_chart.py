@@ -8,11 +8,14 @@ import streamlit as st
 
 # A component could tell the server too, but would itself load a library.
 _ASK_FOR_THE_REST = """<script>{
+  // A request right after the visitor's click on a link would replace that one.
+  let waits = 0;
+  document.addEventListener("click", () => { waits = 20; }, true);
+  const has = selector => document.querySelector(selector);
   const timer = setInterval(() => {
-    const button = document.querySelector(".st-key-the_rest button:enabled");
-    if (!button || !document.querySelector(".st-key-chart_tradeoff .main-svg")) return;
-    button.click();
-    clearInterval(timer);
+    if (!has(".st-key-the_rest")) return clearInterval(timer);
+    if (waits-- > 0 || !has("[data-test-script-state=notRunning]")) return;
+    if (has(".st-key-chart_tradeoff .main-svg")) has(".st-key-the_rest button:enabled")?.click();
   }, 100);
 }</script>"""
 

@@ -144,7 +144,13 @@ def _label_recorded(results: Results, store_is_empty: bool) -> None:
                 address.script("run"), label="Measure this machine", icon=":material/speed:"
             )
         else:
-            st.page_link(address.script(""), label="See your own", icon=":material/database:")
+            own = {"source": "store"}
+            st.page_link(
+                address.script(""),
+                label="See your own",
+                icon=":material/database:",
+                query_params=own,
+            )
 
 
 def _welcome() -> NoReturn:
