@@ -26,7 +26,7 @@ class InProcess(contextlib.ExitStack):
         frozen = FrozenCase.of(loaded(case), self.settings)
         outcome = CaseRunner(frozen, torch.device("cpu")).run(backend, precision, timed=False)
         names = {"case": case.name, "backend": backend.name, "precision": precision.name}
-        keys = {"run_id": self.run_id, "trial_key": uuid.uuid4().hex}
+        keys = {"run_id": self.run_id, "trial_key": uuid.uuid4().hex, "params": {}}
         return replace(outcome, row=outcome.row | names | keys)
 
     def describe(self, case):
