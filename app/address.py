@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 
 import streamlit as st
 
+UNSEEN = "unseen_container"
 PAGES = {
     "": ("tradeoffs_page.py", "Trade-offs", "scatter_plot"),
     "matrix": ("matrix_page.py", "Matrix", "grid_on"),

@@ -31,7 +31,8 @@ def show() -> None:
     st.session_state[address.SHOWN_PAGE] = page.url_path
     # An unseen chart makes the browser start Plotly while the server works, and before the
     # libraries of the tables and the code.
-    preload = st.container(key="preload").empty()
+    st.session_state[address.UNSEEN] = unseen = st.container(key="preload")
+    preload = unseen.empty()
     if st.session_state.setdefault("first_visit", True):
         st.session_state["first_visit"] = False
         preload.plotly_chart(charts.blank())

@@ -1,4 +1,7 @@
-"""Draws a form control for each parameter of a family or option of a backend, by its type."""
+"""Draws a form control for each parameter of a family or option of a backend, by its type.
+
+A control that takes typed values lists no options, since Enter would pick the nearest of them.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +13,16 @@ from toolkit.jobs.capabilities import Parameter
 
 Texts = dict[str, list[str]]
 
+_MOST_EXAMPLES = 4
 
-def persistent(key: str) -> dict[str, Any]:
-    """Return the arguments that make a control keep its value while another page is shown."""
-    return {"key": f"form-{key}", "persist_state": "session"}
+
+def state_key(name: str) -> str:
+    return f"form-{name}"
+
+
+def persistent(name: str) -> dict[str, Any]:
+    """Return the arguments that keep a control's value in the URL, and while it is not shown."""
+    return {"key": state_key(name), "bind": "query-params", "persist_state": "session"}
 
 
 def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns: int) -> Texts:
@@ -28,6 +37,19 @@ def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns
     return texts
 
 
+def start_grid(owner: str, parameters: Sequence[Parameter]) -> None:
+    """Fill a grid's untouched controls with the one case that the user has been editing."""
+    seeds = {}
+    for parameter in parameters:
+        key = state_key(f"{owner}-{parameter.name}")
+        single = st.session_state.get(key)
+        text = exact_text(parameter.default) if single in (None, "") else str(single).strip()
+        if text not in ("", "none") and f"{key}-several" not in st.session_state:
+            seeds[f"{key}-several"] = [text]
+    st.session_state.update(seeds)
+    st.query_params.update(seeds)  # Streamlit does this only for a control that it has drawn.
+
+
 def _one(key: str, parameter: Parameter) -> list[str]:
     name, default, keep = parameter.name, parameter.default, persistent(key)
     value: Any
@@ -35,52 +57,43 @@ def _one(key: str, parameter: Parameter) -> list[str]:
         value = st.segmented_control(
             name, ["false", "true"], default=exact_text(default), required=True, **keep
         )
-    elif parameter.closed or ("text" in parameter.kinds and len(parameter.examples) > 1):
-        options = _examples(parameter)
-        value = st.selectbox(
-            name,
-            options,
-            options.index(exact_text(default)) if exact_text(default) in options else None,
-            format_func=_shown,
-            accept_new_options=not parameter.closed,
-            help=None
-            if parameter.closed
-            else f"Choose, or type {describe_kinds(parameter.kinds)}.",
-            **keep,
-        )
+    elif parameter.closed:
+        options, usual = _examples(parameter), exact_text(default)
+        first = options.index(usual) if usual in options else None
+        value = st.selectbox(name, options, first, format_func=_shown, **keep)
     elif parameter.kinds == ("int",):
         value = st.number_input(name, value=default, step=1, **keep)
-    elif parameter.kinds == ("float",):
-        value = st.number_input(name, value=default, step=abs(default) or 0.1, format="%g", **keep)
-    else:
+    else:  # A number's control would round a float that has many digits.
         usual = "" if default is None else exact_text(default)
-        hint = f"Type {describe_kinds(parameter.kinds)}."
         value = st.text_input(
-            name, usual, placeholder=_shown(exact_text(default)), help=hint, **keep
+            name, usual, placeholder=_shown(exact_text(default)), help=_hint(parameter), **keep
         )
         value = value.strip() or None
     return [] if value is None else [str(value)]
 
 
 def _several(key: str, parameter: Parameter) -> list[str]:
-    # A grid starts from the one case that the user has been editing.
-    single = st.session_state.get(persistent(key)["key"])
-    first = exact_text(parameter.default) if single in (None, "") else str(single)
-    keep, takes = persistent(f"{key}-several"), describe_kinds(parameter.kinds)
+    name, default = parameter.name, exact_text(parameter.default)
+    keep = persistent(f"{key}-several")
     if parameter.kinds == ("bool",):
         return st.segmented_control(
-            parameter.name, ["false", "true"], selection_mode="multi", default=[first], **keep
+            name, ["false", "true"], selection_mode="multi", default=[default], **keep
         )
+    if parameter.closed:
+        options = _examples(parameter)
+        return st.multiselect(
+            name, options, format_func=_shown, placeholder=_shown(default), select_all=False, **keep
+        )
+    hint = f"{_hint(parameter)} Press Enter after each value."
     return st.multiselect(
-        parameter.name,
-        list(dict.fromkeys([first, *_examples(parameter)])),
-        [first] if first not in ("", "none") else [],
-        format_func=_shown,
-        placeholder=_shown(exact_text(parameter.default)),
-        accept_new_options=not parameter.closed,
-        help=None if parameter.closed else f"To add a value, type {takes}, then Enter.",
-        **keep,
+        name, [], placeholder=_shown(default), accept_new_options=True, help=hint, **keep
     )
+
+
+def _hint(parameter: Parameter) -> str:
+    examples = [f"`{text or repr('')}`" for text in _examples(parameter)[:_MOST_EXAMPLES]]
+    such_as = f" For example: {', '.join(examples)}." * (len(examples) > 1)
+    return f"Type {describe_kinds(parameter.kinds)}.{such_as}"
 
 
 def _examples(parameter: Parameter) -> list[str]:

@@ -1,25 +1,23 @@
-"""Draws the Run page's form, which chooses the cases, backends, precisions and settings."""
+"""Draws the Run page's form: the cases, and the backends, precisions and settings to run them."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+import run_cases
 import streamlit as st
-from run_controls import controls, persistent
-from run_status import complain
+from run_controls import controls, persistent, state_key
+from run_entries import Form
 
-from toolkit.analysis.wording import counted
 from toolkit.base.errors import UsageError
-from toolkit.base.precisions import PRECISIONS
+from toolkit.base.precisions import CALIBRATORS, ONNX_PRECISIONS, PRECISIONS
 from toolkit.base.settings import MODES
-from toolkit.base.specs import exact_text
+from toolkit.base.specs import parse_spec
 from toolkit.base.texts import visible
 from toolkit.jobs.access import is_free_text
-from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Family, capabilities
-from toolkit.jobs.request import case_file, combinations
+from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Device, capabilities
+from toolkit.jobs.request import combinations
 
-_ONE, _GRID, _NAMED = "One case", "Grid", "Named cases"
 _MODES = (
     "forward: inference. backward: gradients too. train: steps of SGD, checked against float64."
 )
@@ -41,24 +39,6 @@ _SMALL_NOTES = """<style>
 </style>"""
 
 
-@dataclass
-class Form:
-    targets: list[str] = field(default_factory=list)
-    backends: list[str] = field(default_factory=list)
-    precisions: list[str] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-
-    @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
-        """Show a wrong entry where it was made, and go on drawing the form."""
-        try:
-            yield
-        except UsageError as error:
-            self.problems.append(str(error))
-            complain("This entry cannot be used.", str(error))
-
-
 def show(known: Capabilities, local: bool) -> Form:
     form = Form()
     what, how = st.columns([3, 2], gap="large")
@@ -66,65 +46,11 @@ def show(known: Capabilities, local: bool) -> Form:
     # Directly in a column, a row of pills would scroll instead of wrapping.
     with what.container():
         st.markdown("##### Cases")
-        _cases(form, known, local)
+        run_cases.show(form, known, local)
     with how.container():
         st.markdown("##### Backends and precisions")
         _choices(form, known, local)
     return form
-
-
-def _cases(form: Form, known: Capabilities, local: bool) -> None:
-    names = list(known.families)
-    chosen = st.pills(
-        "Families", names, selection_mode="multi", default=names[:1], **persistent("families")
-    )
-    for name in chosen:
-        with st.container(border=True, key=f"family-{name}"), form.checking():
-            form.targets += _family(name, known.families[name])
-    sizes = {s: sum(len(f.suites[s]) for f in known.families.values()) for s in known.suites}
-    form.targets += st.pills(
-        "Whole suites",
-        known.suites,
-        selection_mode="multi",
-        format_func=lambda suite: f"{suite} ({counted(sizes[suite], 'case')})",
-        help="Named cases of every family. Those of `large` are sized to fill a GPU.",
-        **persistent("suites"),
-    )
-    if not local:
-        st.caption("A case file is code, so it can be named only on a dashboard at localhost.")
-    elif path := st.text_input(
-        "Case file",
-        placeholder="/path/to/my_model.py",
-        help="A Python file with `Model` and `get_inputs()`. Its code runs when the sweep starts.",
-        **persistent("file"),
-    ).strip():
-        with form.checking():
-            form.targets.append(case_file(path))
-
-
-def _family(name: str, family: Family) -> list[str]:
-    with st.container(horizontal=True, vertical_alignment="center"):
-        st.markdown(f"**{name}**", help=family.summary, width="stretch")
-        way = st.segmented_control(
-            f"Cases of {name}",
-            [_ONE, _GRID, _NAMED],
-            default=_ONE,
-            required=True,
-            label_visibility="collapsed",
-            **persistent(f"{name}.way"),
-        )
-    if way == _NAMED:
-        labels = list(dict.fromkeys(label for suite in family.suites.values() for label in suite))
-        picked = st.multiselect("cases", labels, list(family.suites["core"]), **persistent(name))
-        return [f"{name}/{label}" for label in picked]
-    if way == _GRID:
-        st.caption("Give a parameter several values. Every combination is a case.")
-    editable = [parameter for parameter in family.parameters if parameter.kinds]
-    texts = controls(name, editable, way == _GRID, columns=2 if way == _GRID else 3)
-    # A family's bare name would mean all its core cases, so the usual case spells out a default.
-    first = next(parameter for parameter in editable if parameter.default is not None)
-    usual = f"{name}:{first.name}={exact_text(first.default)}"
-    return [usual if target == name else target for target in combinations(name, editable, texts)]
 
 
 def _choices(form: Form, known: Capabilities, local: bool) -> None:
@@ -140,35 +66,36 @@ def _choices(form: Form, known: Capabilities, local: bool) -> None:
     with st.container(border=True, gap="xxsmall", key="backends"):
         for name, backend in device.backends.items():
             ticked = name in device.default_backends[MODES[0]]
+            reason = _why_not(backend, form, mode)
             with form.checking():
-                form.backends += _backend(name, backend, f"{place}-{name}", ticked, mode, local)
+                _backend(form, name, backend, f"{place}-{name}", ticked, reason, local)
         if any(backend.problem for backend in device.backends.values()):
             st.button("Look again", on_click=_look_again, help="After you have installed one.")
-    form.precisions = st.pills(
-        "Precisions",
-        list(PRECISIONS),
-        selection_mode="multi",
-        default=device.default_precisions[mode],
-        help="\n".join(f"- `{p.name}`: {p.description}" for p in PRECISIONS.values()),
-        **persistent(f"precisions-{place}-{mode == 'train'}"),
-    )
-    names = [name for name in _SETTINGS if mode == "train" or name not in _TRAINING]
-    for pair in zip(names[::2], names[1::2], strict=True):
-        for column, name in zip(st.columns(2), pair, strict=True):
-            label, least, step = _SETTINGS[name]
-            default, shown = known.settings[name], "%g" if isinstance(step, float) else "%d"
-            value = column.number_input(
-                label, least, None, default, step, shown, placeholder="auto", **persistent(name)
-            )
-            form.settings |= {} if value == default else {name: value}
+    _precisions(form, device, f"precisions-{place}-{mode == 'train'}", mode)
+    _numbers(form, [n for n in _SETTINGS if mode == "train" or n not in _TRAINING], known.settings)
+
+
+def _why_not(backend: BackendCapabilities, form: Form, mode: str) -> str:
+    if backend.problem:
+        return f"Unavailable. {backend.problem}"
+    if mode != MODES[0] and not backend.differentiable:
+        return "Inference only: it has no gradients."
+    return "It cannot run an ONNX file." if _is_all_onnx(form) and not backend.reads_onnx else ""
+
+
+def _is_all_onnx(form: Form) -> bool:
+    return form.has_onnx and len(form.targets) == 1
 
 
 def _backend(
-    name: str, backend: BackendCapabilities, key: str, ticked: bool, mode: str, local: bool
-) -> list[str]:
-    reason = backend.problem and f"Unavailable. {backend.problem}"
-    if not reason and mode != MODES[0] and not backend.differentiable:
-        reason = "Inference only: it has no gradients."
+    form: Form,
+    name: str,
+    backend: BackendCapabilities,
+    key: str,
+    ticked: bool,
+    reason: str,
+    local: bool,
+) -> None:
     options = [option for option in backend.options if local or not is_free_text(option)]
     texts = {}
     with st.container(horizontal=True, vertical_alignment="center", key=f"backend-{name}"):
@@ -183,9 +110,59 @@ def _backend(
     if note := reason or (backend.builds_only and f"Builds only. {backend.builds_only}"):
         st.text(visible(note))
     specs = combinations(name, options, texts) if chosen else []
+    form.backends += specs
     if specs not in ([], [name]):
         st.text("\n".join(map(visible, specs)))
-    return specs
+        # A link can fill in free text, which a backend might open as soon as it is set up.
+        free = {option.name for option in options if is_free_text(option)}
+        if not any(free & parse_spec(spec)[1].keys() for spec in specs):
+            form.check_later("backend", specs)
+
+
+def _precisions(form: Form, device: Device, key: str, mode: str) -> None:
+    usual = list(device.default_precisions[mode])
+    default: list[str] | None = usual
+    if form.has_data and mode == MODES[0]:
+        usual = usual + [name for name, p in PRECISIONS.items() if p.quantised == "int8"]
+    if _is_all_onnx(form):
+        usual = [name for name in usual if name in ONNX_PRECISIONS]
+    # They follow the cases, as on the command line, until the user makes a choice.
+    state, before = st.session_state, st.session_state.get(f"usual-{key}")
+    if before not in (None, usual) and state.get(state_key(key)) == before:
+        state[state_key(key)], default = usual, None  # Streamlit warns if it gets both.
+    state[f"usual-{key}"] = usual
+    chosen = st.pills(
+        "Precisions",
+        list(PRECISIONS),
+        selection_mode="multi",
+        default=default,
+        help="\n".join(f"- `{p.name}`: {p.description}" for p in PRECISIONS.values()),
+        **persistent(key),
+    )
+    ways = []
+    if any(PRECISIONS[name].calibrator for name in chosen):
+        ways = st.pills(
+            "Calibrators",
+            CALIBRATORS,
+            selection_mode="multi",
+            default=CALIBRATORS[:1],
+            help="How the range of each activation is chosen. Several run as several precisions.",
+            **persistent("calibrators"),
+        )
+    endings = ["" if way == CALIBRATORS[0] else f":calibrator={way}" for way in ways] or [""]
+    for name in chosen:
+        form.precisions += [name + e for e in endings] if PRECISIONS[name].calibrator else [name]
+
+
+def _numbers(form: Form, names: Sequence[str], defaults: dict[str, Any]) -> None:
+    for start in range(0, len(names), 2):
+        for column, name in zip(st.columns(2), names[start : start + 2], strict=False):
+            label, least, step = _SETTINGS[name]
+            default, shown = defaults[name], "%g" if isinstance(step, float) else "%d"
+            value = column.number_input(
+                label, least, None, default, step, shown, placeholder="auto", **persistent(name)
+            )
+            form.settings |= {} if value == default else {name: value}
 
 
 def _look_again() -> None:

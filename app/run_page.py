@@ -5,6 +5,7 @@ import run_results
 import run_status
 import source
 import streamlit as st
+from run_entries import Form
 
 from toolkit.analysis.wording import counted
 from toolkit.base.errors import UsageError
@@ -26,7 +27,7 @@ def start(request: Request) -> None:
         st.rerun()
 
 
-def summary(form: run_form.Form, known: Capabilities) -> tuple[str, bool]:
+def summary(form: Form, known: Capabilities) -> tuple[str, bool]:
     """The trial count, or what stands in its way, and whether the sweep can start."""
     if form.problems:
         return "Mend the entry marked below to start.", False
@@ -39,7 +40,8 @@ def summary(form: run_form.Form, known: Capabilities) -> tuple[str, bool]:
         return f"Choose {' and '.join(missing)} to start.", False
     trials = counted(counts["case"] * counts["backend"] * counts["precision"], "trial")
     factors = " \N{MULTIPLICATION SIGN} ".join(counted(n, noun) for noun, n in counts.items())
-    return f"**{trials}**: {factors}", True
+    left_out = f", without {counted(form.left_out, 'illegal combination')}" * bool(form.left_out)
+    return f"**{trials}**: {factors}{left_out}", True
 
 
 with st.container():
@@ -63,6 +65,8 @@ except UsageError as error:
     st.stop()
 
 form = run_form.show(known, local)
+with count, st.spinner("Checking the values..."):
+    form.drop_illegal()
 text, ready = summary(form, known)
 request = Request(tuple(form.targets), tuple(form.backends), tuple(form.precisions), form.settings)
 count.markdown(text)

@@ -7,16 +7,19 @@ import run_status
 import streamlit as st
 from source import Source
 
-from toolkit.analysis.selection import COLUMNS, Results
-from toolkit.analysis.wording import counted, tally
+from toolkit.analysis.selection import COLUMNS, Results, Selection
+from toolkit.analysis.wording import choice_label, counted, records, tally
 from toolkit.base.errors import UsageError
 from toolkit.base.rows import FAILURES
+from toolkit.base.texts import visible, visible_lines
 from toolkit.jobs.sweeps import Sweep
+
+_MOST_MESSAGES = 20
 
 
 def show(sweep: Sweep) -> None:
     # Read before the rows, so that a sweep is never said to be over beside too few of them.
-    state, done = sweep.state, sweep.progress.done
+    state, progress = sweep.state, sweep.progress
     with st.container(border=True, key="sweep"):
         rows = _rows(sweep)
         kept = f"Kept {counted(len(rows), 'finished row')}." if len(rows) else "No trial finished."
@@ -29,25 +32,60 @@ def show(sweep: Sweep) -> None:
         elif state in ("refused", "died"):
             run_status.failure(sweep, "The sweep", kept if len(rows) else "")
         else:
-            run_status.follow(sweep, "trials", shown=done)
+            run_status.watch(lambda: (sweep.state, sweep.progress), (state, progress))
+            run_status.progress_bar(sweep, progress, "trials")
         if len(rows):
             selection = Results(rows).select({})
-            newest_first = selection.rows.sort_values("created_at", ascending=False)
-            result_tables.trials(Source((sweep.store,)), selection, newest_first, "sweep")
-            # Without the other filters, which could hide the new rows.
-            st.page_link(
-                address.script(""),
-                label="See its trade-offs",
-                icon=":material/arrow_forward:",
-                query_params={"run": sweep.run_id},
-            )
+            _table(sweep, selection)
+            _messages(selection)
+            _links(sweep, rows)
 
 
 def _rows(sweep: Sweep) -> pd.DataFrame:
     try:
         # Until its first trial starts, the sweep has not made or checked the store.
-        if sweep.progress.total:
+        if sweep.progress.total and sweep.store.exists():
             return Source((sweep.store,)).read(columns=COLUMNS, run_id=sweep.run_id)
     except UsageError as error:
         run_status.complain("Its rows cannot be read.", str(error))
     return pd.DataFrame(columns=list(COLUMNS))
+
+
+def _table(sweep: Sweep, selection: Selection) -> None:
+    newest_first = selection.rows.sort_values("created_at", ascending=False)
+    result_tables.trials(Source((sweep.store,)), selection, newest_first, "sweep")
+
+
+def _messages(selection: Selection) -> None:
+    """A table cuts its cells off, so this gives the whole of why each trial is not ok."""
+    if (rows := selection.not_ok()).empty:
+        return
+    with st.expander("Why trials are not ok", expanded=rows["status"].isin(FAILURES).any()):
+        for row in records(rows.head(_MOST_MESSAGES)):
+            title = visible(f"{row['case']}, {choice_label(row)}: {row['status']}")
+            st.text(f"{title}\n{visible_lines(row['message'])}")
+        if len(rows) > _MOST_MESSAGES:
+            st.caption(f"Open a trial for the other {len(rows) - _MOST_MESSAGES}.")
+
+
+def _links(sweep: Sweep, rows: pd.DataFrame) -> None:
+    # Without the other filters, which could hide the new rows.
+    own, icon = {"run": sweep.run_id}, ":material/arrow_forward:"
+    with st.container(horizontal=True):
+        st.page_link(address.script(""), label="See its trade-offs", icon=icon, query_params=own)
+        if key := _most_drifted(sweep, rows):
+            st.page_link(
+                address.script("trial"),
+                label="See the drift in training",
+                icon=icon,
+                query_params=own | {"trial": key, "of": sweep.run_id},
+            )
+
+
+def _most_drifted(sweep: Sweep, rows: pd.DataFrame) -> str:
+    """Return the key of the trained trial with the largest error, if any has recorded steps."""
+    if not (rows["mode"] == "train").any():
+        return ""
+    steps = Source((sweep.store,)).read("steps", ["trial_key"], run_id=sweep.run_id)
+    trained = rows[rows["trial_key"].isin(steps["trial_key"])].sort_values("error")
+    return str(trained["trial_key"].iloc[-1]) if len(trained) else ""

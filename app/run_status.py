@@ -1,10 +1,13 @@
 """A background job on a page: its progress while it runs, and how it ended."""
 
+from collections.abc import Callable
+
+import address
 import streamlit as st
 
-from toolkit.base.texts import visible
+from toolkit.base.texts import visible, visible_lines
 from toolkit.jobs.access import is_local
-from toolkit.jobs.job import Job
+from toolkit.jobs.job import Job, Progress
 
 _LOG_LINES = 12
 
@@ -16,23 +19,46 @@ def visitor_is_local() -> bool:
 def complain(heading: str, text: str) -> None:
     """The text may be a user's, and an error box would read Markdown in it."""
     st.error(heading, icon=":material/error:")
-    st.text(visible(text))
+    st.text(visible_lines(text))
 
 
-# Only this part is redrawn meanwhile: redrawing a whole page would disturb the timings.
+def watch(news: Callable[[], object], seen: object) -> None:
+    """Draw the page again once `news()` differs from `seen`, and not before, to spare the timings.
+
+    A timer's run can reach a browser that has just cleared the page's elements, and drawing
+    inside one that is gone blanks the tab. So it draws nothing, in a place that every page has.
+    """
+    with st.session_state.get(address.UNSEEN) or st.container():
+        _poll(news, seen, [])
+
+
 @st.fragment(run_every=1)
-def follow(job: Job, steps: str = "", shown: int | None = None) -> None:
-    """The whole page is drawn again at the end, and when more steps are done than `shown`."""
-    if not job.active or shown not in (None, job.progress.done):
+def _poll(news: Callable[[], object], seen: object, calls: list[None]) -> None:
+    # The first call is part of drawing the page, which a quick job could restart without end.
+    if calls and news() != seen:
         st.rerun()
-    progress = job.progress
+    calls[:] = [None]
+
+
+def follow(job: Job) -> None:
+    """Show a job that only knows its share done. The page is drawn again at each tenth."""
+
+    def news() -> object:
+        return job.state, int(10 * job.progress.share)
+
+    watch(news, news())
+    progress_bar(job, Progress(job.progress.done, job.progress.total))
+
+
+def progress_bar(job: Job, progress: Progress, steps: str = "") -> None:
+    """`steps` names what the job counts, if that means anything to a reader."""
     text = "Starting..."
     if job.state == "cancelling":
         text = "Cancelling..."
     elif progress.total:
         counted = f"{progress.done} of {progress.total} {steps}"
-        text = f"{counted if steps else f'{progress.done / progress.total:.0%}'} done"
-        if (seconds := progress.seconds_left) is not None:
+        text = f"{counted if steps else f'{progress.share:.0%}'} done"
+        if steps and (seconds := progress.seconds_left) is not None:
             left = f"{seconds / 60:.0f} min" if seconds > 90 else f"{seconds:.0f} s"
             text += f", about {left} left"
         text += progress.label and f". Now: {progress.label}"
@@ -41,7 +67,7 @@ def follow(job: Job, steps: str = "", shown: int | None = None) -> None:
         st.button(
             "Cancel", icon=":material/stop:", on_click=job.cancel, disabled=job.state != "running"
         )
-    st.progress(progress.done / (progress.total or 1))
+    st.progress(progress.share)
 
 
 def failure(job: Job, subject: str, remark: str = "") -> None:
@@ -53,4 +79,5 @@ def failure(job: Job, subject: str, remark: str = "") -> None:
     elif job.state == "died":
         complain(f"{subject} died. {remark}", job.problem)
         if job.log:
+            st.caption("Its last output")
             st.code("\n".join(map(visible, job.log[-_LOG_LINES:])), language=None, wrap_lines=True)

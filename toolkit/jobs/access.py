@@ -17,6 +17,8 @@ from toolkit.jobs.capabilities import Parameter, capabilities
 _VALUE = r"(?:[\w,+ -]|\.(?=\d))*"
 _BUILT_IN = re.compile(rf"(\w+)(?:/(?:[\w-]|\.(?=\d))+)?(?::\w+={_VALUE})*(?:@[a-z-]+)?", re.ASCII)
 _PROXY_HEADERS = {"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
+_PLAIN_SETTINGS = {"device", "mode", "threads", "seed", "steps", "lr", "timeout", "timing_budget"}
+_PLAIN_SETTINGS |= {"budget", "time_limit"}
 _REMEDY = "start the dashboard on localhost, or use the command line"
 
 
@@ -54,8 +56,13 @@ def is_free_text(option: Parameter) -> bool:
     return "text" in option.kinds and not option.closed
 
 
-def require_harmless(targets: Iterable[str], backends: Iterable[str]) -> None:
-    """Refuse whatever could name a file, for a visitor who may be at another machine."""
+def require_harmless(
+    targets: Iterable[str], backends: Iterable[str], settings: Iterable[str] = ()
+) -> None:
+    """Refuse whatever could name a file or a hub model, for a visitor who may be elsewhere."""
+    for setting in settings:
+        if setting not in _PLAIN_SETTINGS:
+            raise UsageError(f"The setting {setting} may name a file: {_REMEDY}.")
     for target in targets:
         if not is_built_in(target) and target not in capabilities().suites:
             raise UsageError(f"{target!r} may name a file, which is code: {_REMEDY}.")

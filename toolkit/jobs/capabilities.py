@@ -47,6 +47,7 @@ class BackendCapabilities:
     problem: str = ""
     """Why it is unavailable and how to get it."""
     builds_only: str = ""
+    reads_onnx: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class Capabilities:
     """The default device comes first."""
     settings: dict[str, Any]
     """The defaults of `sweep`."""
+    models: tuple[str, ...]
+    """The targets of the `models` suite. They download from the hub, so `suites` lacks it."""
+    metrics: tuple[str, ...]
 
 
 _lock = threading.Lock()

@@ -29,6 +29,10 @@ class Progress:
     label: str = ""
     seconds_left: float | None = None
 
+    @property
+    def share(self) -> float:
+        return self.done / (self.total or 1)
+
 
 @dataclass(frozen=True)
 class _End:
@@ -74,9 +78,7 @@ class Job:
         return self.state
 
     def _follow(self, supervisor: Supervisor, function: str, arguments: tuple[Any, ...]) -> None:
-        # Streamlit puts the pages' folder on the path, where it would hide a user's modules.
-        paths = [path for path in sys.path if not Path(path, "streamlit_app.py").exists()]
-        process = supervisor.fork(f"{__name__}:serve", paths, {"TMPDIR": str(supervisor.folder)})
+        process = fork(supervisor, f"{__name__}:serve")
         process.send((function, arguments))
         try:
             end = self._await_end(process)
@@ -105,6 +107,12 @@ class Job:
         elif done:  # The first step also starts a worker, so it says little about the others.
             self._paced_from = (now, done)
         self.progress = Progress(done, total, label, left)
+
+
+def fork(supervisor: Supervisor, entry: str) -> Process:
+    # Streamlit puts the pages' folder on the path, where it would hide a user's modules.
+    paths = [path for path in sys.path if not Path(path, "streamlit_app.py").exists()]
+    return supervisor.fork(entry, paths, {"TMPDIR": str(supervisor.folder)})
 
 
 def serve(channel: Connection) -> None:

@@ -56,20 +56,6 @@ def combinations(
     return [":".join([name, *pairs]) for pairs in itertools.product(*axes)]
 
 
-def case_file(text: str) -> str:
-    """Check a path that the user typed, and return it as a target."""
-    try:
-        path = Path(text.strip()).expanduser().absolute()
-        found = path.is_file()
-    except (OSError, RuntimeError, ValueError):
-        path, found = Path(text), False
-    if not found:
-        raise UsageError(f"There is no case file at {path}: check the path.")
-    if path.suffix != ".py":
-        raise UsageError(f"{path} is no .py file: name one that has Model and get_inputs().")
-    return str(path)
-
-
 def count_cases(targets: Sequence[str], capabilities: Capabilities) -> int:
     """Count the cases as the sweep will: one that is named in two ways runs once."""
     return len({case for target in targets for case in _cases(target, capabilities)})

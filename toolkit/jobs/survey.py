@@ -12,9 +12,11 @@ from toolkit.backends.availability import gpu_count, probe
 from toolkit.backends.contract import option_choices, option_defaults, option_kinds
 from toolkit.backends.registry import backend_names, find_backend
 from toolkit.base.errors import UsageError
+from toolkit.base.limits import DEFAULT_LIMITS
 from toolkit.base.settings import DEFAULTS, MODES
 from toolkit.base.specs import kind_of, parameter_kinds
-from toolkit.cases import catalog, families
+from toolkit.cases import catalog, families, models
+from toolkit.cases.data import METRICS
 from toolkit.cases.distributions import DISTRIBUTIONS
 from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Device, Family, Parameter
 from toolkit.runner import machine
@@ -29,10 +31,11 @@ def survey(report: Progress | None = None) -> Capabilities:
         devices = {"cuda": devices["cuda:0"]} | devices
     return Capabilities(
         {name: describe_family(module) for name, module in modules.items()},
-        # The form counts a suite's cases by family. One of real models has none, and downloads.
         tuple(s for s in catalog.SUITES if any(s in module.SUITES for module in modules.values())),
         devices,
         dict(DEFAULTS),
+        tuple(models.model_factories(0, DEFAULT_LIMITS)),
+        METRICS,
     )
 
 
@@ -81,5 +84,5 @@ def _backend(name: str, device: torch.device) -> BackendCapabilities:
             options.append(Parameter(option, kinds[option], default, examples, bool(listed)))
     found = probe(backend, device)
     return BackendCapabilities(
-        tuple(options), backend.differentiable, found.problem, found.builds_only
+        tuple(options), backend.differentiable, found.problem, found.builds_only, backend.reads_onnx
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import toolkit
 from toolkit.jobs.access import require_harmless
+from toolkit.jobs.checks import CHECKER
 from toolkit.jobs.job import Job, Slot
 from toolkit.jobs.request import Request
 from toolkit.runner.progress import Progress
@@ -31,7 +32,8 @@ SWEEPS: Slot[Sweep] = Slot("sweep")
 
 def start_sweep(request: Request, store: Path, *, local: bool) -> Sweep:
     if not local:
-        require_harmless(request.targets, request.backends or ())
+        require_harmless(request.targets, request.backends or (), request.settings)
+    CHECKER.close()
     return SWEEPS.start(lambda: Sweep(request, store))
 
 
