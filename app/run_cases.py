@@ -1,7 +1,8 @@
 """Draws the half of the Run form that chooses the cases: models, families and suites."""
 
 import streamlit as st
-from run_controls import controls, persistent, start_grid, state_key
+from run_controls import controls, start_grid
+from run_draft import persistent, state_key
 from run_entries import Form
 
 from toolkit.analysis.wording import counted
@@ -25,18 +26,18 @@ _METRIC = "`accuracy` and `dice` need labels. `agreement` and `cosine` compare w
 
 
 def show(form: Form, known: Capabilities, local: bool) -> None:
-    # Without their controls, nothing reads these entries from the URL.
     if local:
         _own_model(form, known)
         _real_models(form, known)
     else:
         st.caption("Files and hub models can be named only on a dashboard at localhost.")
+    models, form.targets = form.targets, []
     names = list(known.families)
     chosen = st.pills(
         "Families of ops",
         names,
         selection_mode="multi",
-        default=None if _has_own_choice(local) else names[:1],
+        default=names[:1],
         **persistent("families"),
     )
     for name in chosen:
@@ -52,21 +53,15 @@ def show(form: Form, known: Capabilities, local: bool) -> None:
         on_change=_drop_example,
         **persistent("suites"),
     )
+    form.targets += models  # They take the longest, so the other rows come first.
     example = _usual_case(names[0], known.families[names[0]])
     st.session_state[_ONLY_EXAMPLE] = form.targets == [example] and not form.problems
 
 
 def _drop_example() -> None:
     """The form opens with one case as an example, which the user's own choice replaces."""
-    state, key = st.session_state, state_key("families")
-    if _has_own_choice(local=True):
-        # Setting it to itself puts it in the URL, now that it differs from the default.
-        state[key] = [] if state.get(_ONLY_EXAMPLE) else state.get(key, [])
-
-
-def _has_own_choice(local: bool) -> bool:
-    keys = map(state_key, ("suites", "model", "models") if local else ("suites",))
-    return any(st.session_state.get(key, st.query_params.get(key)) for key in keys)
+    if st.session_state.get(_ONLY_EXAMPLE):
+        st.session_state[state_key("families")] = []
 
 
 def _own_model(form: Form, known: Capabilities) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import streamlit as st
+from run_draft import persistent, state_key
 
 from toolkit.base.specs import describe_kinds, exact_text
 from toolkit.jobs.capabilities import Parameter
@@ -14,15 +15,6 @@ from toolkit.jobs.capabilities import Parameter
 Texts = dict[str, list[str]]
 
 _MOST_EXAMPLES = 4
-
-
-def state_key(name: str) -> str:
-    return f"form-{name}"
-
-
-def persistent(name: str) -> dict[str, Any]:
-    """Return the arguments that keep a control's value in the URL, and while it is not shown."""
-    return {"key": state_key(name), "bind": "query-params", "persist_state": "session"}
 
 
 def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns: int) -> Texts:
@@ -39,15 +31,12 @@ def controls(owner: str, parameters: Sequence[Parameter], several: bool, columns
 
 def start_grid(owner: str, parameters: Sequence[Parameter]) -> None:
     """Fill a grid's untouched controls with the one case that the user has been editing."""
-    seeds = {}
     for parameter in parameters:
         key = state_key(f"{owner}-{parameter.name}")
         single = st.session_state.get(key)
         text = exact_text(parameter.default) if single in (None, "") else str(single).strip()
         if text not in ("", "none") and f"{key}-several" not in st.session_state:
-            seeds[f"{key}-several"] = [text]
-    st.session_state.update(seeds)
-    st.query_params.update(seeds)  # Streamlit does this only for a control that it has drawn.
+            st.session_state[f"{key}-several"] = [text]
 
 
 def _one(key: str, parameter: Parameter) -> list[str]:

@@ -42,12 +42,12 @@ def save(arrived: bool) -> None:
     edited = any(entries.get(key, value) != value for key, value in before.items())
     name = name or secrets.token_hex(8) * edited
     state[_OWN] = name, entries
-    # Writing the URL on every run would undo each press of Back.
-    if name and (edited or arrived):
+    if name and (arrived or entries != before):
         with _lock:
             _drafts.pop(name, None)
             _drafts[name] = entries
             if len(_drafts) > _MOST_DRAFTS:
                 del _drafts[next(iter(_drafts))]
-        if st.query_params.get(_PARAMETER) != name:
-            st.query_params[_PARAMETER] = name
+    # Writing the URL on every run would undo each press of Back.
+    if name and (edited or arrived) and st.query_params.get(_PARAMETER) != name:
+        st.query_params[_PARAMETER] = name

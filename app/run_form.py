@@ -6,7 +6,8 @@ from typing import Any
 
 import run_cases
 import streamlit as st
-from run_controls import controls, persistent, state_key
+from run_controls import controls
+from run_draft import persistent, state_key
 from run_entries import Form
 
 from toolkit.base.errors import UsageError
@@ -16,8 +17,13 @@ from toolkit.base.specs import parse_spec
 from toolkit.base.texts import visible
 from toolkit.jobs.access import is_free_text
 from toolkit.jobs.capabilities import BackendCapabilities, Capabilities, Device, capabilities
-from toolkit.jobs.request import combinations
+from toolkit.jobs.request import TUNING_DEFAULTS, combinations
 
+_SWEEP, _TUNE = "Sweep", "Tune"
+_TASKS = {
+    _SWEEP: "Measure each case under each backend and precision that you choose.",
+    _TUNE: "Search for one case's fastest choice within a budget, and save it as a bundle.",
+}
 _MODES = (
     "forward: inference. backward: gradients too. train: steps of SGD, checked against float64."
 )
@@ -29,8 +35,10 @@ _SETTINGS: dict[str, tuple[str, Any, Any]] = {
     "seed": ("Seed", 0, 1),
     "steps": ("Training steps", 1, 1),
     "lr": ("Learning rate", 1e-9, 0.01),
+    "budget": ("Budget", 0.0, 0.001),
+    "time_limit": ("Time limit (s)", 1, 60),
 }
-_TRAINING = ("steps", "lr")
+_SWEEPING, _TRAINING = ("timing_budget", "timeout", "threads", "seed"), ("steps", "lr")
 # A caption would read Markdown in a plug-in's message, so plain text is made to look like one.
 _SMALL_NOTES = """<style>
 .st-key-backends [data-testid=stText] {padding-left: 1.5rem; opacity: 0.75}
@@ -40,7 +48,17 @@ _SMALL_NOTES = """<style>
 
 
 def show(known: Capabilities, local: bool) -> Form:
-    form = Form()
+    with st.container(horizontal=True, vertical_alignment="center"):
+        task = st.segmented_control(
+            "Task",
+            list(_TASKS),
+            default=_SWEEP,
+            required=True,
+            label_visibility="collapsed",
+            **persistent("task"),
+        )
+        st.caption(_TASKS[task], width="stretch")
+    form = Form(tunes=task == _TUNE)
     what, how = st.columns([3, 2], gap="large")
     st.html(_SMALL_NOTES)
     # Directly in a column, a row of pills would scroll instead of wrapping.
@@ -48,20 +66,36 @@ def show(known: Capabilities, local: bool) -> Form:
         st.markdown("##### Cases")
         run_cases.show(form, known, local)
     with how.container():
-        st.markdown("##### Backends and precisions")
-        _choices(form, known, local)
+        st.markdown("##### Budget" if form.tunes else "##### Backends and precisions")
+        place = _device(form, known)
+        if form.tunes:
+            _budget(form, known)
+        else:
+            _choices(form, known, place, local)
     return form
 
 
-def _choices(form: Form, known: Capabilities, local: bool) -> None:
+def _device(form: Form, known: Capabilities) -> str:
     usual = place = next(iter(known.devices))
     if len(known.devices) > 1:
         place = st.selectbox("Device", list(known.devices), **persistent("device"))
+    form.settings |= {} if place == usual else {"device": place}
+    return place
+
+
+def _budget(form: Form, known: Capabilities) -> None:
+    _numbers(form, [*TUNING_DEFAULTS, "threads", "seed"], known.settings | TUNING_DEFAULTS)
+    st.caption(
+        "For a case with data, the budget is the most that its score may drop: 0.01 is one point "
+        "of accuracy. Without data, it is the most relative error against float64."
+    )
+
+
+def _choices(form: Form, known: Capabilities, place: str, local: bool) -> None:
     device = known.devices[place]
     mode = st.segmented_control(
         "Mode", MODES, default=MODES[0], required=True, help=_MODES, **persistent("mode")
     )
-    form.settings |= {} if place == usual else {"device": place}
     form.settings |= {} if mode == MODES[0] else {"mode": mode}
     with st.container(border=True, gap="xxsmall", key="backends"):
         for name, backend in device.backends.items():
@@ -72,7 +106,7 @@ def _choices(form: Form, known: Capabilities, local: bool) -> None:
         if any(backend.problem for backend in device.backends.values()):
             st.button("Look again", on_click=_look_again, help="After you have installed one.")
     _precisions(form, device, f"precisions-{place}-{mode == 'train'}", mode)
-    _numbers(form, [n for n in _SETTINGS if mode == "train" or n not in _TRAINING], known.settings)
+    _numbers(form, _SWEEPING + _TRAINING * (mode == "train"), known.settings)
 
 
 def _why_not(backend: BackendCapabilities, form: Form, mode: str) -> str:
@@ -113,15 +147,14 @@ def _backend(
     form.backends += specs
     if specs not in ([], [name]):
         st.text("\n".join(map(visible, specs)))
-        # A link can fill in free text, which a backend might open as soon as it is set up.
+        # Free text may be a path, which a backend might open as soon as it is set up.
         free = {option.name for option in options if is_free_text(option)}
         if not any(free & parse_spec(spec)[1].keys() for spec in specs):
             form.check_later("backend", specs)
 
 
 def _precisions(form: Form, device: Device, key: str, mode: str) -> None:
-    usual = list(device.default_precisions[mode])
-    default: list[str] | None = usual
+    default = usual = list(device.default_precisions[mode])
     if form.has_data and mode == MODES[0]:
         usual = usual + [name for name, p in PRECISIONS.items() if p.quantised == "int8"]
     if _is_all_onnx(form):
@@ -129,7 +162,7 @@ def _precisions(form: Form, device: Device, key: str, mode: str) -> None:
     # They follow the cases, as on the command line, until the user makes a choice.
     state, before = st.session_state, st.session_state.get(f"usual-{key}")
     if before not in (None, usual) and state.get(state_key(key)) == before:
-        state[state_key(key)], default = usual, None  # Streamlit warns if it gets both.
+        state[state_key(key)] = usual
     state[f"usual-{key}"] = usual
     chosen = st.pills(
         "Precisions",

@@ -13,6 +13,7 @@ from toolkit.base.errors import UsageError
 from toolkit.base.rows import FAILURES
 from toolkit.base.texts import visible, visible_lines
 from toolkit.jobs.sweeps import Sweep
+from toolkit.jobs.tunings import Tuning
 
 _MOST_MESSAGES = 20
 
@@ -21,7 +22,7 @@ def show(sweep: Sweep) -> None:
     # Read before the rows, so that a sweep is never said to be over beside too few of them.
     state, progress = sweep.state, sweep.progress
     with st.container(border=True, key="sweep"):
-        rows = _rows(sweep)
+        rows = stored_rows(sweep)
         kept = f"Kept {counted(len(rows), 'finished row')}." if len(rows) else "No trial finished."
         if state == "finished":
             news = f"The sweep finished: {tally(rows['status']) or 'no rows'}."
@@ -36,12 +37,11 @@ def show(sweep: Sweep) -> None:
             run_status.progress_bar(sweep, progress, "trials")
         if len(rows):
             selection = Results(rows).select({})
-            _table(sweep, selection)
-            _messages(selection)
+            table(sweep, selection)
             _links(sweep, rows)
 
 
-def _rows(sweep: Sweep) -> pd.DataFrame:
+def stored_rows(sweep: Sweep | Tuning) -> pd.DataFrame:
     try:
         # Until its first trial starts, the sweep has not made or checked the store.
         if sweep.progress.total and sweep.store.exists():
@@ -51,9 +51,10 @@ def _rows(sweep: Sweep) -> pd.DataFrame:
     return pd.DataFrame(columns=list(COLUMNS))
 
 
-def _table(sweep: Sweep, selection: Selection) -> None:
+def table(sweep: Sweep | Tuning, selection: Selection) -> None:
     newest_first = selection.rows.sort_values("created_at", ascending=False)
     result_tables.trials(Source((sweep.store,)), selection, newest_first, "sweep")
+    _messages(selection)
 
 
 def _messages(selection: Selection) -> None:

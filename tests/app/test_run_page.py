@@ -12,7 +12,7 @@ from streamlit.testing.v1 import AppTest
 import toolkit as tk
 from tests.analysis.rows import ROOT, frame, row
 from toolkit.analysis.groups import complete
-from toolkit.jobs import capabilities
+from toolkit.jobs import capabilities, checks
 from toolkit.jobs.capabilities import BackendCapabilities
 from toolkit.jobs.explanations import EXPLANATIONS, start_explanation
 from toolkit.jobs.job import Job
@@ -48,6 +48,7 @@ def store(known, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["streamlit_app.py"])
     monkeypatch.syspath_prepend(APP)
     monkeypatch.setattr(capabilities, "_known", [known])
+    monkeypatch.setattr(checks.Checker, "_ask", lambda _, question: checks.find_problem(*question))
     before = config.get_option("server.address")
     listen("localhost")
     yield tmp_path / "runs.db"
@@ -92,7 +93,6 @@ def test_the_controls_make_the_count_and_the_command():
     labelled(page.number_input, "filters").set_value(12).run()
     labelled(page.button_group, "Cases of conv3d").set_value("Grid").run()
     labelled(page.multiselect, "stride").set_value(["1", "2"])
-    labelled(page.multiselect, "opset").set_value([])
     labelled(page.multiselect, "optimize").set_value(["all", "basic"])
     labelled(page.button_group, "Precisions").set_value(["bf16"]).run()
     assert count(page) == "**6 trials**: 2 cases x 3 backends x 1 precision"
@@ -106,7 +106,7 @@ def test_every_family_s_untouched_form_is_one_case(known):
     from toolkit.cases.targets import resolve
 
     page = opened()
-    labelled(page.button_group, "Families").set_value(list(known.families)).run()
+    labelled(page.button_group, "Families of ops").set_value(list(known.families)).run()
     targets = command(page)[: len(known.families)]
     assert f" {len(known.families)} cases " in count(page)
     assert [case._origin.family for case in resolve(targets)] == list(known.families)
@@ -133,21 +133,63 @@ def test_no_control_names_a_file_unless_the_app_is_on_localhost():
         page = opened()
         if not (box := labelled(page.checkbox, "tensorrt")).disabled:
             box.check().run()
-        return {element.label for element in [*page.text_input, *page.multiselect]}
+        return {element.label for element in [*page.text_input, *page.multiselect, *page.pills]}
 
-    assert "Case file" in labels()
+    assert "Case file or model" in labels()
     listen("0.0.0.0")
-    assert not {"Case file", "engine_dir"} & labels()
+    assert not {"Case file or model", "Real models", "engine_dir"} & labels()
 
 
-@pytest.mark.slow
-def test_a_refused_sweep_gives_the_reason():
+def test_one_illegal_case_blocks_the_start():
     page = opened()
     labelled(page.number_input, "groups").set_value(4).run()
-    labelled(page.button, "Start").click().run()
-    assert SWEEPS.job.wait(600) == "refused"
-    assert "groups must divide the 3 input channels" in texts(page.run())
-    assert not labelled(page.button, "Start").disabled
+    assert "groups must divide the 3 input channels" in texts(page)
+    assert labelled(page.button, "Start").disabled
+
+
+def test_an_illegal_option_leaves_out_its_backend_only():
+    page = opened()
+    labelled(page.multiselect, "opset").set_value(["3", "21"]).run()
+    assert "opset must be" in texts(page)
+    assert command(page)[1:5] == ["-b", "eager", "-b", "onnxruntime:opset=21"]
+
+
+@pytest.mark.parametrize("name", ["model.py", "model.pt2", "model.onnx", "hf:owner/name:batch=8"])
+def test_a_model_comes_with_its_data_and_the_quantised_precisions(tmp_path, name):
+    (data := tmp_path / "data.npz").touch()
+    if not name.startswith("hf:"):
+        (path := tmp_path / name).touch()
+        name = str(path)
+    page = opened()
+    labelled(page.text_input, "Case file or model").set_value(name).run()
+    labelled(page.text_input, "Data").set_value(str(data)).run()
+    labelled(page.selectbox, "Metric").set_value("cosine").run()
+    labelled(page.button_group, "Calibrators").set_value(["minmax", "mse"]).run()
+    is_onnx = name.endswith(".onnx")
+    assert command(page) == [
+        f"{name}:data={data}:metric=cosine",
+        *["-b", "eager"] * (not is_onnx),
+        *("-b", "onnxruntime", "-p"),
+        f"fp32,fp16,{'bf16,' * (not is_onnx)}int8,int8:calibrator=mse,int8-dynamic",
+    ]
+
+
+def test_a_family_that_the_user_has_edited_stays_beside_a_model():
+    page = opened()
+    labelled(page.number_input, "filters").set_value(12).run()
+    labelled(page.button_group, "Real models").set_value(["models/unet"]).run()
+    assert command(page)[:2] == ["conv3d:filters=12", "models/unet"]
+
+
+def test_tuning_takes_one_case():
+    page = opened()
+    labelled(page.button_group, "Task").set_value("Tune").run()
+    labelled(page.number_input, "Budget").set_value(0.02)
+    labelled(page.button_group, "Real models").set_value(["models/unet"]).run()
+    assert shlex.split(page.code[-1].value)[1:5] == ["tune", "models/unet", "--budget", "0.02"]
+    labelled(page.button_group, "Whole suites of ops").set_value(["quick"]).run()
+    assert count(page) == "Choose one case to tune, not 6."
+    assert labelled(page.button, "Start").disabled
 
 
 def abort(report, targets, arguments):

@@ -1,19 +1,23 @@
 """From a family's signature to a request, checked against what a real sweep plans."""
 
+import inspect
 import shlex
 import socket
 import types
 from pathlib import Path
 from typing import Literal
 
+import psutil
 import pytest
 
+import toolkit as tk
 from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError
 from toolkit.cases.targets import resolve
 from toolkit.jobs import access
+from toolkit.jobs.checks import Checker, find_problem
 from toolkit.jobs.explanations import case_source, require_explainable
-from toolkit.jobs.request import Request, case_file, combinations, count_cases
+from toolkit.jobs.request import TUNING_DEFAULTS, Request, combinations, count_cases
 from toolkit.jobs.survey import describe_family, survey
 from toolkit.jobs.sweeps import SWEEPS, start_sweep
 
@@ -108,11 +112,44 @@ def test_the_command_keeps_odd_names_whole():
     ]
 
 
-@pytest.mark.parametrize("name", ["missing.py", "notes.txt", "", "nul\0.py", "x" * 5000])
-def test_a_case_file_must_be_a_python_file(tmp_path, name):
-    (tmp_path / "notes.txt").touch()
-    with pytest.raises(UsageError):
-        case_file(f"{tmp_path}/{name}")
+@pytest.mark.parametrize(
+    "target",
+    [
+        *("conv3d:groups=3", "conv3d:groups=4", "conv3d:kernel=9:padding=VALID", "conv3d:stride=0"),
+        *("instance_norm:epsilon=-1", "instance_norm:shape=2x3x4", "softmax_linear:shape=7"),
+        *("fc_add_layer_norm:activation=elu", "conv_norm_pool:shape=1x1x1x1"),
+    ],
+)
+def test_the_check_agrees_with_really_building_the_case(target):
+    try:
+        resolve(target)
+    except UsageError as error:
+        assert (problem := find_problem("case", target)) and str(error).endswith(problem)
+    else:
+        assert not find_problem("case", target)
+
+
+def test_the_check_runs_no_file_that_a_value_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conv3d:padding=model.py").write_text("open('ran', 'w')")
+    assert "padding must be" in find_problem("case", "conv3d:padding=model.py")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+def test_the_checker_answers_from_its_own_process_and_remembers():
+    checker, specs = Checker(), ["onnxruntime:opset=3", "onnxruntime:opset=21"]
+    before = psutil.Process().children()
+    found = checker.problems("backend", specs)
+    checker.close()
+    assert list(found) == specs[:1] and "opset must be" in found[specs[0]]
+    assert checker.problems("backend", specs) == found
+    assert psutil.Process().children() == before
+
+
+def test_the_form_has_the_defaults_of_tune():
+    parameters = inspect.signature(tk.tune).parameters
+    assert {name: parameters[name].default for name in TUNING_DEFAULTS} == TUNING_DEFAULTS
 
 
 @pytest.mark.parametrize(
@@ -127,6 +164,15 @@ def test_a_case_file_must_be_a_python_file(tmp_path, name):
         Request(("conv3d:padding=x/sweep.toml",)),
         Request(("quick",), ("tensorrt:engine_dir=engines",)),
         Request(("quick",), ("plugin:library=mine",)),
+        Request(("model.onnx",)),
+        Request(("model.pt2",)),
+        Request(("hf:distilgpt2",)),
+        Request(("models",)),
+        Request(("models/minilm",)),
+        Request(("hf:distilgpt2",), tunes=True),
+        Request(("conv3d/small",), settings={"data": "inputs"}),
+        Request(("conv3d/small",), settings={"reference": "model.py"}),
+        Request(("conv3d/small",), settings={"ray": "auto"}, tunes=True),
     ],
 )
 def test_another_machine_cannot_name_a_file(surveyed, tmp_path, request_):

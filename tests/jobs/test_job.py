@@ -111,6 +111,21 @@ def test_nothing_outlives_a_killed_server(module, tmp_path):
     until(lambda: not living(pids))
 
 
+def test_an_interrupted_job_still_gives_its_result(module):
+    code = """
+        import time
+        try:
+            report(1, 2, "searching")
+            time.sleep(300)
+        except KeyboardInterrupt:
+            return "best so far"
+    """
+    job = Job(module(code))
+    until(lambda: job.progress.done)
+    job.interrupt()
+    assert (job.wait(120), job.result) == ("finished", "best so far")
+
+
 def test_a_slot_runs_one_job_at_a_time(module):
     slot, name = Slot("sweep"), module("import time; time.sleep(300)")
     first = slot.start(lambda: Job(name))

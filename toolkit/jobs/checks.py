@@ -72,7 +72,7 @@ def serve(channel: Connection) -> None:
 
 
 def find_problem(kind: Kind, spec: str) -> str:
-    """A link can fill in the form, so this opens no file and allocates no tensor's data."""
+    """Nobody has pressed Start yet, so this opens no file and allocates no tensor's data."""
     import torch
 
     from toolkit.backends.registry import find_backend

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
@@ -56,6 +56,7 @@ class Job:
         """Why it was refused or how it died."""
         self.log: list[str] = []
         """The last lines that it printed, once it has ended."""
+        self.interrupted = False
         self._lock = threading.Lock()
         self._paced_from: tuple[float, int] | None = None
         self._follower = threading.Thread(
@@ -72,6 +73,10 @@ class Job:
         with self._lock:
             if self.state == "running":
                 self.state = "cancelling"
+
+    def interrupt(self) -> None:
+        """Send it Ctrl-C once, and go on waiting for its result."""
+        self.interrupted = True
 
     def wait(self, timeout: float | None = None) -> State:
         self._follower.join(timeout)
@@ -90,7 +95,11 @@ class Job:
             self.problem, self.state = end.problem, end.state
 
     def _await_end(self, process: Process) -> _End:
+        signalled = False
         while self.state == "running":
+            if self.interrupted and process.pid and not signalled:
+                process.send_signal(signal.SIGINT)
+                signalled = True
             if isinstance(message := process.receive(0.1), _End):
                 return message
             if message:
@@ -100,6 +109,8 @@ class Job:
         return _End("cancelled")
 
     def _advance(self, done: int, total: int, label: str) -> None:
+        if (done, total, label) == astuple(self.progress)[:3]:
+            return  # A new estimate alone is not worth drawing a page again.
         now, left = time.monotonic(), None
         if self._paced_from and done > self._paced_from[1]:
             since, first = self._paced_from
@@ -123,6 +134,9 @@ def serve(channel: Connection) -> None:
         channel.send(_End("finished", result=result))
     except UsageError as error:
         channel.send(_End("refused", str(error)))
+    except KeyboardInterrupt:
+        channel.send(_End("cancelled"))
+        raise
 
 
 AnyJob = TypeVar("AnyJob", bound=Job)

@@ -13,6 +13,7 @@ from toolkit.base.specs import exact_text, parse_spec
 from toolkit.jobs.capabilities import Capabilities, Parameter
 
 MOST_COMBINATIONS = 1000
+TUNING_DEFAULTS = {"budget": 0.01, "time_limit": 600}
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,19 @@ class Request:
     backends: tuple[str, ...] | None = None
     precisions: tuple[str, ...] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of `sweep`, where they differ from its defaults."""
+    """Further arguments of `sweep` or `tune`, where they differ from its defaults."""
+    tunes: bool = False
 
     def command(self, store: Path) -> str:
-        """Return the shell command that runs the same sweep."""
-        words = ["opgauge", "sweep", *self.targets]
+        """Return the shell command that runs the same."""
+        words = ["opgauge", "tune" if self.tunes else "sweep", *self.targets]
         for backend in self.backends or ():
             words += ["-b", backend]
         if self.precisions:
             words += ["-p", ",".join(self.precisions)]
         for name, value in (self.settings | {"store": store}).items():
             words += [f"--{name.replace('_', '-')}", str(value)]
-        return shlex.join(words)
+        return shlex.join(words + ["--out", "bundle"] * self.tunes)
 
 
 def combinations(

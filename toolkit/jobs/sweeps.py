@@ -8,6 +8,7 @@ from toolkit.jobs.access import require_harmless
 from toolkit.jobs.checks import CHECKER
 from toolkit.jobs.job import Job, Slot
 from toolkit.jobs.request import Request
+from toolkit.jobs.tunings import Tuning
 from toolkit.runner.progress import Progress
 from toolkit.store.database import new_run_id
 
@@ -27,13 +28,16 @@ class Sweep(Job):
         super().__init__(f"{__name__}:run", list(request.targets), arguments)
 
 
-SWEEPS: Slot[Sweep] = Slot("sweep")
+SWEEPS: Slot[Sweep | Tuning] = Slot("sweep")
+"""A tuning takes the same slot, since each would disturb the other's timings."""
 
 
-def start_sweep(request: Request, store: Path, *, local: bool) -> Sweep:
+def start_sweep(request: Request, store: Path, *, local: bool) -> Sweep | Tuning:
     if not local:
         require_harmless(request.targets, request.backends or (), request.settings)
     CHECKER.close()
+    if request.tunes:
+        return SWEEPS.start(lambda: Tuning(request, store, bundles=local))
     return SWEEPS.start(lambda: Sweep(request, store))
 
 
