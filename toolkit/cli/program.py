@@ -19,6 +19,7 @@ from toolkit.cli import (
     scanning,
     sweeping,
     tuning,
+    verifying,
 )
 from toolkit.cli.streams import INTERRUPTED, WRONG_CALL, tell, write
 
@@ -35,6 +36,7 @@ program.command()(dashboard.app)
 program.command()(scanning.scan)
 program.command()(explaining.explain)
 program.command()(repairing.repair)
+program.command()(verifying.verify)
 program.command()(compare.compare)
 program.command()(exchange.export)
 program.command("import")(exchange.import_)
