@@ -8,9 +8,10 @@ import pandas as pd
 import run_results
 import run_status
 import streamlit as st
+from source import Source
 
 from toolkit import plots
-from toolkit.analysis.selection import Results
+from toolkit.analysis.selection import COLUMNS, KEY, Results
 from toolkit.analysis.wording import counted
 from toolkit.base.texts import visible, visible_lines
 from toolkit.jobs.request import TUNING_DEFAULTS
@@ -28,7 +29,8 @@ def show(tuning: Tuning, local: bool) -> None:
         rows = run_results.stored_rows(tuning)
         kept = f"Kept {counted(len(rows), 'finished row')}." if len(rows) else ""
         if state == "finished" and tuning.result:
-            _choice(tuning.result, tuning.run_id, local)
+            _choice(tuning.result, local)
+            rows = _all_tried(tuning, tuning.result)
         elif state == "cancelled":
             st.info(f"The tuning was cancelled. {kept}")
         elif state in ("refused", "died"):
@@ -36,25 +38,39 @@ def show(tuning: Tuning, local: bool) -> None:
         else:
             run_status.watch(news, seen)
             run_status.progress_bar(tuning, tuning.progress)
-            _stop_button(tuning, len(rows))
+            _finish_button(tuning)
         if len(rows):
             _frontier(tuning, rows)
             run_results.table(tuning, Results(rows).select({}))
 
 
-def _stop_button(tuning: Tuning, tried: int) -> None:
-    st.button(
-        "Finishing..." if tuning.interrupted else "Finish with the best so far",
-        on_click=tuning.interrupt,
-        disabled=tuning.interrupted or tuning.state != "running" or not tried,
-    )
+def _finish_button(tuning: Tuning) -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.button(
+            "Finishing..." if tuning.interrupted else "Finish with the best so far",
+            on_click=tuning.interrupt,
+            disabled=tuning.interrupted or tuning.state != "running" or not tuning.progress.done,
+        )
+        st.caption(
+            "These figures are not confirmed yet, and leave out what an earlier tuning measured.",
+            width="stretch",
+        )
 
 
-def _choice(choice: Choice, run_id: str, local: bool) -> None:
-    if choice.met:
-        st.success("The budget is met.")
+def _all_tried(tuning: Tuning, choice: Choice) -> pd.DataFrame:
+    keys, store = pd.DataFrame(choice.tried, columns=KEY), Source((tuning.store,))
+    runs = [store.read(columns=COLUMNS, run_id=run) for run in keys["run_id"].unique()]
+    return pd.concat(runs).merge(keys.drop_duplicates())
+
+
+def _choice(choice: Choice, local: bool) -> None:
+    run_id, trial_key = choice.trial
+    if choice.bundle:
+        st.success("The tuning finished, and saved its choice as a bundle.")
+    elif choice.met:
+        st.info("The tuning finished, without a bundle.")
     else:
-        st.warning("No choice is confirmed to meet the budget.")
+        st.warning("The tuning finished, and no choice is confirmed to meet the budget.")
     with st.container(key="verdict"):
         st.text(visible_lines(choice.message))
     if choice.problem:
@@ -66,7 +82,7 @@ def _choice(choice: Choice, run_id: str, local: bool) -> None:
             st.download_button(
                 "Download the bundle",
                 functools.partial(zipped, bundle),
-                f"opgauge-bundle-{run_id}.zip",
+                f"opgauge-bundle-{bundle.name}.zip",
                 "application/zip",
                 on_click="ignore",
                 type="primary",
@@ -76,7 +92,7 @@ def _choice(choice: Choice, run_id: str, local: bool) -> None:
             address.script("trial"),
             label="Open its trial",
             icon=":material/arrow_forward:",
-            query_params={"run": run_id, "trial": choice.trial_key, "of": run_id},
+            query_params={"run": run_id, "trial": trial_key, "of": run_id},
         )
     if bundle:
         st.text(visible(f"It is saved in {bundle}. Unpack the zip where it will run, and then:"))

@@ -213,8 +213,9 @@ def test_a_tuning_draws_its_frontier_and_only_this_machine_gets_its_bundle(page,
     button(page, "Start").click()
     page.locator(f".st-key-sweep {MARKS}").first.wait_for()
     assert button(page, "Cancel").is_visible()
-    until(lambda: "onnxruntime" in page.locator(".st-key-sweep").inner_text())
-    until(lambda: (tk.load(server.store).query("tool == 'tune'")["backend"] != "eager").any())
+    usable = "tool == 'tune' and status == 'ok' and error < 0.01 and not emulated"
+    until(lambda: {"onnxruntime", "openvino"} & set(tk.load(server.store).query(usable)["backend"]))
+    until(lambda: page.locator(f".st-key-sweep {MARKS}").count() > 1)
     button(page, "Finish with the best so far").click()
     expect_text(page, "within the budget of 0.01 on error")
     with page.expect_download() as download:

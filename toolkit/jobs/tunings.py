@@ -21,7 +21,10 @@ class Choice:
 
     met: bool
     message: str
-    trial_key: str
+    trial: tuple[str, str]
+    """Its `run_id` and `trial_key`."""
+    tried: list[tuple[str, str]]
+    """The same of every candidate, with those that an earlier tuning measured."""
     bundle: Path | None = None
     problem: str = ""
     """Why a choice that could be bundled was not."""
@@ -35,8 +38,7 @@ class Tuning(Job):
             raise UsageError("Tuning takes one case: choose one.")
         self.request, self.store, self.run_id = request, store, new_run_id()
         folder = default_store().with_name("bundles") / self.run_id if bundles else None
-        # Rows that it reused would belong to other runs, and be missing from the page.
-        arguments = request.settings | {"store": str(store), "run_id": self.run_id, "resume": False}
+        arguments = request.settings | {"store": str(store), "run_id": self.run_id}
         super().__init__(f"{__name__}:run", request.targets[0], arguments, folder)
 
 
@@ -55,7 +57,8 @@ def run(report: Progress, target: str, arguments: dict[str, Any], folder: Path |
         tuned = toolkit.tune(target, **arguments, progress=report)
     except WorkerFailed as failure:
         raise UsageError(f"{failure.status}: {failure.message}") from None
-    found = tuned.met, tuned.message, tuned.row["trial_key"]
+    tried = list(zip(tuned.rows["run_id"], tuned.rows["trial_key"], strict=True))
+    found = tuned.met, tuned.message, (tuned.row["run_id"], tuned.row["trial_key"]), tried
     if not (folder and tuned.met and tuned.can_bundle):
         return Choice(*found)
     report(99, 100, "saving the bundle")
