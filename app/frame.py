@@ -6,7 +6,9 @@ Names and messages come from users' models, so they go only to elements that rea
 from pathlib import Path
 
 import address
+import browser
 import charts
+import first_chart
 import source
 import streamlit as st
 
@@ -33,12 +35,17 @@ def show() -> None:
     # libraries of the tables and the code.
     st.session_state[address.UNSEEN] = unseen = st.container(key="preload")
     preload = unseen.empty()
-    if st.session_state.setdefault("first_visit", True):
+    first_chart.begin(st.session_state.setdefault("first_visit", True))
+    if st.session_state["first_visit"]:
         st.session_state["first_visit"] = False
         preload.plotly_chart(charts.blank())
     with st.container(horizontal=True, key="menu", gap="xsmall"):
         for path, (_, title, _) in address.PAGES.items():
             address.link(path, title)
+    with st.container(key="browser"):
+        if not first_chart.is_awaited():
+            browser.connect()
+    st.session_state[address.NOTICES] = st.container(key="notices")
     st.sidebar.title("opgauge", anchor=False)
 
     with st.sidebar.container(key="store"):

@@ -57,8 +57,9 @@ with bar:
         "required": True,
         "label_visibility": "collapsed",
     }
+    default = "drift" if cases["mode"].iloc[0] == "train" else None
     shown = address.select_one(
-        st.segmented_control, "Show", "view", [*_VIEWS], None, ["page"], **style
+        st.segmented_control, "Show", "view", [*_VIEWS], default, ["page"], **style
     )
 download: Callable[[], pd.DataFrame] = functools.partial(view.source.in_full, rows)
 
@@ -90,7 +91,9 @@ elif shown == "shapes":
     own = selection.of(groups)
     charts.show(plots.scaling(with_trial_faults(view.source.details("shapes", own), own)), "shapes")
     st.caption("One compiled model, judged and timed at points across its range of shapes.")
-    download = functools.partial(view.source.details, "shapes", rows[[*KEY, "mode", "machine"]])
+    download = functools.partial(
+        view.source.details, "shapes", rows[[*KEY, "mode", "machine", "host"]]
+    )
 elif shown == "roofline":
     measured = (rows["status"] == "ok") & (rows["flops"] > 0) & (rows["peak_gflops"] > 0)
     if not (groups := paged(sorted(set(rows.loc[measured, "group"])), _LISTED_CASES)):
@@ -112,5 +115,7 @@ else:
         )
     charts.show(plots.drift(view.source.details("steps", selection.of(groups))), "drift")
     st.caption("Each training step against the same step in float64.")
-    download = functools.partial(view.source.details, "steps", rows[[*KEY, "machine"]])
+    download = functools.partial(view.source.details, "steps", rows[[*KEY, "machine", "host"]])
+if cases["edited"].any() and not view.filters["run_id"]:
+    st.caption("An edited case is drawn in its newest version. Pick a run to see an earlier one.")
 result_tables.downloads(shown, download)
