@@ -61,7 +61,8 @@ def _messages(selection: Selection) -> None:
     """A table cuts its cells off, so this gives the whole of why each trial is not ok."""
     if (rows := selection.not_ok()).empty:
         return
-    with st.expander("Why trials are not ok", expanded=rows["status"].isin(FAILURES).any()):
+    failed = bool(rows["status"].isin(FAILURES).any())
+    with st.expander("Why trials are not ok", expanded=failed):
         for row in records(rows.head(_MOST_MESSAGES)):
             title = visible(f"{row['case']}, {choice_label(row)}: {row['status']}")
             st.text(f"{title}\n{visible_lines(row['message'])}")

@@ -123,19 +123,20 @@ def test_a_grid_runs_what_was_typed_without_its_illegal_part_and_survives_a_relo
     filled = command(page)
     page.reload()
     expect_text(page, "6 trials: 6 cases")
-    page.get_by_role("link", name="Compare").click()
-    page.wait_for_url("**/compare*")
-    settle(page)
-    page.go_back()
-    expect_text(page, "6 trials: 6 cases")
     assert command(page) == filled
-
     rows = start(page, server, "The sweep finished: 6 ok")
     assert set(rows["case"]) == {
         f"conv3d:shape=1x3x6x8x8:filters={filters}:kernel={kernel}:padding=2:groups={groups}"
         for filters, groups in [(6, 1), (6, 3), (2, 1)]
         for kernel in (6, 3)
     }
+
+    page.get_by_role("link", name="Compare").click()
+    page.wait_for_url("**/compare*")
+    settle(page)
+    page.go_back()
+    expect_text(page, "6 trials: 6 cases")
+    assert command(page) == filled
 
 
 def test_an_onnx_file_in_quotes_is_scored_in_int8_on_its_data_and_alone(page, server, tmp_path):
