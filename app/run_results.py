@@ -59,8 +59,9 @@ def table(sweep: Sweep | Tuning, selection: Selection) -> None:
 
 def _messages(selection: Selection) -> None:
     """A table cuts its cells off, so this gives the whole of why each trial is not ok."""
-    if (rows := selection.not_ok()).empty:
+    if (rows := selection.rows[selection.rows["status"] != "ok"]).empty:
         return
+    rows = rows.sort_values("status", key=lambda status: ~status.isin(FAILURES), kind="stable")
     failed = bool(rows["status"].isin(FAILURES).any())
     with st.expander("Why trials are not ok", expanded=failed):
         for row in records(rows.head(_MOST_MESSAGES)):

@@ -168,6 +168,21 @@ def test_a_refusal_gives_its_whole_cause_and_not_what_the_file_printed(page, ser
     assert cause.evaluate("text => text.scrollWidth <= text.clientWidth")
 
 
+def test_a_failed_trial_s_name_and_message_can_be_read_in_full(page, server, tmp_path):
+    (file := tmp_path / f"{'a_long_name_' * 9}.py").write_text(
+        LINEAR.replace("import torch", "import os, torch; print('last words'); os.abort()")
+    )
+    enter(page, MODEL, str(file))
+    expect_command(page, file.name)
+    keep_only(page, "eager", "fp32")
+    page.set_viewport_size({"width": 390, "height": 800})
+    (row,) = start(page, server, "Why trials are not ok").itertuples()
+    text = page.locator(".st-key-sweep").get_by_test_id("stText").filter(has_text=row.message)
+    assert file.stem in text.inner_text()
+    assert text.evaluate("text => text.scrollWidth <= text.clientWidth")
+    expect_text(page, "The sweep finished")
+
+
 def test_a_second_tab_follows_a_training_sweep_to_its_drift(page, server, tmp_path):
     source = GATED.replace("def forward", "def __init__(self):\n        {}\n\n    def forward")
     source = source.format("super().__init__(); self.layer = torch.nn.Linear(64, 8)")
