@@ -46,7 +46,10 @@ def follow(job: Job) -> None:
     def news() -> object:
         return job.state, int(10 * job.progress.share)
 
-    watch(news, news())
+    seen = news()
+    if not job.active:  # It has ended since the page asked, so no more news will come.
+        st.rerun()
+    watch(news, seen)
     progress_bar(job, Progress(job.progress.done, job.progress.total))
 
 

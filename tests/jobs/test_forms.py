@@ -13,6 +13,7 @@ import pytest
 import toolkit as tk
 from toolkit.backends.registry import find_backend
 from toolkit.base.errors import UsageError
+from toolkit.base.specs import exact_spec
 from toolkit.cases.targets import resolve
 from toolkit.jobs import access
 from toolkit.jobs.checks import Checker, find_problem
@@ -127,6 +128,16 @@ def test_the_check_agrees_with_really_building_the_case(target):
         assert (problem := find_problem("case", target)) and str(error).endswith(problem)
     else:
         assert not find_problem("case", target)
+
+
+def test_the_check_survives_a_size_that_torch_cannot_hold():
+    assert find_problem("case", f"conv3d:filters={10**30}")
+
+
+def test_the_check_passes_every_named_case(known):
+    for name, family in known.families.items():
+        for params in (params for suite in family.suites.values() for params in suite.values()):
+            assert not find_problem("case", exact_spec(name, params))
 
 
 def test_the_check_runs_no_file_that_a_value_names(tmp_path, monkeypatch):

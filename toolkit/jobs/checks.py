@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Literal
 
-from toolkit.base.errors import UsageError
+from toolkit.base.errors import UsageError, summarise
 from toolkit.base.specs import parse_spec, parse_value
 from toolkit.jobs.job import fork
 from toolkit.runner.processes import Ended, Process, Supervisor
@@ -92,4 +92,6 @@ def find_problem(kind: Kind, spec: str) -> str:
         pass
     except UsageError as error:
         return str(error).removeprefix(f"Cannot build {spec}: ")
+    except Exception as error:  # As for a size beyond 64 bits, which would end the whole sweep.
+        return summarise(error)
     return ""
