@@ -22,7 +22,7 @@ PAGES = {
 }
 FILTERS = ("run", "machine", "family", "case", "backend", "precision", "mode")
 FILTERS_WHERE_VARIED = ("distribution", "threads", "host")
-SHOWN_PAGE, NOTICES = "shown_page", "notices"
+SHOWN_PAGE, NOTICES, UNSEEN = "shown_page", "notices", "unseen"
 ALL_FILTERS = (*FILTERS, *FILTERS_WHERE_VARIED)
 SHARED = ("source", *ALL_FILTERS, "budget", "metric")
 _OF_ONE_PAGE = ("page", "cases", "table", "value", "view", "x", "trial", "of", "old", "new")

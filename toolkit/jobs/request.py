@@ -13,6 +13,7 @@ from toolkit.base.specs import exact_text, parse_spec
 from toolkit.jobs.capabilities import Capabilities, Parameter
 
 MOST_COMBINATIONS = 1000
+TUNING_DEFAULTS = {"budget": 0.01, "time_limit": 600}
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,19 @@ class Request:
     backends: tuple[str, ...] | None = None
     precisions: tuple[str, ...] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """Further arguments of `sweep`, where they differ from its defaults."""
+    """Further arguments of `sweep` or `tune`, where they differ from its defaults."""
+    tunes: bool = False
 
     def command(self, store: Path) -> str:
-        """Return the shell command that runs the same sweep."""
-        words = ["opgauge", "sweep", *self.targets]
+        """Return the shell command that runs the same."""
+        words = ["opgauge", "tune" if self.tunes else "sweep", *self.targets]
         for backend in self.backends or ():
             words += ["-b", backend]
         if self.precisions:
             words += ["-p", ",".join(self.precisions)]
         for name, value in (self.settings | {"store": store}).items():
             words += [f"--{name.replace('_', '-')}", str(value)]
-        return shlex.join(words)
+        return shlex.join(words + ["--out", "bundle"] * self.tunes)
 
 
 def combinations(
@@ -54,20 +56,6 @@ def combinations(
             "remove some values, or use tk.grid."
         )
     return [":".join([name, *pairs]) for pairs in itertools.product(*axes)]
-
-
-def case_file(text: str) -> str:
-    """Check a path that the user typed, and return it as a target."""
-    try:
-        path = Path(text.strip()).expanduser().absolute()
-        found = path.is_file()
-    except (OSError, RuntimeError, ValueError):
-        path, found = Path(text), False
-    if not found:
-        raise UsageError(f"There is no case file at {path}: check the path.")
-    if path.suffix != ".py":
-        raise UsageError(f"{path} is no .py file: name one that has Model and get_inputs().")
-    return str(path)
 
 
 def count_cases(targets: Sequence[str], capabilities: Capabilities) -> int:
