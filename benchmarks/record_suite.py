@@ -53,6 +53,8 @@ def main() -> int:
                     target, backends, precisions, mode=mode, device=device, store=store, resume=True
                 )
                 broken += rows["status"].isin(_BROKEN).sum()
+            if suite == models.SUITE and device.type == "cpu":  # The Trial page lists its layers.
+                tk.explain(_SMALL_MODELS[0], "int8", backend="openvino", store=store)
             complete = True
         except KeyboardInterrupt:
             return INTERRUPTED
