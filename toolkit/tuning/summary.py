@@ -15,6 +15,7 @@ from toolkit.tuning.split import count
 
 _MOST_LAYERS_NAMED = 8
 _MOST_FAILURES_NAMED = 3
+_NEAR = 0.8
 
 
 def summarise(findings: Findings, choice: Result, met: bool) -> str:
@@ -91,7 +92,8 @@ def _remedy(choice: Result, budget: Budget) -> str:
     if math.isinf(needed := budget.examples_to_settle(choice.row)):
         return "give more data, or raise the budget" if budget.value else "no data can settle 0"
     step = 10 ** max(0, math.floor(math.log10(needed)) - 1)
-    return f"about {math.ceil(needed / step) * step:,} held-out examples would settle it"
+    near = ", since the drop is so near it" * (choice.cost > _NEAR * budget.value)
+    return f"about {math.ceil(needed / step) * step:,} held-out examples would settle it{near}"
 
 
 def _rivals(findings: Findings, choice: Result) -> Iterator[str]:
