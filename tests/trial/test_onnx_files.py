@@ -170,7 +170,9 @@ def test_what_needs_a_module_says_so(trial, file):
     assert "leave out partial" in trial(file, "onnxruntime:partial=true").row["message"]
     case = tk.load_case(file)
     with pytest.raises(tk.UsageError, match="no torch module"):
-        tk.inference(case.model, backend="onnxruntime")(**case.kwargs)
+        case.model(**case.kwargs)
+    with pytest.raises(tk.UsageError, match="needs a torch module"):
+        tk.inference(case.model, backend="inductor")(**case.kwargs)
 
 
 def test_external_data_is_read_through_links_and_is_part_of_the_key(trial, tmp_path):

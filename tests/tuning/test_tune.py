@@ -103,7 +103,11 @@ def test_it_says_when_nothing_beats_eager_and_when_nothing_meets_the_budget(tune
     assert strict.message.startswith("Nothing meets the budget")
 
 
-def test_ctrl_c_gives_the_best_so_far_confirmed(tune):
+def test_ctrl_c_gives_the_best_so_far_confirmed(tune, request):
+    # A test run in the background inherits an ignored SIGINT.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+
     def press(done, total, label):
         if "compile_s" in label:
             main_thread = threading.main_thread().ident
