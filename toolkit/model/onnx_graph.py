@@ -34,8 +34,8 @@ class OnnxGraph(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         raise UsageError(
-            f"{self.path.name} is an ONNX graph and has no torch module to call: sweep it, or use "
-            "the model that it was exported from."
+            f"{self.path.name} is an ONNX graph and has no torch module to call: sweep it, or run "
+            "it through tk.inference."
         )
 
     def read(self) -> Any:
