@@ -12,7 +12,7 @@ from toolkit.jobs.request import combinations
 from toolkit.jobs.typed_model import typed_model
 
 _ONE, _GRID, _NAMED = "One case", "Grid", "Named cases"
-_ONLY_EXAMPLE = "form_has_only_its_example"
+_ONLY_EXAMPLE, _REPLACED = "form_has_only_its_example", state_key("example_is_replaced")
 _MODEL = (
     "A Python file with `Model` and `get_inputs()`, an `.onnx` or `.pt2` file, or a Hugging Face "
     "model. Options follow it, as in `hf:NAME:batch=8`. **Starting runs a case file's code, and "
@@ -33,12 +33,14 @@ def show(form: Form, known: Capabilities, local: bool) -> None:
         st.caption("Files and hub models can be named only on a dashboard at localhost.")
     models, form.targets = form.targets, []
     names = list(known.families)
+    # Emptying the control would not do: a quick next click would send its old value back.
+    replaced = st.session_state.get(_REPLACED)
     chosen = st.pills(
         "Families of ops",
         names,
         selection_mode="multi",
-        default=names[:1],
-        **persistent("families"),
+        default=[] if replaced else names[:1],
+        **persistent("own_families" if replaced else "families"),
     )
     for name in chosen:
         with st.container(border=True, key=f"family-{name}"), form.checking():
@@ -61,7 +63,7 @@ def show(form: Form, known: Capabilities, local: bool) -> None:
 def _drop_example() -> None:
     """The form opens with one case as an example, which the user's own choice replaces."""
     if st.session_state.get(_ONLY_EXAMPLE):
-        st.session_state[state_key("families")] = []
+        st.session_state[_REPLACED] = True
 
 
 def _own_model(form: Form, known: Capabilities) -> None:

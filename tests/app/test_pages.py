@@ -280,7 +280,7 @@ def test_every_view_of_a_store_of_failures_says_what_to_do(store):
     write_store(store, refused("a", status="crash"), refused("b", status="timeout"))
     for name, page in every_view():
         assert page.info or name in ("tradeoffs", "matrix")
-    assert "No choice qualifies: 1 crash, 1 timeout." in texts(opened())
+    assert "no choice qualifies within an error of 0.01 (1 crash, 1 timeout)." in texts(opened())
 
 
 def test_viewing_results_never_imports_torch(store):

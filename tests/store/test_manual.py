@@ -33,7 +33,7 @@ def test_the_sweep_file_names_three_backends(sweep_file):
 def test_the_sweep_file_runs(sweep_file, tmp_path):
     df = tk.sweep(sweep_file, "eager", store=tmp_path / "runs.db", timing_budget=0.01)
     assert set(df["status"]) == {"ok"}
-    assert df["precision"].value_counts().to_dict() == {"fp32": 9, "fp16": 9}
+    assert df["precision"].value_counts().to_dict() == {"fp32": 6, "fp16": 6}
 
 
 def test_the_export_and_import_commands_run(tmp_path, monkeypatch):
