@@ -19,7 +19,7 @@ from toolkit.cases.case import Case
 from toolkit.diagnose.mixing import Mixer, mixed_model
 from toolkit.diagnose.planning import float32_copy
 from toolkit.diagnose.quantised import LayerEvaluator
-from toolkit.diagnose.search import Evaluator, Measure, choose, loads_of
+from toolkit.diagnose.search import Evaluator, Measure, choose, kept_share, loads_of
 from toolkit.diagnose.selection import Selection, Unit
 from toolkit.judge.modes import Forward
 from toolkit.precision.quantised import PLAN, Plan
@@ -106,7 +106,7 @@ def find_mixes(
         lows = [choose(work, mixes.error, _MARGIN * aim.limit * _SAFER**n) for n in range(_MIXES)]
     found = []
     for low in lows:
-        selection, share = mixes.selection(low), _kept_share(work, low)
+        selection, share = mixes.selection(low), kept_share(work, low)
         if len(low) < len(work) and share <= aim.most_kept:
             found.append(Mix(selection.keep_fp32, selection.keep_low, share))
     return list(dict.fromkeys(found))
@@ -124,7 +124,7 @@ def choose_by_score(
     """
     loads = loads_of(list(work), error)
     order = sorted(work, key=lambda unit: loads[unit] / max(1, work[unit]))
-    sizes = [n for n in range(1, len(order)) if _kept_share(work, order[:n]) <= most_kept]
+    sizes = [n for n in range(1, len(order)) if kept_share(work, order[:n]) <= most_kept]
     if not sizes or not passes(frozenset(order[: sizes[0]])):
         return []
     size = sizes[bisect.bisect(sizes, False, 1, key=lambda n: not passes(frozenset(order[:n]))) - 1]
@@ -140,7 +140,3 @@ def choose_by_score(
             safer.pop()
         lows.append(safer)
     return [set(units) for units in lows]
-
-
-def _kept_share(work: dict[Unit, int], low: Collection[Unit]) -> float:
-    return 1 - sum(work[unit] for unit in low) / max(1, sum(work.values()))

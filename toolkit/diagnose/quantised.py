@@ -15,7 +15,7 @@ from toolkit.cases.frozen import FrozenCase, InputSet
 from toolkit.diagnose.blame import Blame, ranked
 from toolkit.diagnose.module_errors import ModuleErrors
 from toolkit.diagnose.output_error import ReferenceOutputs
-from toolkit.diagnose.search import SearchResult, choose
+from toolkit.diagnose.search import SearchResult, choose, kept_share
 from toolkit.diagnose.selection import Selection, Unit
 from toolkit.judge.modes import Forward
 from toolkit.judge.prepared import PreparedModel
@@ -62,7 +62,7 @@ def search_layers(
     """Find the least work to keep in float32."""
     layers = LayerEvaluator(frozen, device, report, precision, backend)
     low = choose(layers.work, layers.error, budget)
-    share = 1 - sum(layers.work[unit] for unit in low) / sum(layers.work.values())
+    share = kept_share(layers.work, low)
     return SearchResult(layers.selection(low), layers.error(low), share, layers.passes)
 
 

@@ -56,7 +56,7 @@ def search(
     units, work = evaluator.mixer.units, evaluator.work
     low = choose(work, evaluator.error, budget)
     kept = [unit for unit in units if unit not in low]
-    share = sum(work[unit] for unit in kept) / max(1, sum(work.values()))
+    share = kept_share(work, low)
     selection, named = evaluator.selection(low), evaluator.mixer.keeping(kept)
     if not low and len(named.keep_fp32) <= _MOST_NAMED and evaluator.error_of(named) <= budget:
         selection = named
@@ -89,6 +89,12 @@ def choose(work: dict[Unit, int], measure: Measure, budget: float) -> set[Unit]:
         if may_fit and measure(low | {unit}) <= budget:
             low.add(unit)
     return low
+
+
+def kept_share(work: dict[Unit, int], low: Collection[Unit]) -> float:
+    """The share of the work that stays in float32."""
+    total = sum(work.values())
+    return (total - sum(work[unit] for unit in low)) / max(1, total)
 
 
 def loads_of(units: list[Unit], measure: Measure) -> dict[Unit, float]:

@@ -67,7 +67,7 @@ class Dispatcher:
         Prefer the case that it has loaded, since its reference is cached. With no new case left,
         help an executor on the same host and kind of GPU.
         """
-        place = executor.host.name, executor.host.machine
+        place = executor.host.place
         if (own := self._batches.pop(executor, None)) and own.trials:
             batch: _Batch | None = own
         elif self._waiting:

@@ -31,6 +31,11 @@ class Host:
     versions: dict[str, str]
     name: str = ""
 
+    @property
+    def place(self) -> tuple[str, str]:
+        """Speeds compare only between executors that share it."""
+        return self.name, self.machine
+
     @classmethod
     def here(cls, device: torch.device) -> "Host":
         return cls(

@@ -45,11 +45,10 @@ class _OneMachine:
     def __init__(self, pool: Pool) -> None:
         self.worker, self.widen = pool.worker, pool.widen
         self.lose, self.close = pool.lose, pool.close
-        self._pool, self._host = pool, pool.executors()[0].host
+        self._pool, self._place = pool, pool.executors()[0].host.place
 
     def executors(self) -> Sequence[Executor]:
-        own = self._host.name, self._host.machine
-        return [one for one in self._pool.executors() if (one.host.name, one.host.machine) == own]
+        return [one for one in self._pool.executors() if one.host.place == self._place]
 
 
 class TrialRunner:

@@ -25,7 +25,7 @@ from toolkit.model.onnx_graph import OnnxGraph
 from toolkit.quantisation.quantiser import scheme_of
 from toolkit.trial.health import is_machine_fault
 from toolkit.trial.records import Judge
-from toolkit.trial.stages import CaseRunner
+from toolkit.trial.stages import cache_for
 
 Axes = list[tuple[int, int]]
 """Each is an input's place, and one of its axes."""
@@ -35,7 +35,7 @@ class Rebuilt:
     def __init__(self, frozen: FrozenCase, choice: Choice) -> None:
         self.frozen, self.choice = frozen, choice
         backend, precision = choice.backend, choice.precision
-        cache = self._cache = CaseRunner(frozen, choice.device).cache
+        cache = self._cache = cache_for(frozen, choice.device)
         cache.require(backend, precision)
         self._oracle = cache.oracle(precision)
         if self._oracle.state.affects_outputs:
